@@ -1,0 +1,1 @@
+"""A supervisor for fault-tolerant PyTorch training."""

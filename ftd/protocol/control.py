@@ -1,0 +1,150 @@
+"""The daemon's Unix socket. A connection's first message says who is calling."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ftd.errors import FtdError
+from ftd.protocol.framing import decode
+from ftd.protocol.gossip import Drain, Host
+from ftd.protocol.health import HostHealth
+from ftd.protocol.job import ErrandKind, HostFacts, Invocation, Orders
+from ftd.protocol.records import Cause, StackGroup, View
+from ftd.protocol.versions import Versions
+
+PROTOCOL = 1
+OLDER_PROTOCOLS = 0  # how many of the versions before it are still spoken
+MAX_ERRAND_S = 86400
+SYSTEM_SOCKET = "/run/ftd/ftd.sock"
+
+
+class Request(Struct, frozen=True, tag=True, kw_only=True):
+    protocol: int = PROTOCOL
+    older_protocols: int = OLDER_PROTOCOLS
+
+
+class LauncherHello(Request, frozen=True):
+    """Replays all that a daemon needs, so that a restarted one picks up where the last left."""
+
+    invocation: Invocation
+    gossip_key: bytes
+    view: View
+    facts: HostFacts
+    orders: Orders
+
+
+class TrainerHello(Request, frozen=True):
+    launcher: str
+    generation: int
+    local_rank: int
+
+
+class StatusRequest(Request, frozen=True):
+    pass
+
+
+class DrainRequest(Request, frozen=True):
+    host: str
+    drained: bool
+    reason: str = ""
+    force: bool = False  # leave now, and not at a step boundary
+    more: bool = False  # orders follow, and only the last waits for the disk
+
+
+class EjectionRequest(Request, frozen=True):
+    """Answered with a `Status`."""
+
+    paused: bool
+    reason: str = ""
+
+
+class JobRequest(Request, frozen=True):
+    """Answered with a `JobReply`, once it is done."""
+
+    job: str  # its UUID
+    errand: ErrandKind
+    timeout: Annotated[float, Meta(gt=0, le=MAX_ERRAND_S)]
+    owner: int | None = None  # the caller, if not given
+
+
+Hello = LauncherHello | TrainerHello | StatusRequest | DrainRequest | EjectionRequest | JobRequest
+
+
+class _Envelope(Struct):
+    """What a first message holds in every version."""
+
+    protocol: int = 1
+    older_protocols: int = 0
+
+
+def open_hello(payload: bytes | bytearray) -> tuple[Hello, int]:
+    """With the version to speak, which is settled before the rest has to make sense."""
+    envelope = decode(payload, _Envelope)
+    ours = Versions(PROTOCOL, OLDER_PROTOCOLS)
+    theirs = Versions(envelope.protocol, envelope.older_protocols)
+    if (version := ours.agree(theirs)) is None:
+        older = "the daemon, and restart it" if theirs.newest > PROTOCOL else "the caller's ftd"
+        raise FtdError(
+            f"the daemon speaks protocol {ours} and its caller {theirs}; upgrade {older}"
+        )
+    return decode(payload, Hello), version
+
+
+class Refused(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    private: bool
+    protocol: int = 1  # the one agreed on
+
+
+class MemberStatus(Struct, frozen=True):
+    name: str
+    ranks: tuple[int, ...]
+
+
+class JobStatus(Struct, frozen=True):
+    name: str
+    id: str
+    location: str
+    host: str
+    role: str
+    phase: str
+    generation: int
+    members: tuple[MemberStatus, ...]
+    world_size: int
+    step: int | None
+    step_s: float | None
+    snapshot_step: int | None
+    checkpoint_step: int | None
+    checkpoint_time: float | None
+    checkpoint_finite: bool
+    note: str
+    min_hosts: int = 1
+    spares: int | None = None  # ready to step in
+    restarts: int = 0
+    slowest_rank: int | None = None
+    slowest_host: str = ""
+    slowest_ratio: float | None = None  # of its own time in a step to the other hosts'
+    goodput: float | None = None  # the share of the run's time that went into steps that count
+    alerts: tuple[Cause, ...] = ()  # stragglers, and ejections that were withheld
+    uid: int | None = None  # its owner, as the kernel tells the daemon
+
+
+class Status(Struct, frozen=True, tag=True):
+    cluster_name: str | None  # this host's, if the daemon has a cluster key
+    hosts: tuple[Host, ...]
+    drains: tuple[Drain, ...]
+    jobs: tuple[JobStatus, ...]
+    health: HostHealth = HostHealth()  # of the daemon's own host
+    ejection_paused: str | None = None  # with the reason
+
+
+class JobReply(Struct, frozen=True, tag=True):
+    status: JobStatus
+    stacks: tuple[StackGroup, ...] = ()
+
+
+class DrainAccepted(Struct, frozen=True, tag=True):
+    drain: Drain

@@ -1,0 +1,13 @@
+"""What a script has written, such as its metrics, must not vanish with a trainer's buffers."""
+
+import gc
+import io
+import sys
+from contextlib import suppress
+
+
+def flush_files() -> None:
+    writers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in (sys.stdout, sys.stderr, *(o for o in gc.get_objects() if type(o) in writers)):
+        with suppress(Exception):
+            file.flush()

@@ -1,0 +1,257 @@
+"""The ledger's records, as stored. A new field needs a default, so that old ledgers still open."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ftd.protocol.snapshots import Layout, SnapshotId
+
+LEDGER_FORMAT = 1
+
+Address = tuple[str, int]
+Outcome = Literal["finished", "failed", "stopped"]
+
+
+class Member(Struct, frozen=True):
+    """One launcher. A host that starts `ftd run` again is another member of the same name."""
+
+    name: str
+    nonce: str
+    address: Address
+    nproc: int
+    node_rank: int | None = None
+    role: str = "default"
+    script: str = ""  # its file's name, without the folder
+
+
+class Settings(Struct, frozen=True):
+    """What all hosts of a job must agree on. Each field is an option of `ftd run`."""
+
+    nnodes: tuple[int, int] = (1, 1)
+    world_multiple: int = 1
+    max_restarts: int | None = None
+    join_timeout: float = 3600
+    store_timeout: float = 600
+    snapshot_budget: float = 0.01
+    persist_interval: float = 300
+    max_checkpoint_age: float | None = None
+    keep_last: int = 3
+    keep_every: int | None = None
+    resume_from: str | None = None
+    hang_timeout: float | None = None  # 0 turns the watch off
+    straggler_action: Literal["eject", "warn"] = "eject"
+
+
+class StackGroup(Struct, frozen=True):
+    """Ranks whose main threads are at the same place."""
+
+    ranks: tuple[int, ...]
+    frames: tuple[str, ...]  # "file:line in function", innermost last
+    note: str = ""
+
+
+class Cause(Struct, frozen=True):
+    """Why a generation or the job ended. `ftd.core.incidents` lists the kinds."""
+
+    kind: str
+    host: str = ""
+    ranks: tuple[int, ...] = ()
+    detail: str = ""
+    traceback: str = ""  # only the first time that it occurs
+    evidence: tuple[str, ...] = ()  # the readings behind a verdict, a line each
+    stacks: tuple[StackGroup, ...] = ()
+
+
+class Holder(Struct, frozen=True):
+    """A launcher with files of a snapshot in its memory."""
+
+    nonce: str
+    address: Address
+    shared: bool
+    ranks: tuple[int, ...]
+
+
+class Restore(Struct, frozen=True):
+    snapshot: SnapshotId
+    folder: str = ""  # the committed copy, if there is one
+    origin: str = ""  # the location of the job that holds `folder`, if it is another job
+    holders: tuple[Holder, ...] = ()
+    layout: Layout | None = None  # set if memory suffices; otherwise the manifest has it
+
+
+class Tally(Struct, frozen=True):
+    """The job-wide count of trainer failures."""
+
+    restarts: int = 0
+    tries: int = 0  # failures since the job last got further than ever
+    high_water: int = 0
+    suspect: str = ""  # the one host on which the last failure began
+    shown: str = ""  # identifies the last traceback recorded
+
+
+class Ejection(Struct, frozen=True):
+    host: str
+    kind: str
+    generation: int  # the last one that it was a member of
+
+
+class Spell(Struct, frozen=True):
+    """The longest that a stage of the script has lasted and still ended by itself."""
+
+    stage: str
+    quiet_s: float  # with no sign of work on any rank
+    total_s: float
+
+
+class Vigil(Struct, frozen=True):
+    """What the detectors carry from one generation to the next."""
+
+    ejected: tuple[Ejection, ...] = ()  # and still waiting to return
+    spells: tuple[Spell, ...] = ()
+    hang_step: int = -1
+    hangs: int = 0  # at that step
+    hung_hosts: tuple[str, ...] = ()
+    slow_host: str = ""  # the last straggler that was ejected
+    slow_rank: int = -1
+    hang_stage: str = ""
+
+
+class Created(Struct, frozen=True, tag="created"):
+    job: str
+    name: str
+
+
+class Generation(Struct, frozen=True, tag="generation"):
+    number: int
+    members: tuple[Member, ...]  # in rank order
+    training: bool  # False while there are too few hosts
+    causes: tuple[Cause, ...]
+    restore: Restore | None = None
+    master_port: int = 0
+    opens: Settings | None = None  # set when an outsider starts or takes over the job
+    rolls_back: bool = False  # `restore` is older than a commit on purpose
+    tally: Tally = Tally()
+    stop_at: int | None = None  # a `run.stop()` outlives the trainer that called it
+    reached: int = 0  # steps that the previous generation had finished
+    step_s: float = 0
+    idle_s: float = 0  # since the last finished step, or else since the previous generation
+    vigil: Vigil = Vigil()
+    useful_s: float = 0  # of this run so far, in steps that count
+    wasted_s: float = 0  # in recoveries, and in steps that were done again
+
+    @property
+    def start_step(self) -> int:
+        return self.restore.snapshot.step if self.restore else 0
+
+    @property
+    def world_size(self) -> int:
+        return sum(member.nproc for member in self.members) if self.training else 0
+
+    def ranks(self) -> dict[str, range]:
+        """Each member's global ranks, by nonce."""
+        ranks, first = {}, 0
+        for member in self.members:
+            count = member.nproc if self.training else 0
+            ranks[member.nonce] = range(first, first + count)
+            first += count
+        return ranks
+
+
+class Resumed(Struct, frozen=True, tag="resumed"):
+    """The generation finished its first step."""
+
+    after_s: float
+
+
+class Saving(Struct, frozen=True, tag="saving"):
+    """An upload into a new folder has begun. Later generations adopt it or prune it."""
+
+    snapshot: SnapshotId
+    folder: str
+    layout: Layout
+    ranks: tuple[int, ...] | None = None  # the rank files that exist, if not all
+
+
+class Committed(Struct, frozen=True, tag="committed"):
+    snapshot: SnapshotId
+    folder: str
+    size: int = 0
+    nonfinite: tuple[str, ...] = ()
+
+
+class Pruned(Struct, frozen=True, tag="pruned"):
+    folders: tuple[str, ...]
+    reason: str
+
+
+class Noticed(Struct, frozen=True, tag="noticed"):
+    """Verdicts that ejected nobody."""
+
+    causes: tuple[Cause, ...]
+
+
+class Ended(Struct, frozen=True, tag="ended"):
+    outcome: Outcome
+    reason: str
+    causes: tuple[Cause, ...] = ()
+    reached: int = 0  # as in a generation
+    idle_s: float = 0
+
+
+Body = Created | Generation | Resumed | Saving | Committed | Pruned | Noticed | Ended
+
+
+class Checkpoint(Struct, frozen=True):
+    snapshot: SnapshotId
+    folder: str
+    ordinal: int  # its place in the line of descent, from 1
+    finite: bool
+    time: float
+
+
+class JobState(Struct, frozen=True):
+    """The sum of all records so far. Each record carries it, so that no reader replays them."""
+
+    job: str
+    name: str
+    status: Literal["new", "open"] | Outcome = "new"
+    settings: Settings = Settings()
+    generation: int = -1
+    generation_seq: int = 0
+    resumed: bool = False
+    # The last snapshot of each earlier generation that the current one descends from.
+    ancestors: tuple[SnapshotId, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()  # the newest of this lineage, oldest first
+    passed_over: tuple[Checkpoint, ...] = ()  # newer than the restore point, until the next commit
+    saving: Saving | None = None
+    pruned: tuple[str, ...] = ()  # by the last prune record, and perhaps not yet deleted
+
+
+class Record(Struct, frozen=True):
+    format: int
+    seq: int
+    nonce: str  # tells a writer whose reply was lost that the record is its own
+    author: str  # a member's nonce
+    time: float
+    body: Body
+    state: JobState
+
+
+class View(Struct, frozen=True):
+    """All that a host needs of the ledger."""
+
+    head: Record
+    generation: Generation | None
+
+    @property
+    def state(self) -> JobState:
+        return self.head.state
+
+
+class Claim(Struct, frozen=True):
+    """A would-be coordinator's count of the members that follow it."""
+
+    generation: int
+    claimant: str
+    size: int
+    beat: int  # rises while the claimant lives

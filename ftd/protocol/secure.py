@@ -1,0 +1,146 @@
+"""TCP between the launchers of one job, encrypted and authenticated with the job's key."""
+
+import hmac
+import os
+import socket
+from typing import Any, Self
+
+import msgspec
+import trio
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from ftd.protocol.control import OLDER_PROTOCOLS, PROTOCOL
+from ftd.protocol.framing import (
+    MAX_FRAME_BYTES,
+    PREFIX_BYTES,
+    Disconnected,
+    decode,
+    frame_size,
+    prefix,
+)
+from ftd.protocol.records import Address
+from ftd.protocol.versions import Versions
+
+MAGIC = b"ftd-job"
+VERSIONS = Versions(PROTOCOL, OLDER_PROTOCOLS)
+SALT_BYTES = 16
+FIRST_FRAME_BYTES = 4096  # all that a caller can make us buffer before it has proved the key
+UNACKNOWLEDGED_MS = 5000
+
+
+class Absent(Disconnected):
+    """The host answered, but the launcher is not there."""
+
+
+class OtherVersion(Disconnected):
+    """By the other end's own word, which no key has vouched for."""
+
+
+def derive(key: bytes, purpose: bytes) -> bytes:
+    return hmac.digest(key, purpose, "sha256")
+
+
+class SecureChannel:
+    """Each direction has its own key, fresh for the connection, so nothing can be replayed."""
+
+    def __init__(self, sock: trio.socket.SocketType) -> None:
+        self.socket = sock
+        self._stream = trio.SocketStream(sock)
+        # After a partition, a new connection works long before an old one's retransmission does.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNACKNOWLEDGED_MS)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+        self._sent = self._received = 0
+
+    @classmethod
+    async def connect(cls, address: Address, key: bytes, nonce: str) -> Self:
+        """Connects to the launcher with this nonce, and to no other that has taken its port."""
+        sock = trio.socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+        try:
+            await sock.connect(address)
+            channel = cls(sock)
+            await channel._greet(key, calling=True)
+            if await channel.receive(str) != nonce:
+                raise Absent("another launcher has the address")
+        except BaseException as error:
+            sock.close()
+            if isinstance(error, ConnectionRefusedError):
+                raise Absent("the connection was refused") from None
+            if isinstance(error, OSError):
+                raise Disconnected(str(error)) from None
+            raise
+        return channel
+
+    @classmethod
+    async def accept(cls, sock: trio.socket.SocketType, key: bytes, nonce: str) -> Self:
+        try:
+            channel = cls(sock)
+        except OSError as error:
+            raise Disconnected(str(error)) from None
+        await channel._greet(key, calling=False)
+        await channel.send(nonce)
+        return channel
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    async def _greet(self, key: bytes, calling: bool) -> None:
+        mine = MAGIC + bytes([VERSIONS.pack()]) + os.urandom(SALT_BYTES)
+        await self._write(mine)
+        theirs = bytes(await self._read(len(mine)))
+        if not theirs.startswith(MAGIC):
+            raise Disconnected("the other end is not a launcher of ftd")
+        offered = Versions.unpack(theirs[len(MAGIC)])
+        if (version := VERSIONS.agree(offered)) is None:
+            raise OtherVersion(
+                f"it speaks protocol {offered} and this host {VERSIONS}; upgrade the older ftd"
+            )
+        self.version = version
+        # The keys depend on both offers, so that nobody in between can lower them.
+        salts = mine + theirs if calling else theirs + mine
+        ciphers = [AESGCM(derive(key, side + salts)) for side in (b"caller", b"callee")]
+        self._sealing, self._opening = ciphers if calling else ciphers[::-1]
+
+    async def send(self, message: object) -> None:
+        await self.send_bytes(msgspec.msgpack.encode(message))
+
+    async def receive(self, expected: Any) -> Any:
+        return decode(await self.receive_bytes(), expected)
+
+    async def send_bytes(self, data: bytes | memoryview) -> None:
+        sealed = self._sealing.encrypt(self._sent.to_bytes(12, "big"), data, None)
+        self._sent += 1
+        await self._write(prefix(len(sealed)) + sealed)
+
+    async def receive_bytes(self) -> bytes:
+        limit = MAX_FRAME_BYTES if self._received else FIRST_FRAME_BYTES
+        sealed = await self._read(frame_size(await self._read(PREFIX_BYTES), limit))
+        try:
+            data = self._opening.decrypt(self._received.to_bytes(12, "big"), sealed, None)
+        except InvalidTag:
+            raise Disconnected("the other end does not have this job's key") from None
+        self._received += 1
+        return data
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            await self._stream.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
+            raise Disconnected(str(error)) from None
+
+    async def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            try:
+                count = await self.socket.recv_into(rest)
+            except (OSError, trio.ClosedResourceError) as error:
+                raise Disconnected(str(error)) from None
+            if not count:
+                raise Disconnected("the connection was closed")
+            rest = rest[count:]
+        return data

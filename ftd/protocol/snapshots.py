@@ -1,0 +1,75 @@
+"""What a snapshot is made of, in memory and in the store alike.
+
+A snapshot is a set of safetensors files. Shared files hold what is equal on all ranks, and
+every host has all of them. Each rank adds one file with its shards and its own state.
+"""
+
+from msgspec import Struct
+
+# Digests cover blocks, so that a ranged read can be verified too.
+BLOCK_BYTES = 1 << 20
+
+# Keys of a file's safetensors `__metadata__`; the values are JSON.
+# In the first shared file: {tensor key: {"dtype": "F32", "shape": [global shape]}}.
+TENSORS_KEY = "ftd.tensors"
+# In any file: {tensor key: "inf" | "any"}, the tensors that may hold such values.
+NONFINITE_ALLOWED_KEY = "ftd.nonfinite_allowed"
+# In a rank file: {tensor key: {"saved_offsets": [where its shard starts]}}. The name is PyTorch's.
+SHARDING_KEY = "DCP_SHARDING_INFO"
+
+
+def shared_file(part: int) -> str:
+    return f"shared-{part:05d}.safetensors"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def rank_key(rank: int, key: str) -> str:
+    """The key of a rank's own copy of a tensor."""
+    return f"ftd.rank{rank}.{key}"
+
+
+class SnapshotId(Struct, frozen=True, order=True):
+    """Within one line of descent, a later snapshot compares greater."""
+
+    step: int  # steps finished
+    generation: int
+    final: bool = False  # taken as the generation ended: by a flush, a rescue or the script's end
+
+
+class Layout(Struct, frozen=True):
+    """What all ranks must agree on for their files to make one snapshot."""
+
+    world_size: int
+    shared_parts: int
+    fingerprint: str  # of the keys, dtypes and global shapes of all that is not per rank
+    sharded: bool = False  # rank files hold shards, so a restore needs every one
+    per_rank: bool = False  # rank files hold PerRank objects
+
+
+class Extent(Struct, frozen=True):
+    """Where a file lies in a buffer."""
+
+    name: str
+    offset: int
+    size: int
+
+
+class Contents(Struct, frozen=True):
+    """What a trainer wrote into one buffer."""
+
+    layout: Layout
+    extents: tuple[Extent, ...]
+
+
+class FileInfo(Struct, frozen=True):
+    name: str
+    size: int
+    digests: bytes  # big-endian XXH3-64 of each block
+
+
+class StoredFile(Struct, frozen=True):
+    info: FileInfo
+    nonfinite: tuple[str, ...] = ()  # the first few tensors with a NaN or infinity not allowed

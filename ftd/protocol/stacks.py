@@ -1,0 +1,20 @@
+"""Frames of a Python stack, as text."""
+
+import re
+from collections.abc import Sequence
+
+MAX_FRAMES = 48
+_LIBRARY = re.compile(
+    r"^<|/(site|dist)-packages/|/lib/python3\.\d+t?/|/trainer_hooks/|/ftd/launcher/"
+)
+
+
+def frame_text(file: str, line: int, function: str) -> str:
+    text = f"{file[-200:]}:{line} in {function[:80]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def own_frame(frames: Sequence[str]) -> str:
+    """The innermost frame of the user's own code, or else the innermost."""
+    own = [frame for frame in frames if not _LIBRARY.search(frame)]
+    return (own or frames or [""])[-1]

@@ -1,0 +1,120 @@
+"""The socket between a trainer and its launcher: buffers, restores and last words."""
+
+from msgspec import Struct
+
+from ftd.protocol.job import FailureKind
+from ftd.protocol.snapshots import Contents, Layout, SnapshotId
+
+# Holds a Contact as JSON. Its absence tells the hooks that nobody supervises them.
+CONTACT_VARIABLE = "FTD_TRAINER"
+
+
+class Contact(Struct, frozen=True):
+    daemon_socket: str
+    launcher_socket: str  # in the abstract namespace, without the leading NUL
+    launcher: str
+    generation: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    stop_at: int | None = None
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Attach(Message, frozen=True):
+    protocol: int
+    generation: int
+    local_rank: int
+
+
+class Crashed(Message, frozen=True):
+    """An uncaught exception, sent on a connection of its own in place of Attach."""
+
+    generation: int
+    local_rank: int
+    raised: "Raised"
+
+
+class Raised(Message, frozen=True):
+    kind: FailureKind
+    summary: str
+    traceback: str
+
+
+class RestorePoint(Message, frozen=True):
+    step: int
+    layout: Layout | None  # None to start afresh
+    ranks: tuple[int, ...] = ()
+
+
+class Read(Message, frozen=True):
+    name: str
+    ranges: tuple[tuple[int, int], ...] | None
+
+
+class Readable(Message, frozen=True):
+    """Comes with a descriptor, in which the file lies here."""
+
+    offset: int
+    size: int
+
+
+class Restored(Message, frozen=True):
+    can_rescue: bool
+
+
+class Lease(Message, frozen=True):
+    size: int
+
+
+class Leased(Message, frozen=True):
+    """Comes with the slot's descriptor."""
+
+    slot: int
+    size: int
+    live: tuple[int, ...]  # slots that still exist; the trainer unmaps any other
+
+
+class Sealed(Message, frozen=True):
+    slot: int
+    snapshot: SnapshotId
+    contents: Contents
+
+
+class Denied(Message, frozen=True):
+    kind: FailureKind
+    reason: str
+
+
+class Freeze(Message, frozen=True):
+    pass
+
+
+class Offer(Message, frozen=True):
+    """Answers Freeze, and gives back any lease that is not being written to."""
+
+    step: int | None
+    sizes: tuple[int, ...] = ()  # of each local rank's share
+    writing: bool = False
+
+
+class Rescue(Message, frozen=True):
+    """Comes with the slot's descriptor. Answered by Sealed or Vetoed."""
+
+    share: int
+    leased: Leased
+
+
+class Vetoed(Message, frozen=True):
+    pass
+
+
+class Quit(Message, frozen=True):
+    pass
+
+
+FromTrainer = Raised | Read | Restored | Lease | Sealed | Offer | Vetoed
