@@ -1,0 +1,36 @@
+"""The coordinator's side of bringing every rank to one step boundary."""
+
+from collections.abc import Sequence
+
+from ftd.core import timing
+from ftd.protocol.job import Halt, Progress
+
+
+class Halting:
+    """For one generation."""
+
+    def __init__(self, me: str, now: float) -> None:
+        self.halt: Halt | None = None
+        self.not_started = False  # some rank has yet to train, so a restart loses nothing
+        self._me = me
+        self._since = self._retry_at = now
+
+    def update(self, wanted: bool, hosts: Sequence[Progress | None], now: float) -> None:
+        stop_wanted = any(progress and progress.stop_at is not None for progress in hosts)
+        # Once a rank has left its block, the job is about to finish, and is best left to.
+        left = any(progress and progress.left for progress in hosts)
+        if not stop_wanted and (left or not wanted):
+            self.halt, self.not_started = None, False
+            return
+        if self.halt is None:
+            if now >= self._retry_at:
+                self.halt, self._since = Halt(f"{self._me}@{now:.6f}"), now
+            return
+        answers = [p for p in hosts if p and p.halt_id == self.halt.id]
+        boundaries = [p.halt_at for p in answers if p.halt_at is not None]
+        if len(boundaries) < len(answers) and not stop_wanted:
+            self.not_started = True
+        elif len(boundaries) == len(hosts):
+            self.halt = Halt(self.halt.id, max(boundaries), ends_loop=stop_wanted)
+        elif self.halt.at is None and now - self._since > timing.HOLD:
+            self.halt, self._retry_at = None, now + timing.HOLD

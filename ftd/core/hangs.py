@@ -1,0 +1,137 @@
+"""When a job that finishes no step has hung, by limits for each stage that it learns."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, get_args
+
+from ftd.protocol.job import Report, Stage
+from ftd.protocol.records import Generation, JobState, Spell
+
+_STAGES: tuple[Stage, ...] = get_args(Stage)
+_STARTING: tuple[Stage, ...] = ("start", "first")
+
+QUIET_STEPS = 10
+RAISE_BY = 3  # for each hang at one step
+WORKING_MARGIN = 3
+
+
+class Limits(NamedTuple):
+    quiet_s: float  # with no sign of work on any rank
+    working_s: float
+
+
+class _Rule(NamedTuple):
+    unlearnt_s: float
+    least_s: float
+    margin: float  # over the longest quiet spell so far
+    working_s: float
+
+
+_RULES: dict[Stage, _Rule] = {
+    "step": _Rule(10, 10, 1.5, 1800),
+    "first": _Rule(300, 30, 3, 3600),
+    "start": _Rule(600, 60, 3, 3600),
+    "save": _Rule(900, 900, 3, 3600),
+    "phase": _Rule(1800, 600, 3, 6 * 3600),
+}
+
+
+def most_patient(stages: Iterable[Stage]) -> Stage:
+    """Ranks wait for each other, so one's slow stage is everybody's. Who has left holds nobody."""
+    return max((s for s in stages if s != "left"), key=_STAGES.index, default="left")
+
+
+class HangWatch:
+    """For one generation."""
+
+    def __init__(self, generation: Generation, state: JobState, now: float) -> None:
+        self._generation, self._settings = generation, state.settings
+        self._spells = {spell.stage: spell for spell in generation.vigil.spells}
+        # These count once the first step has finished, if this watch saw it begin.
+        self._starting = {} if state.resumed else {s: Spell(s, 0, 0) for s in _STARTING}
+        self.stage: Stage = "start"
+        self.limits = Limits(float("inf"), float("inf"))
+        self._floor = self._reached = generation.start_step
+        self._work = 0
+        self.restart(now)
+
+    @property
+    def spells(self) -> tuple[Spell, ...]:
+        return tuple(self._spells.values())
+
+    def adopt(self, spells: Iterable[Spell]) -> None:
+        for spell in spells:
+            self._spells[spell.stage] = _longer(spell, self._spells.get(spell.stage))
+
+    def restart(self, now: float) -> None:
+        """What went unobserved neither counts as a hang nor teaches a limit."""
+        self._began_at = self._worked_at = now
+        self._longest_quiet = 0.0
+
+    def quiet_for(self, now: float) -> float:
+        return now - self._worked_at
+
+    def stalled_for(self, now: float) -> float:
+        return now - self._began_at
+
+    def update(self, reports: Sequence[Report], step_s: float, now: float) -> float:
+        """Returns the seconds left until the job counts as hung."""
+        steps = [report.progress.step for report in reports if report.progress]
+        stage = most_patient(map(_stage, reports))
+        floor, reached = min(steps, default=self._floor), max(steps, default=self._reached)
+        work = sum(r.facts.work + (r.progress.work if r.progress else 0) for r in reports)
+        self._longest_quiet = max(self._longest_quiet, self.quiet_for(now))
+        if stage != self.stage or floor > self._floor:
+            self._learn(floor, now)
+            self.restart(now)
+        elif work != self._work or reached > self._reached:
+            self._worked_at = now
+        self.stage, self._floor, self._reached, self._work = stage, floor, reached, work
+        counts_steps = self._generation.step_s > 0 or any(r.facts.attached for r in reports)
+        if stage == "left" or not counts_steps or self._settings.hang_timeout == 0:
+            return float("inf")
+        self.limits = self._limits(stage, step_s)
+        return min(
+            self.limits.quiet_s - self.quiet_for(now), self.limits.working_s - self.stalled_for(now)
+        )
+
+    def _learn(self, floor: int, now: float) -> None:
+        spell = Spell(self.stage, round(self._longest_quiet), round(self.stalled_for(now)))
+        if self.stage in self._starting:
+            self._starting[self.stage] = _longer(spell, self._starting[self.stage])
+        elif self.stage not in _STARTING:
+            self.adopt([spell])
+        if floor > self._generation.start_step and self._starting:
+            first, usual = self._starting["first"], self._spells.get("first", Spell("first", 0, 0))
+            self.adopt(self._starting.values())
+            # The step that was taken for a hang has ended after all, and its like will come again.
+            if self._generation.start_step == self._generation.vigil.hang_step:
+                self.adopt([Spell("step", max(first.quiet_s - usual.quiet_s, 0), first.total_s)])
+            self._starting = {}
+
+    def _limits(self, stage: Stage, step_s: float) -> Limits:
+        rule, learnt = _RULES[stage], self._spells.get(stage)
+        override, vigil = self._settings.hang_timeout, self._generation.vigil
+        if override is not None and stage == "step":
+            return Limits(override, override)
+        step_limit = override or max(_RULES["step"].least_s, QUIET_STEPS * step_s)
+        raised = RAISE_BY**vigil.hangs if self._reached == vigil.hang_step else 1
+        own_s = max(rule.least_s, rule.margin * learnt.quiet_s) if learnt else rule.unlearnt_s
+        quiet_s = max(
+            own_s * (raised if stage == vigil.hang_stage else 1),
+            step_limit * raised,
+            # A restore waits for the store.
+            self._settings.store_timeout + rule.least_s if stage == "save" else 0,
+        )
+        working_s = max(rule.working_s * raised, WORKING_MARGIN * learnt.total_s if learnt else 0)
+        return Limits(quiet_s, max(working_s, WORKING_MARGIN * quiet_s))
+
+
+def _longer(spell: Spell, known: Spell | None) -> Spell:
+    known = known or spell
+    return Spell(spell.stage, max(spell.quiet_s, known.quiet_s), max(spell.total_s, known.total_s))
+
+
+def _stage(report: Report) -> Stage:
+    if report.facts.trainers == "done" and report.facts.generation == report.generation:
+        return "left"
+    return report.progress.stage if report.progress else "start"

@@ -1,0 +1,1 @@
+"""Health policy: readings and time in, verdicts with their evidence out."""

@@ -1,0 +1,158 @@
+"""Judges one GPU's readings against its own past."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ftd.core.health.findings import Finding, Growth, Nature
+from ftd.core.health.readings import Gpu, GpuReading, Trouble
+from ftd.core.health.rules import Rules
+from ftd.core.health.xids import recovery_action
+from ftd.text import duration
+
+_SOFTWARE_THERMAL = 0x20
+_HARDWARE_SLOWDOWNS = {
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+    0x8: "hardware slowdown",
+}
+_THROTTLES = {**_HARDWARE_SLOWDOWNS, _SOFTWARE_THERMAL: "thermal throttling"}
+_POWER_CAP = 0x4
+_FABRIC_PENDING, _FABRIC_COMPLETE = (1, 2), 3
+# Some GPUs give their threshold as degrees of margin, which no temperature compares with.
+_LOWEST_THRESHOLD_C = 50
+_TROUBLES: dict[Trouble, tuple[str, Nature, str]] = {
+    "lost": ("gpu_lost", "event", "is lost"),
+    "reset_required": ("reset_required", "state", "needs a reset"),
+    "unreadable": ("unreadable", "passing", "cannot be read"),
+    "forbidden": ("forbidden", "state", "may not be read in full by this user"),
+}
+
+# The check, its nature, what the GPU does, and the evidence.
+_Sign = tuple[str, Nature, str, str]
+
+
+class GpuBaseline(Struct, omit_defaults=True):
+    """Good for one boot."""
+
+    gpu: Gpu
+    ecc_uncorrected: int | None = None
+    nvlinks: tuple[int, ...] = ()  # those that have been up
+
+
+def subject_of(gpu: Gpu) -> str:
+    return gpu.uuid or f"GPU {gpu.index}"
+
+
+def identify(gpu: Gpu) -> str:
+    details = ", ".join(filter(None, (gpu.name, gpu.uuid, gpu.pci)))
+    return f"GPU {gpu.index}" + (f" is {details}" if details else " does not tell its UUID")
+
+
+class GpuWatch:
+    def __init__(self, baseline: GpuBaseline) -> None:
+        self.baseline = baseline
+        self._counters: defaultdict[str, Growth] = defaultdict(Growth)
+
+    def judge(self, reading: GpuReading, rules: Rules, now: float) -> list[Finding]:
+        gpu = self.baseline.gpu = reading.gpu
+        signs = (
+            *_answers(reading),
+            *self._memory(reading),
+            *_heat(reading, rules),
+            *self._links(reading),
+            *self._rates(reading, rules, now),
+        )
+        subject = subject_of(gpu)
+        return [
+            Finding(check, subject, rules.level(check), nature, f"GPU {gpu.index} {what}", evidence)
+            for check, nature, what, evidence in signs
+        ]
+
+    def _memory(self, reading: GpuReading) -> Iterator[_Sign]:
+        before, count = self.baseline.ecc_uncorrected, reading.ecc_uncorrected
+        if count is not None:
+            self.baseline.ecc_uncorrected = count
+            if before is not None and count > before:
+                evidence = f"uncorrected ECC errors rose from {before} to {count}"
+                yield "ecc_uncorrected", "event", "had a double-bit ECC error", evidence
+        if reading.remap_failed:
+            yield "remap_failed", "state", "failed to remap a memory row; replace it", ""
+        if reading.remap_pending or reading.retirement_pending:
+            yield "remap_pending", "state", "has bad memory to set aside at its next reset", ""
+
+    def _links(self, reading: GpuReading) -> Iterator[_Sign]:
+        if narrow := _narrow_link(reading):
+            yield "pcie_width", "passing", narrow, ""
+        if reading.nvlinks is not None and reading.nvlinks != self.baseline.nvlinks:
+            self.baseline.nvlinks = tuple(sorted({*self.baseline.nvlinks, *reading.nvlinks}))
+            if down := [str(n) for n in self.baseline.nvlinks if n not in reading.nvlinks]:
+                evidence = f"links that were up and are down: {', '.join(down)}"
+                yield "nvlink_down", "passing", "has an NVLink down", evidence
+        if reading.fabric_state == _FABRIC_COMPLETE and reading.fabric_status:
+            evidence = f"the fabric's status is NVML error {reading.fabric_status}"
+            yield "fabric_failed", "passing", "failed to join the NVLink fabric", evidence
+        elif reading.fabric_state in _FABRIC_PENDING:
+            yield "fabric_pending", "passing", "has yet to join the NVLink fabric", ""
+
+    def _rates(self, reading: GpuReading, rules: Rules, now: float) -> Iterator[_Sign]:
+        for check, count, limit, what in (
+            ("ecc_corrected", reading.ecc_corrected, rules.ecc_corrected, "corrected ECC errors"),
+            ("pcie_replays", reading.pcie_replays, rules.pcie_replays, "PCIe replays"),
+            ("nvlink_errors", reading.nvlink_errors, rules.nvlink_errors, "NVLink errors"),
+        ):
+            if (rise := self._counters[check].within(rules.window, count, now)) >= limit:
+                yield check, "state", f"has many {what}", f"{rise} in {duration(rules.window)}"
+
+
+def symptom(reading: GpuReading, rules: Rules) -> str:
+    """What could make this GPU slow right now, whether or not it is a fault."""
+    throttle = reading.throttle or 0
+    cause = next((name for bit, name in _THROTTLES.items() if throttle & bit), "")
+    if not cause and throttle & _POWER_CAP and _is_slow(reading, rules):
+        cause = "power cap"
+    what = f"is throttled by {cause}{_state(reading)}" if cause else _narrow_link(reading)
+    return what and f"GPU {reading.gpu.index} {what}"
+
+
+def _answers(reading: GpuReading) -> Iterator[_Sign]:
+    for trouble, detail in reading.troubles.items():
+        yield *_TROUBLES[trouble], detail
+    if reading.recovery_action:
+        check, action = recovery_action(reading.recovery_action)
+        evidence = f"the driver's recovery action is {reading.recovery_action}"
+        yield check, "state", f"needs {action}", evidence
+
+
+def _heat(reading: GpuReading, rules: Rules) -> Iterator[_Sign]:
+    throttle = reading.throttle or 0
+    if throttle & ~_POWER_CAP:
+        evidence = f"clock event reasons {throttle:#x}{_state(reading)}"
+        if cause := next((name for bit, name in _HARDWARE_SLOWDOWNS.items() if throttle & bit), ""):
+            yield "hardware_slowdown", "passing", f"is held back by {cause}", evidence
+        elif throttle & _SOFTWARE_THERMAL and _is_slow(reading, rules):
+            yield "thermal_slowdown", "passing", "is held back by thermal slowdown", evidence
+        elif throttle & _SOFTWARE_THERMAL:
+            yield "thermal_throttle", "passing", "lowers its clock to stay cool", evidence
+    own_limit = reading.slowdown_c if (reading.slowdown_c or 0) >= _LOWEST_THRESHOLD_C else None
+    limit = rules.max_temperature or own_limit
+    if limit and reading.temperature_c is not None and reading.temperature_c >= limit:
+        evidence = f"its temperature is {reading.temperature_c} C, and the limit {limit} C"
+        yield "temperature", "passing", "is too hot", evidence
+
+
+def _is_slow(reading: GpuReading, rules: Rules) -> bool:
+    clock, highest = reading.clock_mhz, reading.max_clock_mhz
+    return bool(clock and highest and clock < rules.slow_clock * highest)
+
+
+def _state(reading: GpuReading) -> str:
+    clock, highest, degrees = reading.clock_mhz, reading.max_clock_mhz, reading.temperature_c
+    speed = f", at {clock} of {highest} MHz" if clock and highest else ""
+    return speed + (f", {degrees} C" if degrees is not None else "")
+
+
+def _narrow_link(reading: GpuReading) -> str:
+    width, widest = reading.pcie_width, reading.pcie_max_width
+    return f"has {width} of {widest} PCIe lanes" if width and widest and width < widest else ""

@@ -1,0 +1,267 @@
+"""A host's health. Times are seconds since the epoch, as verdicts outlive a reboot."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ftd.core.health.findings import ALL_GPUS, HOST, Finding, Nature
+from ftd.core.health.gpus import GpuBaseline, GpuWatch, identify, subject_of, symptom
+from ftd.core.health.ports import PortWatch
+from ftd.core.health.readings import Gpu, GpuReading, Port, Survey, Xid
+from ftd.core.health.rules import Rules, Severity
+from ftd.core.health.verdicts import GRAVITY, Offences, Verdict, Verdicts
+from ftd.core.health.xids import classify
+from ftd.protocol.health import GpuStatus, HostHealth, Level
+from ftd.protocol.job import Unfit
+from ftd.text import duration
+
+MEMORY_FORMAT = 1
+MAX_EVIDENCE_LINES = 12
+MAX_SYMPTOMS = 2
+_COMMAND = "command "
+
+
+class Memory(Struct, frozen=True, omit_defaults=True):
+    """What outlives the daemon. The last two fields hold for `boot` alone."""
+
+    format: int
+    boot: str = ""
+    undrained: int = 0  # the version of the last undrain that was obeyed
+    verdicts: tuple[Verdict, ...] = ()
+    offences: dict[str, Offences] = {}
+    gpus: tuple[GpuBaseline, ...] = ()
+    ports: dict[str, float] = {}
+
+
+class HealthPolicy:
+    def __init__(self, rules: Rules, boot: str, now: float, memory: Memory | None = None) -> None:
+        memory = memory or Memory(MEMORY_FORMAT)
+        if memory.boot != boot:
+            memory = replace(memory, gpus=(), ports={})
+        self.rules, self._boot, self._undrained = rules, boot, memory.undrained
+        latest = now + rules.max_cooldown  # the clock may have been set back
+        self._verdicts = Verdicts(
+            (replace(v, until=v.until and min(v.until, latest)) for v in memory.verdicts),
+            dict(memory.offences),
+        )
+        self._watches = {subject_of(known.gpu): GpuWatch(replace(known)) for known in memory.gpus}
+        self._ports = PortWatch(dict(memory.ports))
+        self._readings: dict[str, GpuReading] = {}
+        self._symptoms: dict[str, str] = {}
+        self._listed = set(self._watches)  # the GPUs that the driver last knew of
+        self._driver_is_absent = False
+        self.tick(now)
+
+    @property
+    def changes(self) -> int:
+        return self._verdicts.changes
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self._watches)
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The gravest first, and of those the oldest."""
+        standing = self._verdicts.standing.values()
+        return sorted(standing, key=lambda v: (-GRAVITY[v.finding.level], v.since))
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(
+            MEMORY_FORMAT,
+            self._boot,
+            self._undrained,
+            tuple(verdict for verdict in self.verdicts if verdict.condemns),
+            dict(self._verdicts.offences),
+            tuple(replace(watch.baseline) for watch in self._watches.values()),
+            dict(self._ports.best_rates),
+        )
+
+    # What the probes tell
+
+    def surveyed(self, survey: Survey, now: float) -> None:
+        self._verdicts.report("driver", self._judge_driver(survey), self.rules, now)
+        self._readings = {subject_of(r.gpu): r for r in map(self._recognise, survey.gpus)}
+        self._symptoms = {
+            subject: text
+            for subject, reading in self._readings.items()
+            if (text := symptom(reading, self.rules))
+        }
+        self._driver_is_absent = survey.trouble == "absent"
+        if survey.trouble and (survey.trouble != "absent" or self._watches):
+            return  # nothing was learnt of the GPUs, so nothing of theirs has passed
+        self._listed = set(self._readings)
+        findings = []
+        for subject, reading in self._readings.items():
+            if subject not in self._watches:
+                self._watches[subject] = GpuWatch(GpuBaseline(reading.gpu))
+            findings += self._watches[subject].judge(reading, self.rules, now)
+        for subject in self._watches.keys() - self._listed:
+            gpu = self._watches.pop(subject).baseline.gpu
+            if gpu.uuid:
+                reason, level = f"GPU {gpu.index} has vanished", self.rules.level("gpu_lost")
+                findings.append(Finding("gpu_lost", subject, level, "event", reason, identify(gpu)))
+        self._verdicts.report("gpus", findings, self.rules, now)
+
+    def heard(self, xid: Xid, now: float) -> None:
+        level, words = classify(xid, self.rules)
+        if xid.of_switch:
+            subject, reason = ALL_GPUS, f"the NVSwitch at {xid.pci} reported {words}"
+        elif gpu := self._find(xid):
+            subject, reason = subject_of(gpu), f"GPU {gpu.index} reported {words}"
+        elif xid.pci:
+            return  # the kernel also speaks of GPUs that belong to other containers and guests
+        else:
+            subject, reason = ALL_GPUS, f"a GPU reported {words}"
+        check = f"{'s' * xid.of_switch}xid {xid.number}"
+        finding = Finding(check, subject, level, "event", reason, xid.line or "an NVML event")
+        self._verdicts.add("xids", finding, self.rules, now)
+
+    def saw_ports(self, ports: Sequence[Port], now: float) -> None:
+        self._verdicts.report("ports", self._ports.judge(ports, self.rules, now), self.rules, now)
+
+    def checked(self, name: str, level: Severity, failure: str, output: str, now: float) -> None:
+        """The result of an operator's command. `failure` is empty if it passed."""
+        source = _COMMAND + name
+        finding = Finding(source, HOST, level, "state", f"the check {name} {failure}", output)
+        self._verdicts.report(source, [finding] if failure else [], self.rules, now)
+
+    def opened_kernel_log(self, error: str, now: float) -> None:
+        reason = "the kernel log cannot be read, so Xids come from NVML alone"
+        finding = self._of_all_gpus("kernel_log", "state", reason, error)
+        self._verdicts.report("kernel log", [finding] if error else [], self.rules, now)
+
+    # What operators and time do
+
+    def tick(self, now: float) -> None:
+        self._verdicts.expire(self.rules, now)
+
+    def undrain(self, version: int) -> bool:
+        """Takes the hardware as it now is. A fault that is still there is found again."""
+        if version <= self._undrained:
+            return False
+        self._undrained = version
+        self._verdicts.clear()
+        self._watches = {
+            subject: GpuWatch(replace(watch.baseline, nvlinks=()))
+            for subject, watch in self._watches.items()
+            if subject in self._readings
+        }
+        self._ports = PortWatch({})
+        return True
+
+    def keep_commands(self, names: Collection[str]) -> None:
+        """Drops the verdicts of checks that no longer run, since nothing else would end them."""
+        kept = {_COMMAND + name for name in names}
+        self._verdicts.drop(
+            v for v in self.verdicts if v.source.startswith(_COMMAND) and v.source not in kept
+        )
+
+    # What follows
+
+    def unfit(self, gpus: Collection[str] | None) -> Unfit | None:
+        """For a job that uses these GPUs. None stands for any."""
+        against = [v for v in self.verdicts if v.condemns and self._concerns(v, gpus)]
+        if not against:
+            return None
+        level, reason = _summary(against)
+        return Unfit("failed" if level == "failed" else "degraded", reason, self._evidence(against))
+
+    def symptoms(self, gpus: Collection[str] | None) -> str:
+        shown = [text for uuid, text in self._symptoms.items() if gpus is None or uuid in gpus]
+        return "; ".join(shown[:MAX_SYMPTOMS])
+
+    def health(self, now: float) -> HostHealth:
+        verdicts = self.verdicts
+        against = [verdict for verdict in verdicts if verdict.condemns]
+        return HostHealth(
+            *_summary(against),
+            evidence=(*self._evidence(against), *_outlook(against, now)),
+            warnings=tuple(
+                ": ".join((v.finding.reason, *v.evidence[-1:])) for v in verdicts if not v.condemns
+            ),
+            gpus=tuple(self._status(subject, against) for subject in self._watches),
+        )
+
+    def _judge_driver(self, survey: Survey) -> Iterator[Finding]:
+        expected, detail = self.rules.expected_gpus, survey.detail
+        if survey.trouble == "hung":
+            yield self._of_all_gpus("driver_hung", "state", "the GPU driver is hung", detail)
+        elif survey.trouble and (survey.trouble != "absent" or self._watches):
+            yield self._of_all_gpus(
+                "unreadable", "passing", "the GPU driver cannot be read", detail
+            )
+        elif len(survey.gpus) < expected:
+            reason = f"the host has {len(survey.gpus)} of {expected} GPUs"
+            yield self._of_all_gpus("gpu_count", "state", reason, detail)
+        if survey.trouble == "unreadable":  # going from one trouble to another is no recovery
+            yield from (v.finding for v in self.verdicts if v.source == "driver" and not v.until)
+
+    def _of_all_gpus(self, check: str, nature: Nature, reason: str, evidence: str) -> Finding:
+        return Finding(check, ALL_GPUS, self.rules.level(check), nature, reason, evidence)
+
+    def _recognise(self, reading: GpuReading) -> GpuReading:
+        """A lost GPU does not tell its UUID, but keeps its index until the next boot."""
+        for watch in () if reading.gpu.uuid else self._watches.values():
+            if watch.baseline.gpu.index == reading.gpu.index:
+                return replace(reading, gpu=watch.baseline.gpu)
+        return reading
+
+    def _find(self, xid: Xid) -> Gpu | None:
+        for watch in self._watches.values():
+            gpu = watch.baseline.gpu
+            if (xid.uuid and xid.uuid == gpu.uuid) or (xid.pci and xid.pci == gpu.pci):
+                return gpu
+        return None
+
+    def _concerns(self, verdict: Verdict, gpus: Collection[str] | None) -> bool:
+        subject = verdict.finding.subject
+        # Where the driver has gone, a job that needs GPUs sees none, like one that does not.
+        if subject == HOST or gpus is None or self._driver_is_absent:
+            return True
+        # Without a GPU that has gone, the others' indices have shifted under every job.
+        return subject in gpus or (bool(gpus) and subject not in self._listed)
+
+    def _evidence(self, against: Sequence[Verdict]) -> tuple[str, ...]:
+        lines = []
+        for verdict in against:
+            if verdict is not against[0]:
+                lines.append(verdict.finding.reason)
+            lines += verdict.evidence
+        subjects = dict.fromkeys(verdict.finding.subject for verdict in against)
+        lines += [identify(self._watches[s].baseline.gpu) for s in subjects if s in self._watches]
+        return tuple(lines[:MAX_EVIDENCE_LINES])
+
+    def _status(self, subject: str, against: Sequence[Verdict]) -> GpuStatus:
+        gpu = self._watches[subject].baseline.gpu
+        reading = self._readings.get(subject) or GpuReading(gpu)
+        return GpuStatus(
+            subject,
+            gpu.index,
+            gpu.name,
+            *_summary([v for v in against if v.finding.subject in (subject, ALL_GPUS)]),
+            temperature_c=reading.temperature_c,
+            utilization=reading.utilization,
+            clock_mhz=reading.clock_mhz,
+            ecc_corrected=reading.ecc_corrected,
+            ecc_uncorrected=reading.ecc_uncorrected,
+            pcie_tx_bytes_s=reading.pcie_tx_bytes_s,
+            pcie_rx_bytes_s=reading.pcie_rx_bytes_s,
+        )
+
+
+def _summary(against: Sequence[Verdict]) -> tuple[Level, str]:
+    if not against:
+        return "healthy", ""
+    worst = against[0].finding
+    return "failed" if worst.level == "failed" else "degraded", worst.reason
+
+
+def _outlook(against: Sequence[Verdict], now: float) -> Iterator[str]:
+    if any(verdict.finding.nature == "event" for verdict in against):
+        yield "this stands, also after a reboot, until `ftd undrain`"
+    elif against and all(verdict.until is not None for verdict in against):
+        left = max(verdict.until or now for verdict in against) - now
+        yield f"the cause has passed; this ends in {duration(left)}, or with `ftd undrain`"

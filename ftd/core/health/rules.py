@@ -1,0 +1,72 @@
+"""What counts as a fault, and how grave it is. Operators can change all of it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from ftd.units import Seconds
+
+Severity = Literal["ignore", "warn", "degraded", "failed"]
+XidClass = Literal["ignore", "application", "warn", "degraded", "failed"]
+Count = Annotated[int, Meta(ge=1)]
+
+LEVELS: dict[str, Severity] = {
+    "driver_hung": "failed",
+    "gpu_lost": "failed",
+    "gpu_count": "failed",
+    "ecc_uncorrected": "failed",
+    "reset_required": "failed",
+    "drain_required": "degraded",
+    "unreadable": "degraded",
+    "remap_failed": "degraded",
+    "hardware_slowdown": "degraded",
+    "thermal_slowdown": "degraded",
+    "temperature": "degraded",
+    "nvlink_down": "degraded",
+    "fabric_failed": "degraded",
+    "port_down": "degraded",
+    "port_flapping": "degraded",
+    "thermal_throttle": "warn",
+    "remap_pending": "warn",
+    "ecc_corrected": "warn",
+    "pcie_width": "warn",
+    "pcie_replays": "warn",
+    "nvlink_errors": "warn",
+    "fabric_pending": "warn",
+    "port_rate": "warn",
+    "port_errors": "warn",
+    "forbidden": "warn",
+    "kernel_log": "warn",
+}
+
+
+class Rules(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    sustain: Seconds = 10  # how long a passing condition must last
+    cooldown: Seconds = 60  # doubles with each offence
+    max_cooldown: Seconds = 6 * 3600
+    forgive_after: Seconds = 24 * 3600
+    window: Seconds = 600  # for the five counts below, and for warnings of single events
+    ecc_corrected: Count = 1000
+    pcie_replays: Count = 100
+    nvlink_errors: Count = 100
+    port_errors: Count = 100
+    port_flaps: Count = 3
+    max_temperature: Count | None = None  # by default, where the GPU itself slows down
+    slow_clock: Annotated[float, Meta(ge=0, le=1)] = 0.6  # as a share of the highest
+    expected_gpus: Annotated[int, Meta(ge=0)] = 0
+    expected_ports: tuple[str, ...] = ()
+    levels: dict[str, Severity] = {}
+    xids: dict[str, XidClass] = {}
+    sxids: dict[str, XidClass] = {}
+
+    def __post_init__(self) -> None:
+        if unknown := sorted(self.levels.keys() - LEVELS.keys()):
+            raise ValueError(f"levels has no {unknown[0]!r}; it has {', '.join(sorted(LEVELS))}")
+        for key in (*self.xids, *self.sxids):
+            if not (key.isascii() and key.isdigit()) or key != str(int(key)):
+                raise ValueError(f"the keys of xids and sxids are plain numbers, not {key!r}")
+        if self.cooldown > self.max_cooldown:
+            raise ValueError("cooldown is longer than max_cooldown; raise that too")
+
+    def level(self, check: str) -> Severity:
+        return self.levels.get(check) or LEVELS[check]

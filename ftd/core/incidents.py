@@ -1,0 +1,166 @@
+"""The ledger in plain words."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from msgspec import Struct
+
+from ftd.protocol.records import Cause, Ended, Generation, Record, Resumed, StackGroup
+
+_PHRASES = {
+    "opened": "{who} opened the job",
+    "takeover": "{who} took over the abandoned job",
+    "formed": "the hosts are ready",
+    "joined": "{who} joined",
+    "lost": "{who} was lost: {detail}",
+    "crashed": "{who} failed: {detail}",
+    "collective": "a collective failed, and no rank is to blame: {detail}",
+    "corrupt": "the restore point is damaged: {detail}",
+    "distrusted": "the state of {detail} keeps crashing the job, and gives way to an older one",
+    "benched": "{who} sits out, to tell a bad host from a bad script",
+    "drained": "{who} was drained{reason}",
+    "signalled": "{who} left on {detail}",
+    "interrupted": "the hosts lost touch for a moment",
+    "quit": "{who} exited with code 0 while the others were still training",
+    "hung": "{who} hung {detail}",
+    "stuck": "the job hung {detail}",
+    "hung_again": "{who} was ejected, as it has hung before",
+    "straggler": "{who} was ejected as a straggler: {detail}",
+    "degraded": "{who} was ejected as degraded: {detail}",
+    "unhealthy": "{who} was ejected as failed: {detail}",
+    "slow": "{who} is slow: {detail}",
+    "kept": "{who} {detail}",
+    "uneven": "{detail}",
+}
+_ROUTINE = ("opened", "formed")
+_NAMED = 4
+_FRAMES_SHOWN = 8
+
+
+class Incident(Struct):
+    time: float
+    generation: int
+    causes: tuple[Cause, ...]
+    hosts: tuple[str, ...]
+    world_size: int  # 0 while waiting for hosts
+    step: int
+    source: str
+    steps_lost: int
+    seconds_lost: float | None = None  # unknown until training is running again
+    counts_steps: bool = True  # False for a script without hooks, and before the first step
+
+    def line(self) -> str:
+        seconds = "" if self.seconds_lost is None else f", {self.seconds_lost:.1f} s lost"
+        cost = f"; {plural(self.steps_lost, 'step')} lost{seconds}"
+        return describe(self.causes) + (cost if self.counts_steps or seconds else "")
+
+
+class Incidents:
+    """Folds records, in order, into incidents."""
+
+    def __init__(self) -> None:
+        self._open: tuple[Incident, Generation, float] | None = None
+
+    def add(self, record: Record) -> Incident | None:
+        """Returns the incident that this record brings to a close."""
+        body, closed = record.body, None
+        if isinstance(body, Resumed):
+            return self._close(body.after_s, resumed=True)
+        if isinstance(body, Ended):
+            return self._close(None)
+        if isinstance(body, Generation):
+            follows = self._open is not None and body.opens is None
+            closed = self._close(body.idle_s if follows else None)
+            if any(cause.kind not in _ROUTINE for cause in body.causes):
+                # Time before a second fault is the first one's cost.
+                self._open = (_incident(record, body), body, 0 if follows else body.idle_s)
+        return closed
+
+    def unfinished(self) -> Incident | None:
+        return self._open[0] if self._open else None
+
+    def _close(self, after_s: float | None, resumed: bool = False) -> Incident | None:
+        if self._open is None:
+            return None
+        (incident, generation, before_s), self._open = self._open, None
+        if after_s is not None and generation.opens is None:
+            # The first new step is work, not loss; steps done twice are loss.
+            steps = incident.steps_lost - resumed
+            incident.seconds_lost = round(max(before_s + after_s + steps * generation.step_s, 0), 3)
+        return incident
+
+
+def all_incidents(records: Iterable[Record]) -> list[Incident]:
+    fold = Incidents()
+    found = [fold.add(record) for record in records]
+    return [incident for incident in (*found, fold.unfinished()) if incident]
+
+
+def _incident(record: Record, generation: Generation) -> Incident:
+    return Incident(
+        time=record.time,
+        generation=generation.number,
+        causes=generation.causes,
+        hosts=tuple(member.name for member in generation.members),
+        world_size=generation.world_size,
+        step=generation.start_step,
+        source=source(generation),
+        steps_lost=max(generation.reached - generation.start_step, 0),
+        counts_steps=counts_steps(generation),
+    )
+
+
+def counts_steps(generation: Generation) -> bool:
+    """If not, the script may have resumed from a checkpoint of its own, at any step."""
+    return bool(generation.restore or generation.reached or generation.step_s)
+
+
+def source(generation: Generation) -> str:
+    if generation.restore is None:
+        return "scratch"
+    return "store" if generation.restore.layout is None else "memory"
+
+
+def describe(causes: Iterable[Cause]) -> str:
+    phrases = [
+        _PHRASES.get(cause.kind, "{who} {kind}{reason}").format(
+            who=_who(cause),
+            kind=cause.kind,
+            detail=cause.detail,
+            reason=f": {cause.detail}" if cause.detail else "",
+        )
+        for cause in causes
+    ]
+    more = f", and {len(phrases) - _NAMED} more" if len(phrases) > _NAMED else ""
+    return ", and ".join(phrases[:_NAMED]) + more
+
+
+def grounds(cause: Cause) -> Iterator[str]:
+    """The evidence and the stacks behind a verdict."""
+    yield from cause.evidence
+    yield from stack_lines(cause.stacks, _FRAMES_SHOWN)
+
+
+def stack_lines(groups: Iterable[StackGroup], depth: int) -> Iterator[str]:
+    for group in groups:
+        note = f" ({group.note})" if group.note else ""
+        yield f"rank{'s' * (len(group.ranks) > 1)} {rank_span(group.ranks)}{note}"
+        yield from (f"  {frame}" for frame in group.frames[-depth:])
+
+
+def rank_span(ranks: Sequence[int]) -> str:
+    """As in 0-3,7."""
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _who(cause: Cause) -> str:
+    if not cause.ranks:
+        return f"host {cause.host}"
+    return f"host {cause.host} (rank{'s' * (len(cause.ranks) > 1)} {rank_span(cause.ranks)})"

@@ -1,0 +1,168 @@
+"""Which record may follow which, and what the job's state is afterwards."""
+
+from msgspec.structs import replace
+
+from ftd.errors import FtdError
+from ftd.protocol.records import (
+    LEDGER_FORMAT,
+    Body,
+    Checkpoint,
+    Committed,
+    Created,
+    Ended,
+    Generation,
+    JobState,
+    Noticed,
+    Pruned,
+    Record,
+    Resumed,
+    Saving,
+    View,
+)
+from ftd.protocol.snapshots import SnapshotId
+
+# Bounds on what each record repeats. Older checkpoints stay in the store and in their own records.
+ANCESTORS_LISTED = 16
+MILESTONES_LISTED = 16
+
+
+class IllegalRecord(FtdError):
+    pass
+
+
+def descends(state: JobState, snapshot: SnapshotId) -> bool:
+    """Whether the snapshot is part of the history that the job is continuing."""
+    return snapshot.generation == state.generation or any(
+        snapshot.generation == ancestor.generation and snapshot <= ancestor
+        for ancestor in state.ancestors
+    )
+
+
+def is_committed(state: JobState, snapshot: SnapshotId) -> bool:
+    """Whether this snapshot, or a later one, is durable."""
+    return bool(state.checkpoints) and state.checkpoints[-1].snapshot >= snapshot
+
+
+def extend(view: View | None, body: Body, author: str, nonce: str, time: float) -> View:
+    """The ledger with one more record. Raises IllegalRecord if that record may not follow."""
+    if view is None:
+        if not isinstance(body, Created):
+            raise IllegalRecord("a ledger begins with the job's creation")
+        state = JobState(body.job, body.name)
+        return View(Record(LEDGER_FORMAT, 0, nonce, author, time, body, state), None)
+    opens = isinstance(body, Generation) and body.opens is not None
+    if not opens:
+        _require(view.state.status == "open", f"the job is {view.state.status}")
+        members = view.generation.members if view.generation else ()
+        _require(any(m.nonce == author for m in members), "its author is not a member")
+    seq = view.head.seq + 1
+    state = _apply(view.state, body, seq, time)
+    generation = body if isinstance(body, Generation) else view.generation
+    return View(Record(LEDGER_FORMAT, seq, nonce, author, time, body, state), generation)
+
+
+def _apply(state: JobState, body: Body, seq: int, time: float) -> JobState:
+    match body:
+        case Created():
+            raise IllegalRecord("the job exists already")
+        case Generation():
+            return _begin(state, body, seq)
+        case Resumed():
+            return replace(state, resumed=True)
+        case Noticed():
+            return state
+        case Saving():
+            _require(state.saving is None, "another upload is under way")
+            _require(descends(state, body.snapshot), "the snapshot is of another lineage")
+            return replace(state, saving=body)
+        case Committed():
+            return _commit(state, body, time)
+        case Pruned():
+            newest = state.checkpoints[-1].folder if state.checkpoints else None
+            _require(newest not in body.folders, "it prunes the newest checkpoint")
+            abandoned = state.saving is not None and state.saving.folder in body.folders
+            return replace(
+                state,
+                checkpoints=tuple(c for c in state.checkpoints if c.folder not in body.folders),
+                saving=None if abandoned else state.saving,
+                pruned=body.folders,
+            )
+        case Ended():
+            return replace(state, status=body.outcome)
+
+
+def _begin(state: JobState, body: Generation, seq: int) -> JobState:
+    _require(body.number == state.generation + 1, "generations are numbered without gaps")
+    names = {member.name for member in body.members}
+    _require(0 < len(names) == len(body.members), "members need distinct names")
+    # A new run tries again what the last one passed over: the fault may have been the script's.
+    known = state.checkpoints + state.passed_over
+    eligible = known if body.opens else state.checkpoints
+    point = body.restore.snapshot if body.restore else None
+    foreign = body.restore is not None and bool(body.restore.origin)
+    if not body.rolls_back:
+        newest = eligible[-1].snapshot if eligible else None
+        _require(
+            newest is None or (point is not None and point >= newest),
+            "it restores less than the newest commit",
+        )
+        _require(
+            point is None or point == newest or descends(state, point),
+            "it restores a snapshot of another lineage",
+        )
+    kept = tuple(c for c in eligible if point and not foreign and c.snapshot <= point)
+    passed_over = tuple(c for c in known if c not in kept)
+    if body.opens and body.rolls_back:
+        passed_over = ()  # the user chose to leave them behind
+    ancestors: tuple[SnapshotId, ...] = ()
+    if point is not None:
+        continues = not foreign and descends(state, point)
+        older = [a for a in state.ancestors if continues and a.generation < point.generation]
+        ancestors = (*older, point)[-ANCESTORS_LISTED:]
+    return replace(
+        state,
+        status="open",
+        settings=body.opens or state.settings,
+        generation=body.number,
+        generation_seq=seq,
+        resumed=False,
+        ancestors=ancestors,
+        checkpoints=kept,
+        passed_over=passed_over,
+    )
+
+
+def _commit(state: JobState, body: Committed, time: float) -> JobState:
+    saving = state.saving
+    _require(
+        saving is not None and (saving.folder, saving.snapshot) == (body.folder, body.snapshot),
+        "no such upload is under way",
+    )
+    _require(descends(state, body.snapshot), "the snapshot is of another lineage")
+    _require(not is_committed(state, body.snapshot), "a later snapshot is committed")
+    ordinal = state.checkpoints[-1].ordinal + 1 if state.checkpoints else 1
+    added = Checkpoint(body.snapshot, body.folder, ordinal, not body.nonfinite, time)
+    listed = 2 * state.settings.keep_last + MILESTONES_LISTED
+    checkpoints = (*state.checkpoints, added)[-listed:]
+    return replace(state, checkpoints=checkpoints, passed_over=(), saving=None)
+
+
+def expired(state: JobState) -> tuple[str, ...]:
+    """The folders that retention lets go. Non-finite checkpoints displace only each other."""
+    settings = state.settings
+    folders: list[str] = []
+    for finite in (True, False):
+        alike = [c for c in state.checkpoints if c.finite == finite]
+        folders += [
+            checkpoint.folder
+            for checkpoint in alike[: -settings.keep_last]
+            if not (
+                finite and settings.keep_every and checkpoint.ordinal % settings.keep_every == 0
+            )
+        ]
+    return tuple(folders)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise IllegalRecord(f"this record cannot follow the last one: {problem}")

@@ -1,0 +1,97 @@
+"""The trainers on this host, as one."""
+
+from msgspec.structs import replace
+
+from ftd.core import timing
+from ftd.core.hangs import most_patient
+from ftd.protocol.job import Halt, HostFacts, Progress, Stage, Timing
+
+
+class LocalTrainers:
+    def __init__(self, nproc: int, now: float) -> None:
+        self._nproc = nproc
+        self.step_s = 0.0
+        self.begin(-1, 0, now)
+
+    def begin(self, generation: int, start_step: int, now: float) -> None:
+        self.generation = generation
+        self._ranks: dict[int, Progress] = {}
+        self._step = start_step
+        self._advanced_at = now
+        self.first_step_after: float | None = None
+        self.progress: Progress | None = None
+        self.done = False
+        self._summed_for: tuple[HostFacts, Halt | None] | None = None
+        self._timing: Timing | None = None
+        self._agreed_stop: int | None = None  # outlives the host that called `run.stop()`
+
+    def heard(self, local_rank: int, progress: Progress, now: float) -> None:
+        self._ranks[local_rank] = progress
+        self._summed_for = None
+        self.step_s = progress.step_s or self.step_s
+        if progress.step > self._step:
+            if self.first_step_after is None:
+                self.first_step_after = now - self._advanced_at
+            self._step, self._advanced_at = progress.step, now
+
+    @property
+    def starting_s(self) -> float:
+        return max((self.first_step_after or 0) - self.step_s, 0)
+
+    def idle_for(self, now: float) -> float:
+        return now - self._advanced_at
+
+    def stalls_in(self, now: float) -> float:
+        return timing.STALL + timing.STALL_STEPS * self.step_s - self.idle_for(now)
+
+    def is_stalled(self, now: float) -> bool:
+        return self.first_step_after is None or self.stalls_in(now) < 0
+
+    def update(self, facts: HostFacts, halt: Halt | None) -> None:
+        if self._summed_for == (facts, halt):
+            return
+        self._summed_for = facts, halt
+        current = facts.generation == self.generation
+        self.done = current and facts.trainers == "done"
+        ranks = list(self._ranks.values())
+        halt_id, halt_at = "", None
+        if halt is not None:
+            if halt.ends_loop:
+                self._agreed_stop = halt.at
+            held = [p.halt_at for p in ranks if p.halt_id == halt.id and p.halt_at is not None]
+            if len(held) == self._nproc:
+                halt_id, halt_at = halt.id, max(held)
+            elif not (current and facts.attached):
+                halt_id = halt.id
+        if not ranks:
+            self.progress = Progress(halt_id=halt_id, stage="start") if halt_id else None
+            return
+        stops = [self._agreed_stop, *(p.stop_at for p in ranks)]
+        self.progress = Progress(
+            step=max(p.step for p in ranks),
+            step_s=self.step_s,
+            snapshot_s=max(p.snapshot_s for p in ranks),
+            persist_every=ranks[0].persist_every,
+            phase=max(p.phase for p in ranks),
+            stop_at=min((step for step in stops if step is not None), default=None),
+            left=any(p.left for p in ranks),
+            halt_id=halt_id,
+            halt_at=halt_at,
+            stage=most_patient([*(p.stage for p in ranks), *self._unheard]),
+            work=sum(p.work for p in ranks),
+            sightings=tuple(sighting for p in ranks for sighting in p.sightings),
+            timing=self._slowest(),
+        )
+
+    @property
+    def _unheard(self) -> list[Stage]:
+        return ["start"] * (len(self._ranks) < self._nproc)
+
+    def _slowest(self) -> Timing | None:
+        """Renewed once every rank has timed a new window."""
+        timings = [p.timing for p in self._ranks.values() if p.timing]
+        if len(timings) == self._nproc:
+            serial = min(timing.serial for timing in timings)
+            if self._timing is None or serial != self._timing.serial:
+                self._timing = replace(max(timings, key=lambda t: t.own_s), serial=serial)
+        return self._timing

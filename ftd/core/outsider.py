@@ -1,0 +1,106 @@
+"""A host that is no member: when it may start the job, take it over, or come back."""
+
+from msgspec.structs import asdict
+
+from ftd.core import timing
+from ftd.core.inventory import choose_restore, take_stock
+from ftd.core.peers import Peers
+from ftd.protocol.job import Invocation, Polled, Report
+from ftd.protocol.records import Cause, Generation, Restore, Settings, Tally, View
+from ftd.protocol.snapshots import SnapshotId
+
+
+class Lease:
+    """For how long the store has shown no sign of a coordinator."""
+
+    def __init__(self) -> None:
+        self._sign: tuple[int, bytes | None] | None = None
+        self._since = self._read_at = 0.0
+
+    def restart(self) -> None:
+        self._sign = None
+
+    def polled(self, event: Polled, seq: int, asked_at: float, now: float) -> None:
+        if event.error:
+            self.restart()
+        elif self._sign != (seq, event.heartbeat):
+            self._sign, self._since = (seq, event.heartbeat), now
+        self._read_at = asked_at
+
+    def has_lapsed(self, seq: int, all_refused: bool) -> bool:
+        lease = timing.LEASE_REFUSED if all_refused else timing.LEASE
+        return bool(self._sign and self._sign[0] == seq and self._read_at - self._since >= lease)
+
+
+class Cooldown:
+    """Doubles each time that this host is put out."""
+
+    def __init__(self) -> None:
+        self._strikes = 0
+        self.until = float("-inf")
+
+    def strike(self, base: float, now: float) -> None:
+        self._strikes = 1 if now - self.until > timing.FORGIVE else min(self._strikes + 1, 32)
+        longest = max(timing.MAX_COOLDOWN, 32 * base)
+        self.until = now + min(base * 2.0 ** (self._strikes - 1), longest)
+
+
+def opening(view: View, invocation: Invocation, own: Report) -> Generation:
+    """The generation with which one host starts, resumes or takes over the job."""
+    state, start = view.state, invocation.start_from
+    restore = choose_restore(
+        view, take_stock(state, [own]), state.checkpoints + state.passed_over, None
+    )
+    # A requeued job repeats its command line, and must not roll back each time.
+    rolls_back = start is not None and invocation.settings.resume_from != state.settings.resume_from
+    if start is not None and rolls_back:
+        foreign = SnapshotId(start.snapshot.step, -1)
+        restore = Restore(foreign if start.origin else start.snapshot, start.folder, start.origin)
+    return Generation(
+        number=state.generation + 1,
+        members=(invocation.member,),
+        training=False,
+        causes=(Cause("takeover" if state.status == "open" else "opened", own.member.name),),
+        restore=restore,
+        opens=invocation.settings,
+        rolls_back=rolls_back,
+        tally=Tally(high_water=restore.snapshot.step if restore else 0),
+    )
+
+
+def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
+    """Only a job that is alive can be disagreed with; an abandoned one is taken over."""
+    me, twin = invocation.member, peers.twin
+    has_twin = twin is not None and peers.liveness.answers(twin, now)
+    if not (has_twin or peers.hears_leader(now)):
+        return ""
+    members = view.generation.members if view.generation else ()
+    other = next((member for member in members if member.role == me.role), me)
+    if me.script and other.script and me.script != other.script:
+        return (
+            f"job {view.state.name} is running {other.script}, not {me.script}; "
+            "give this job another --rdzv-id"
+        )
+    if twin is not None and has_twin:
+        return (
+            f"the job already has a host named {twin.name}, at {twin.address[0]}; "
+            "give each `ftd run` its own --node-name"
+        )
+    differences = disagreement(invocation.settings, view.state.settings)
+    return differences and f"this host disagrees with the running job: {differences}"
+
+
+def disagreement(mine: Settings, theirs: Settings) -> str:
+    def shown(value: object) -> str:
+        if isinstance(value, tuple):
+            return ":".join(map(str, value))
+        return (
+            "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+        )
+
+    job = asdict(theirs)
+    return "; ".join(
+        f"--{name.replace('_', '-')} is {shown(value)} here but {shown(job[name])} there"
+        for name, value in asdict(mine).items()
+        if value != job[name]
+    )

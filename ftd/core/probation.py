@@ -1,0 +1,45 @@
+"""An ejected host's way back: a wait, and then a quick check of the host."""
+
+from ftd.core import timing
+from ftd.core.outsider import Cooldown
+from ftd.protocol.job import HostFacts, Unfit
+from ftd.protocol.records import Ejection, View
+
+# The health policy has its own waits for its verdicts.
+_BY_THE_JOB = ("straggler", "hung_again")
+
+
+class Probation:
+    def __init__(self, host: str, number: int) -> None:
+        self.number = number  # of the last check that the launcher was asked for
+        self.pending = False
+        self.verdict: Unfit | None = None  # from a failed check
+        self._host = host
+        self._ejection: Ejection | None = None
+        self._checked_while_cooling: bool | None = None
+        self._answered_at: float | None = None
+
+    def update(
+        self, view: View, facts: HostFacts, unfit: Unfit | None, cooldown: Cooldown, now: float
+    ) -> None:
+        ejected = view.generation.vigil.ejected if view.generation else ()
+        ejection = next((entry for entry in ejected if entry.host == self._host), None)
+        if ejection != self._ejection:
+            self._ejection, self._checked_while_cooling = ejection, None
+            if ejection is not None and ejection.kind in _BY_THE_JOB:
+                cooldown.strike(timing.EJECTION_COOLDOWN, now)
+        if ejection is None or unfit is not None:
+            self.pending, self.verdict, self._checked_while_cooling = False, None, None
+            return
+        # A job below its minimum may want the host early, so it is checked then too.
+        cooling = now < cooldown.until
+        retry = self._answered_at is not None and now - self._answered_at > timing.CHECKUP_RETRY
+        if cooling != self._checked_while_cooling or (self.verdict and retry):
+            self.number += 1
+            self._checked_while_cooling, self._answered_at = cooling, None
+        checkup = facts.checkup
+        self.pending = checkup is None or checkup.number != self.number
+        if checkup is not None and not self.pending and self._answered_at is None:
+            self._answered_at = now
+            problem = checkup.problem and f"it failed its check: {checkup.problem}"
+            self.verdict = Unfit("failed", problem) if problem else None
