@@ -1,0 +1,1 @@
+"""A job's durable storage: the ledger and the checkpoints."""

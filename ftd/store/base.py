@@ -1,0 +1,97 @@
+"""What every store offers, and how it fails."""
+
+from typing import Protocol
+
+import trio
+from msgspec import Struct
+
+from ftd.errors import FtdError
+
+# Larger writes queue apart from the ledger's calls.
+SMALL_BYTES = 1 << 20
+
+HEARTBEAT_KEY = "heartbeat"  # the coordinator keeps rewriting it
+
+
+class StoreError(FtdError):
+    """Any failure of a store. A failed write may still have landed."""
+
+
+class Missing(StoreError):
+    """The object is absent, or shorter than the range that was asked for."""
+
+
+class Corrupt(StoreError):
+    """Bytes are missing or wrong, and trying again will not help."""
+
+
+class Conflict(StoreError):
+    """The object exists already, with other contents."""
+
+
+class Limits(Struct, frozen=True):
+    call_s: float = 30.0
+    slowest_bytes_per_s: float = 1 << 20
+    abandoned_after_s: float = 3600.0  # a write idle for this long has lost its writer
+    attempts: int = 10
+    first_backoff_s: float = 0.1
+    longest_backoff_s: float = 3.0
+
+    def seconds_for(self, size: int) -> float:
+        return self.call_s + size / self.slowest_bytes_per_s
+
+    @property
+    def stall_s(self) -> float:
+        """Short enough to leave a call the time to try another connection."""
+        return self.call_s / 3
+
+
+class Store(Protocol):
+    """One job's folder. Keys are relative to it, with "/"; the folder "" is all of it."""
+
+    location: str
+
+    async def get(self, key: str) -> bytes | None: ...
+
+    async def put(self, key: str, data: bytes) -> None:
+        """Overwrite atomically, with no promise of surviving a power cut."""
+
+    async def create(
+        self,
+        key: str,
+        data: bytes | memoryview,
+        *,
+        private: bool = False,
+        gate: trio.Event | None = None,
+    ) -> bool:
+        """Write atomically and durably, unless the key exists: then return False.
+
+        The bytes may travel at once, but the object does not appear until `gate` is set.
+        Changes to `data` after a cancellation never reach the store.
+        """
+
+    async def read_into(self, key: str, offset: int, view: memoryview) -> None:
+        """Fill `view` or raise Missing. Nothing writes to `view` once the call has ended."""
+
+    async def size(self, key: str) -> int | None: ...
+
+    async def list(self, folder: str) -> list[str]:
+        """The sorted names of the objects and folders directly under `folder`."""
+
+    async def delete(self, key: str) -> None: ...
+
+    async def delete_folder(self, folder: str) -> None: ...
+
+    async def clean(self, folder: str) -> None:
+        """Remove the unfinished writes that are long idle, or that another writer has beaten."""
+
+
+def key_in(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def check_key(location: str, key: str) -> str:
+    """Keys also come from manifests and command lines, so none may lead out of the store."""
+    if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
+        raise StoreError(f"{key!r} is not a valid name inside the store {location}.")
+    return key

@@ -1,0 +1,233 @@
+"""A store in a local or shared directory, with a deadline on every call."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from ftd.store import files
+from ftd.store.base import SMALL_BYTES, Limits, Missing, StoreError, check_key
+
+Result = TypeVar("Result")
+
+_THREADS_PER_LANE = 16
+_TRANSFERS_AT_ONCE = 8
+_TIDY_S = 0.5
+# Removing a tree takes time by its size, which is unknown: allow what writing this much would.
+_TREE_BYTES = 256 << 20
+
+_FIXES = {
+    errno.ENOSPC: "Free some space there, or keep fewer checkpoints.",
+    errno.EDQUOT: "Raise the quota, or keep fewer checkpoints.",
+    errno.EACCES: "Give this user access, or choose another --store.",
+    errno.EROFS: "Mount it writable, or choose another --store.",
+    errno.ENOTDIR: "Part of that path is a file; --store must name a directory.",
+    errno.EOPNOTSUPP: "Choose a file system that has them; for a mounted bucket, use s3://.",
+}
+
+
+class _Lane:
+    """Threads for one kind of call, so that no kind can starve another."""
+
+    def __init__(self, at_once: int | float) -> None:
+        self.turns = trio.CapacityLimiter(at_once)
+        # An abandoned thread keeps its token, which bounds what a hung mount can collect.
+        self.threads = trio.CapacityLimiter(_THREADS_PER_LANE)
+
+
+def folder_of(location: str) -> str:
+    """A shell leaves the tilde in `--store=~/runs` as it is."""
+    return os.path.abspath(os.path.expanduser(location))
+
+
+class DirectoryStore:
+    def __init__(self, path: str, limits: Limits) -> None:
+        self.location = folder_of(path)
+        self._root = Path(self.location)
+        self._root_seen = False
+        self._limits = limits
+        self._small = _Lane(float("inf"))
+        self._reads = _Lane(_TRANSFERS_AT_ONCE)
+        self._writes = _Lane(_TRANSFERS_AT_ONCE)
+
+    async def claim(self, secret: str) -> None:
+        """Makes the folder for this user alone, and refuses one that another user has prepared."""
+
+        def claim() -> None:
+            files.make_folder(self._root.parent)
+            with suppress(FileExistsError):
+                self._root.mkdir(0o700)
+                files.sync_folder(self._root.parent)
+            # Not geteuid: NFS and some container mounts give this user's files another owner.
+            with tempfile.TemporaryFile(dir=self._root, prefix=".probe-") as probe:
+                me = os.fstat(probe.fileno()).st_uid
+            owners = [self._root.lstat().st_uid, self._root.stat().st_uid]
+            with suppress(FileNotFoundError):
+                owners.append(self._path(secret).lstat().st_uid)
+            if strangers := set(owners) - {me, 0}:
+                raise StoreError(
+                    f"The job at {self.location} belongs to user {min(strangers)}, who could "
+                    "command it. Run as that user, or choose another --rdzv-id or --store."
+                )
+
+        await self._run("write", self._root, claim)
+
+    async def get(self, key: str) -> bytes | None:
+        path = self._path(key)
+        return await self._run("read", path, lambda: self._look(path, Path.read_bytes))
+
+    async def put(self, key: str, data: bytes) -> None:
+        path = self._path(key)
+        temporary = files.temporary_for(path, files.REPLACING)
+
+        def replace() -> None:
+            self._make_parent(path)
+            files.write_temporary(temporary, memoryview(data), private=False, durable=False)
+            try:
+                os.replace(temporary, path)
+            except OSError:
+                files.remove(temporary)
+                raise
+
+        await self._run("write", path, replace, size=len(data))
+
+    async def create(
+        self,
+        key: str,
+        data: bytes | memoryview,
+        *,
+        private: bool = False,
+        gate: trio.Event | None = None,
+    ) -> bool:
+        path = self._path(key)
+        view = memoryview(data).cast("B")
+        large = len(view) > SMALL_BYTES
+        temporary = files.temporary_for(path, files.CREATING)
+
+        def write() -> int | None:
+            self._make_parent(path)
+            if large and path.exists():
+                return None
+            return files.write_temporary(temporary, view, private=private, durable=True)
+
+        def publish(inode: int | None) -> bool:
+            created = inode is not None and files.link_once(self._root, temporary, inode, path)
+            # Losers sync too: they will rely on the file, and the winner may have died first.
+            files.sync_folder(path.parent)
+            return created
+
+        # Two threads in turn, so that one abandoned while it reads `data` cannot publish.
+        try:
+            lane = self._writes if large else self._small
+            inode = await self._run("write", path, write, lane, len(view))
+            if gate is not None:
+                await gate.wait()
+            return await self._run("write", path, lambda: publish(inode))
+        except BaseException:
+            with trio.move_on_after(_TIDY_S, shield=True), suppress(StoreError):
+                await self._run("delete", temporary, lambda: files.remove(temporary))
+            raise
+
+    async def read_into(self, key: str, offset: int, view: memoryview) -> None:
+        path = self._path(key)
+        size = view.nbytes
+        destination = files.Destination(view.cast("B"))
+
+        def read() -> bool | None:
+            return self._look(path, lambda found: destination.fill_from(found, offset))
+
+        try:
+            filled = await self._run("read", path, read, self._reads, size)
+        finally:
+            destination.revoke()
+        if filled is None:
+            raise Missing(f"{path} does not exist.")
+        if not filled:
+            raise Missing(f"{path} is shorter than {offset + size} bytes.")
+
+    async def size(self, key: str) -> int | None:
+        path = self._path(key)
+
+        def measure(found: Path) -> int:
+            # NFS may answer stat() from its cache, but not open().
+            with open(found, "rb", buffering=0) as file:
+                return os.fstat(file.fileno()).st_size
+
+        return await self._run("read", path, lambda: self._look(path, measure))
+
+    async def list(self, folder: str) -> list[str]:
+        path = self._folder(folder)
+        names = await self._run("list", path, lambda: self._look(path, os.listdir))
+        return sorted(name for name in names or () if not files.is_temporary(name))
+
+    async def delete(self, key: str) -> None:
+        path = self._path(key)
+        await self._run("delete", path, lambda: files.remove(path))
+
+    async def delete_folder(self, folder: str) -> None:
+        path = self._folder(folder)
+        await self._run("delete", path, lambda: files.remove_tree(path), self._writes, _TREE_BYTES)
+        if not folder:
+            self._root_seen = False
+
+    async def clean(self, folder: str) -> None:
+        path = self._folder(folder)
+        idle_s = self._limits.abandoned_after_s
+        await self._run(
+            "clean", path, lambda: files.remove_leftovers(path, idle_s), self._writes, _TREE_BYTES
+        )
+
+    def _path(self, key: str) -> Path:
+        return self._root / check_key(self.location, key)
+
+    def _folder(self, folder: str) -> Path:
+        return self._path(folder) if folder else self._root
+
+    def _look(self, path: Path, look: Callable[[Path], Result]) -> Result | None:
+        found = files.look_twice(self._root, path, look)
+        if found is None:
+            self._check_root()
+        else:
+            self._root_seen = True
+        return found
+
+    def _make_parent(self, path: Path) -> None:
+        self._check_root()
+        files.make_folder(path.parent)
+        self._root_seen = True
+
+    def _check_root(self) -> None:
+        """A lost mount must not pass for an empty store, or be written underneath."""
+        if self._root_seen and not self._root.is_dir():
+            raise StoreError(
+                f"The store {self.location} has disappeared. Check that it is still mounted."
+            )
+
+    async def _run(
+        self,
+        verb: str,
+        path: Path,
+        call: Callable[[], Result],
+        lane: _Lane | None = None,
+        size: int = 0,
+    ) -> Result:
+        lane = lane or self._small
+        seconds = self._limits.seconds_for(size)
+        try:
+            async with lane.turns:
+                with trio.move_on_after(seconds):
+                    return await trio.to_thread.run_sync(
+                        call, abandon_on_cancel=True, limiter=lane.threads
+                    )
+        except OSError as error:
+            fix = _FIXES.get(error.errno or 0, "Check the disk or the mount.")
+            raise StoreError(f"Cannot {verb} {path}: {error.strerror or error}. {fix}") from error
+        raise StoreError(
+            f"Cannot {verb} {path}: no answer in {seconds:.3g} s. Check the disk or the mount; "
+            "if it is only slow, raise FTD_STORE_TIMEOUT."
+        )

@@ -1,0 +1,266 @@
+"""A checkpoint as one file, with its shards merged. Memory use does not grow with its size."""
+
+import importlib.util
+import math
+import mmap
+import os
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import trio
+
+from ftd.errors import FtdError
+from ftd.protocol.records import Committed
+from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, shared_file
+from ftd.store.base import Corrupt, Store
+from ftd.store.catalog import listed, manifest_of
+from ftd.store.checkpoints import read_blocks, read_header
+from ftd.store.concurrency import for_each
+from ftd.store.coverage import Coverage
+from ftd.store.headers import Entry, Header
+from ftd.store.manifest import Manifest, TensorInfo
+
+WINDOW_BYTES = 64 * BLOCK_BYTES
+_HEADERS_AT_ONCE = 8
+_ALIGNMENT = 64
+_MAP_NORESERVE = 0x4000  # Python names it only from 3.13
+
+# By safetensors' name: bytes an element, and torch's name.
+_DTYPES = {
+    "BOOL": (1, "bool"),
+    "BF16": (2, "bfloat16"),
+    "C64": (8, "complex64"),
+    "F8_E4M3": (1, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (1, "float8_e4m3fnuz"),
+    "F8_E5M2": (1, "float8_e5m2"),
+    "F8_E5M2FNUZ": (1, "float8_e5m2fnuz"),
+    **{f"F{bits}": (bits // 8, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": (bits // 8, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (bits // 8, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+class _Slot(NamedTuple):
+    """A whole tensor's place in the output."""
+
+    name: str
+    tensor: TensorInfo
+    start: int
+
+
+class _Piece(NamedTuple):
+    """A tensor, or one shard of it, in a stored file."""
+
+    slot: _Slot
+    offsets: tuple[int, ...]
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+async def export_checkpoint(
+    store: Store,
+    commit: Committed,
+    output: Path,
+    only: str | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> int:
+    """Returns the number of tensors. `output` appears whole or not at all."""
+    for_torch = output.suffix.lower() != ".safetensors"
+    if for_torch and importlib.util.find_spec("torch") is None:
+        raise FtdError(f"writing {output} takes PyTorch; install it, or export a .safetensors file")
+    manifest = await manifest_of(store, commit)
+    header, slots = _lay_out(manifest.tensors, only)
+    pieces = await _find_pieces(store, commit.folder, manifest, slots)
+    total = sum(piece.end - piece.start for found in pieces.values() for piece in found)
+    done = 0
+
+    async def merge_into(file: BinaryIO) -> None:
+        nonlocal done
+        _write_at(file.fileno(), memoryview(header), 0)
+        for info, found in pieces.items():
+            # Addresses for the whole file, of which only one window at a time takes memory.
+            pages = mmap.mmap(-1, info.size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            memory = memoryview(pages)
+            for window, parts in _windows(found):
+                await read_blocks(store, commit.folder, info, _blocks(window, parts), memory)
+                done += await trio.to_thread.run_sync(_scatter, memory, window, parts, file)
+                pages.madvise(mmap.MADV_DONTNEED)
+                on_progress(done, total)
+
+    with _replacing(output) as draft:
+        if not for_torch:
+            await merge_into(draft)
+        else:
+            # Beside the output, since /tmp is often small or in memory.
+            with tempfile.TemporaryFile(dir=Path(draft.name).parent) as merged:
+                await merge_into(merged)
+                await trio.to_thread.run_sync(_save_for_torch, merged, list(slots.values()), draft)
+    return len(slots)
+
+
+def _lay_out(tensors: Mapping[str, TensorInfo], only: str | None) -> tuple[bytes, dict[str, _Slot]]:
+    """The header of a safetensors file, and each stored key's place in that file."""
+    prefix = "" if only is None else f"{only.removesuffix('.')}."
+    chosen = [key for key in tensors if key.startswith(prefix)]
+    if not chosen:
+        entries = listed(sorted({key.partition(".")[0] for key in tensors})) or "none"
+        under = "" if only is None else f" under {only!r}"
+        raise FtdError(f"the checkpoint has no tensors{under}; its entries with tensors: {entries}")
+    if unknown := next((key for key in chosen if tensors[key].dtype not in _DTYPES), None):
+        raise FtdError(f"{unknown} has the unknown dtype {tensors[unknown].dtype}; upgrade ftd")
+    entries_by_key, end = {}, 0
+    # The format allows no gaps, so only the order can align the tensors.
+    for key in sorted(chosen, key=lambda key: -_item_bytes(tensors[key])):
+        tensor = tensors[key]
+        start, end = end, end + math.prod(tensor.shape) * _item_bytes(tensor)
+        entries_by_key[key] = Entry(tensor.dtype, tensor.shape, (start, end))
+    named = {key.removeprefix(prefix): entry for key, entry in entries_by_key.items()}
+    body = msgspec.json.encode({"__metadata__": {"format": "pt"}, **named})
+    body += b" " * (-(8 + len(body)) % _ALIGNMENT)
+    header = len(body).to_bytes(8, "little") + body
+    starts = {key: len(header) + entry.data_offsets[0] for key, entry in entries_by_key.items()}
+    return header, {
+        key: _Slot(key.removeprefix(prefix), tensors[key], starts[key]) for key in chosen
+    }
+
+
+async def _find_pieces(
+    store: Store, folder: str, manifest: Manifest, slots: Mapping[str, _Slot]
+) -> dict[FileInfo, list[_Piece]]:
+    useful = {rank_file(0), *map(shared_file, range(manifest.layout.shared_parts))}
+    files = [f.info for f in manifest.files if manifest.layout.sharded or f.info.name in useful]
+    headers: dict[str, Header] = {}
+
+    async def fetch(info: FileInfo) -> None:
+        headers[info.name] = await read_header(store, folder, info)
+
+    await for_each(files, fetch, at_once=_HEADERS_AT_ONCE)
+    # Buffers such as BatchNorm's differ between ranks, and by custom a model's are rank 0's.
+    of_rank_0 = headers[rank_file(0)].tensors if rank_file(0) in headers else {}
+    sources = {
+        rank_key(0, key) if rank_key(0, key) in of_rank_0 else key: slot
+        for key, slot in slots.items()
+    }
+    coverage = Coverage({key: slot.tensor for key, slot in sources.items()})
+    try:
+        for name, header in headers.items():
+            coverage.add(name, header)
+        if problem := await trio.to_thread.run_sync(lambda: next(coverage.problems(), None)):
+            raise ValueError(problem)
+        return {info: list(_pieces_in(headers[info.name], sources)) for info in files}
+    except ValueError as error:
+        raise Corrupt(f"{store.location}/{folder} cannot be exported. {error}") from None
+
+
+def _pieces_in(header: Header, sources: Mapping[str, _Slot]) -> Iterator[_Piece]:
+    sharding = header.shard_offsets()
+    for key, entry in header.tensors.items():
+        if (slot := sources.get(key)) is None:
+            continue
+        start, end = (header.data_start + offset for offset in entry.data_offsets)
+        if end - start != math.prod(entry.shape) * _item_bytes(slot.tensor):
+            raise ValueError(f"The size of {key} does not fit its shape.")
+        offsets = sharding[key] if sharding else (0,) * len(entry.shape)
+        if end > start:
+            yield _Piece(slot, offsets, entry.shape, start, end)
+
+
+def _windows(pieces: Sequence[_Piece]) -> Iterator[tuple[range, list[_Piece]]]:
+    """Stretches of a stored file, each with the pieces that reach into it."""
+    reaching: dict[int, list[_Piece]] = {}
+    for piece in pieces:
+        for index in range(piece.start // WINDOW_BYTES, (piece.end - 1) // WINDOW_BYTES + 1):
+            reaching.setdefault(index, []).append(piece)
+    for index in sorted(reaching):
+        yield range(index * WINDOW_BYTES, (index + 1) * WINDOW_BYTES), reaching[index]
+
+
+def _blocks(window: range, pieces: Sequence[_Piece]) -> list[int]:
+    return [
+        block
+        for piece in pieces
+        for block in range(
+            max(piece.start, window.start) // BLOCK_BYTES,
+            (min(piece.end, window.stop) - 1) // BLOCK_BYTES + 1,
+        )
+    ]
+
+
+def _scatter(memory: memoryview, window: range, pieces: Sequence[_Piece], file: BinaryIO) -> int:
+    """Writes what the window holds of each piece to its places. Returns the count of bytes."""
+    written = 0
+    for piece in pieces:
+        whole, item = piece.slot.tensor.shape, _item_bytes(piece.slot.tensor)
+        strides = [math.prod(whole[axis + 1 :]) * item for axis in range(len(whole))]
+        corner = piece.slot.start + sum(map(math.prod, zip(piece.offsets, strides, strict=True)))
+        # From the last axis that is cut, a run of the shard is contiguous in the whole too.
+        cut = max((i for i, size in enumerate(piece.shape) if size != whole[i]), default=0)
+        run_bytes = math.prod(piece.shape[cut:]) * item
+        position, end = max(piece.start, window.start), min(piece.end, window.stop)
+        written += end - position
+        while position < end:
+            run, within = divmod(position - piece.start, run_bytes)
+            target = corner + within
+            for axis in reversed(range(cut)):
+                run, index = divmod(run, piece.shape[axis])
+                target += index * strides[axis]
+            stop = min(position + run_bytes - within, end)
+            _write_at(file.fileno(), memory[position:stop], target)
+            position = stop
+    return written
+
+
+def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def _item_bytes(tensor: TensorInfo) -> int:
+    return _DTYPES[tensor.dtype][0]
+
+
+def _save_for_torch(merged: BinaryIO, slots: Sequence[_Slot], draft: BinaryIO) -> None:
+    import torch
+
+    memory = mmap.mmap(merged.fileno(), 0)
+    tensors = {}
+    for name, tensor, start in slots:
+        dtype, count = getattr(torch, _DTYPES[tensor.dtype][1]), math.prod(tensor.shape)
+        if count:
+            flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=start)
+            tensors[name] = flat.view(tensor.shape)
+        else:
+            tensors[name] = torch.empty(tensor.shape, dtype=dtype)
+    try:
+        torch.save(tensors, draft)
+    except RuntimeError as error:
+        # After a failed write, closing the archive fails too, and hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[BinaryIO]:
+    try:
+        target = Path(os.path.realpath(output))
+        if target.exists() and not target.is_file():
+            raise FtdError(f"{output} exists and is not a plain file; name a file to write")
+        draft = target.with_name(f".ftd-export-{secrets.token_hex(8)}")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FtdError(f"cannot write {output}: {error.strerror or error}") from None

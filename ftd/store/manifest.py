@@ -1,0 +1,56 @@
+"""A checkpoint's manifest, and its encoding as JSON that carries its own checksum."""
+
+import msgspec
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_hexdigest
+
+from ftd.protocol.snapshots import Layout, SnapshotId, StoredFile
+from ftd.store.base import Corrupt, StoreError
+
+MANIFEST_NAME = "manifest.json"
+FORMAT = 1
+
+
+class TensorInfo(Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Manifest(Struct, frozen=True):
+    format: int
+    job: str
+    snapshot: SnapshotId
+    layout: Layout
+    files: tuple[StoredFile, ...]
+    tensors: dict[str, TensorInfo]
+
+
+class _Envelope(Struct):
+    """The same in every format, so that a newer manifest can be told from a damaged one."""
+
+    xxh3: str
+    manifest: Raw
+
+
+class _AnyFormat(Struct):
+    format: int
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    return msgspec.json.encode(_Envelope(xxh3_64_hexdigest(body), Raw(body))) + b"\n"
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if xxh3_64_hexdigest(bytes(envelope.manifest)) != envelope.xxh3:
+            raise Corrupt(f"{where} is damaged: it does not match its checksum.")
+        version = msgspec.json.decode(envelope.manifest, type=_AnyFormat).format
+        if version > FORMAT:
+            raise StoreError(
+                f"{where} has format {version}, and this ftd reads up to {FORMAT}. Upgrade ftd."
+            )
+        return msgspec.json.decode(envelope.manifest, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Corrupt(f"{where} is damaged: {error}.") from error

@@ -1,0 +1,167 @@
+"""A store under a prefix of an S3 bucket."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import trio
+
+from ftd.store.base import Limits, Missing, StoreError, check_key, key_in
+from ftd.store.concurrency import for_each
+from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, Refused, open_bucket
+from ftd.store.s3_uploads import PART_BYTES, Upload, abort_uploads, head, put_object
+
+# The client joins what it receives until a read is satisfied, so larger reads copy more.
+_READ_BYTES = 64 << 10
+_DELETES_AT_ONCE = 4
+
+
+@asynccontextmanager
+async def open_s3(location: str, limits: Limits) -> AsyncIterator["S3Store"]:
+    name, _, prefix = location.removeprefix("s3://").partition("/")
+    if not name:
+        raise StoreError(f"{location} names no bucket. Write it as s3://BUCKET/PREFIX.")
+    if prefix := prefix.strip("/"):
+        check_key(f"s3://{name}", prefix)
+    async with open_bucket(name, limits) as bucket:
+        yield S3Store(bucket, prefix)
+
+
+class S3Store:
+    def __init__(self, bucket: Bucket, prefix: str) -> None:
+        self.location = bucket.url(prefix).rstrip("/")
+        self._bucket = bucket
+        self._prefix = prefix
+
+    async def get(self, key: str) -> bytes | None:
+        key = self._key(key)
+
+        async def attempt() -> bytes:
+            reply = await self._bucket.send("get_object", Key=key)
+            async with reply["Body"] as body:
+                return bytes(await body.read())
+
+        try:
+            return await self._bucket.retry("read", key, attempt)
+        except Refused as error:
+            if error.absent:
+                return None
+            raise
+
+    async def put(self, key: str, data: bytes) -> None:
+        await put_object(self._bucket, self._key(key), memoryview(data))
+
+    async def create(
+        self,
+        key: str,
+        data: bytes | memoryview,
+        *,
+        private: bool = False,  # the bucket's policy decides who reads; ACLs are mostly disabled
+        gate: trio.Event | None = None,
+    ) -> bool:
+        return await Upload(self._bucket, self._key(key), memoryview(data).cast("B"), gate).run()
+
+    async def read_into(self, key: str, offset: int, view: memoryview) -> None:
+        view = view.cast("B")
+        if not view:  # HTTP has no empty range
+            size = await self.size(key)
+            if size is None or size < offset:
+                raise Missing(f"{self.location}/{key} is absent or shorter than {offset} bytes.")
+        key = self._key(key)
+        await for_each(
+            range(0, len(view), PART_BYTES),
+            lambda start: self._read_range(key, offset + start, view[start : start + PART_BYTES]),
+            at_once=TRANSFERS_AT_ONCE,
+        )
+
+    async def _read_range(self, key: str, offset: int, view: memoryview) -> None:
+        url, end = self._bucket.url(key), offset + len(view)
+        too_short = f"{url} is shorter than {end} bytes."
+
+        async def attempt() -> None:
+            reply = await self._bucket.send(
+                "get_object", Key=key, Range=f"bytes={offset}-{end - 1}"
+            )
+            async with reply["Body"] as body:
+                length = reply.get("ContentLength")
+                if length is not None and length < len(view):
+                    raise Missing(too_short)
+                if length != len(view) or (offset and "ContentRange" not in reply):
+                    raise StoreError(
+                        f"Cannot read {url}: the service ignores ranges. Use one that has them."
+                    )
+                done = 0
+                while chunk := await body.read(_READ_BYTES):
+                    view[done : done + len(chunk)] = chunk
+                    done += len(chunk)
+
+        try:
+            await self._bucket.retry("read", key, attempt, size=len(view), transfer=True)
+        except Refused as error:
+            if error.absent:
+                raise Missing(f"{url} does not exist.") from error
+            if error.status == 416:
+                raise Missing(too_short) from error
+            raise
+
+    async def size(self, key: str) -> int | None:
+        found = await head(self._bucket, self._key(key))
+        return None if found is None else int(found["ContentLength"])
+
+    async def list(self, folder: str) -> list[str]:
+        prefix = self._folder(folder)
+        names: set[str] = set()
+
+        async def collect(page: Any) -> None:
+            keys = [item["Key"] for item in page.get("Contents", ())]
+            keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+            names.update(key.removeprefix(prefix).rstrip("/") for key in keys)
+
+        await self._each_page(collect, Prefix=prefix, Delimiter="/")
+        return sorted(names - {""})
+
+    async def delete(self, key: str) -> None:
+        await self._delete(self._key(key))
+
+    async def delete_folder(self, folder: str) -> None:
+        prefix = self._folder(folder)
+        emptied = {prefix} if prefix else set()
+
+        async def delete_page(page: Any) -> None:
+            # One by one: the bulk call needs a checksum on which services disagree.
+            keys = [item["Key"] for item in page.get("Contents", ())]
+            await for_each(keys, self._delete, at_once=_DELETES_AT_ONCE)
+            for key in keys:
+                ends = (at for at in range(len(prefix), len(key)) if key[at] == "/")
+                emptied.update(key[: end + 1] for end in ends)
+
+        # Uploads first, so that none completes behind the listing.
+        await abort_uploads(self._bucket, prefix, only_dead=False)
+        await self._each_page(delete_page, Prefix=prefix)
+        # Services built on a file system go on listing a folder until it is deleted too.
+        for key in sorted(emptied, reverse=True):
+            await self._delete(key)
+
+    async def clean(self, folder: str) -> None:
+        await abort_uploads(self._bucket, self._folder(folder), only_dead=True)
+
+    async def _delete(self, full_key: str) -> None:
+        try:
+            await self._bucket.call("delete", "delete_object", Key=full_key)
+        except Refused as error:
+            if not error.absent:
+                raise
+
+    async def _each_page(self, handle: Callable[[Any], Awaitable[None]], **query: Any) -> None:
+        while True:
+            page = await self._bucket.call("list", "list_objects_v2", **query)
+            await handle(page)
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _key(self, key: str) -> str:
+        return key_in(self._prefix, check_key(self.location, key))
+
+    def _folder(self, folder: str) -> str:
+        return f"{self._key(folder)}/" if folder else key_in(self._prefix, "")
