@@ -1,0 +1,157 @@
+"""The daemon's TOML file. Everything in it has a default."""
+
+import grp
+import os
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from ftd.daemon.toml_file import TomlFile
+from ftd.errors import FtdError
+from ftd.health.settings import HealthConfig
+from ftd.network import split_address
+from ftd.protocol.control import SYSTEM_SOCKET
+from ftd.protocol.gossip import MAX_NAME_BYTES, is_valid_name
+from ftd.units import Bytes, Seconds
+
+SYSTEM_CONFIG = "/etc/ftd/ftd.toml"
+KEY_FILE = "cluster.key"
+GOSSIP_PORT = 7946
+METRICS_PORT = 9746
+Count = Annotated[int, Meta(ge=1)]
+
+
+class ClusterConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    key_file: str = KEY_FILE
+    bind: str = f"0.0.0.0:{GOSSIP_PORT}"
+    advertise: str | None = None
+    seeds: tuple[str, ...] = ()
+
+
+class MetricsConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    enabled: bool = True
+    bind: str = f"127.0.0.1:{METRICS_PORT}"
+    jobs: Literal["none", "numbers", "named"] = "numbers"
+
+
+class IncidentsConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    command: tuple[str, ...] = ()
+    timeout: Seconds = 30
+
+
+class LimitsConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """What each user may take of the daemon."""
+
+    jobs: Count = 16
+    connections: Count = 256
+    messages_per_second: Annotated[int, Meta(ge=100)] = 20_000
+    memory: Bytes = 64 << 20
+
+
+class Config(Struct, frozen=True, forbid_unknown_fields=True):
+    node_name: str = field(default_factory=socket.gethostname)
+    socket: str = SYSTEM_SOCKET
+    state_file: str | None = None
+    cluster: ClusterConfig | None = None
+    health: HealthConfig = HealthConfig()
+    shared: bool | None = None
+    admin_group: str | Annotated[int, Meta(ge=0)] | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    metrics: MetricsConfig = MetricsConfig()
+    incidents: IncidentsConfig = IncidentsConfig()
+    limits: LimitsConfig = LimitsConfig()
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the daemon serves every user of the host."""
+        if self.shared is None:
+            return self.cluster is not None or self.socket == SYSTEM_SOCKET
+        return self.shared
+
+
+def state_file_beside(socket_path: str) -> str:
+    return f"{socket_path}.state"
+
+
+def find_config(given: str | None) -> str | None:
+    # Not `exists`: a link to nothing is a mistake to report, and no wish for the defaults.
+    return given if given is not None or not os.path.lexists(SYSTEM_CONFIG) else SYSTEM_CONFIG
+
+
+def load_config(path: str) -> Config:
+    file = TomlFile(path)
+    config = file.convert(Config)
+    _check_values(config, file)
+
+    def located(key: str, value: str) -> str:
+        """A service's working directory is nobody's choice, so paths start at the file."""
+        if not value or "\0" in value:
+            raise file.complaint(tuple(key.split(".")), f"{key} must be a path, not {value!r}")
+        return str(Path(path).parent / value)
+
+    cluster, incidents = config.cluster, config.incidents
+    if incidents.command and "/" in (program := incidents.command[0]):
+        program = os.path.abspath(located("incidents.command", program))
+        incidents = replace(incidents, command=(program, *incidents.command[1:]))
+    return replace(
+        config,
+        socket=located("socket", config.socket),
+        state_file=config.state_file and located("state_file", config.state_file),
+        cluster=cluster
+        and replace(cluster, key_file=located("cluster.key_file", cluster.key_file)),
+        admin_group=_group_id(config.admin_group, file),
+        incidents=incidents,
+    )
+
+
+def _check_values(config: Config, file: TomlFile) -> None:
+    addresses = [(("metrics", "bind"), config.metrics.bind)]
+    if cluster := config.cluster:
+        addresses += [(("cluster", "bind"), cluster.bind)]
+        addresses += [(("cluster", "seeds"), seed) for seed in cluster.seeds]
+    for key, address in addresses:
+        try:
+            split_address(address, 0)
+        except FtdError as error:
+            raise file.complaint(key, f"{error} for {'.'.join(key)}") from None
+    name, command = config.node_name, config.incidents.command
+    problems: dict[tuple[str, ...], str] = {}
+    if not is_valid_name(name) or "\0" in name:
+        problems["node_name",] = f"a host's name must be 1 to {MAX_NAME_BYTES} bytes, not {name!r}"
+    if command and (not command[0] or "\0" in "".join(command)):
+        problems["incidents", "command"] = "it must be a program and its arguments"
+    if not config.incidents.timeout:
+        problems["incidents", "timeout"] = "it must be more than zero"
+    if config.limits.memory < 1 << 20:
+        problems["limits", "memory"] = "it must be 1MiB or more"
+    for where, problem in problems.items():
+        raise file.complaint(where, f"{'.'.join(where)}: {problem}")
+
+
+def _group_id(group: str | int | None, file: TomlFile) -> int | None:
+    if not isinstance(group, str):
+        return group
+    try:
+        return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        problem = f"admin_group: no group is named {group!r}; create it, or give its number"
+        raise file.complaint(("admin_group",), problem) from None
+
+
+def keep_what_needs_restart(running: Config, wanted: Config) -> tuple[Config, list[str]]:
+    """As much of `wanted` as a reload can apply, and the keys that it cannot."""
+    fixed = {key: getattr(running, key) for key in ("node_name", "socket", "state_file")}
+    waiting = [key for key, value in fixed.items() if getattr(wanted, key) != value]
+    if wanted.is_shared != running.is_shared:
+        waiting.append("shared")
+    old, new = running.cluster, wanted.cluster
+    if old and new:
+        keys = ("bind", "advertise")
+        waiting += [f"cluster.{key}" for key in keys if getattr(old, key) != getattr(new, key)]
+        old = replace(new, bind=old.bind, advertise=old.advertise)
+    elif old or new:
+        waiting.append("cluster")
+    return replace(wanted, **fixed, shared=running.shared, cluster=old), waiting

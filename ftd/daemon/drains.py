@@ -1,0 +1,110 @@
+"""Which hosts are drained. The table outlives the daemon in a file."""
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import msgspec
+import structlog
+import trio
+
+from ftd.durable import WRITE_PATIENCE_S, replace_durably
+from ftd.errors import FtdError
+from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
+
+STATE_FORMAT = 1
+# A pause of ejection spreads and is kept as a drain is, under a name that no host can have.
+EJECTION = "\0ejection"
+log = structlog.get_logger()
+
+
+class _State(msgspec.Struct):
+    format: int
+    drains: tuple[Drain, ...] = ()
+
+
+def _load(path: str) -> dict[str, Drain]:
+    try:
+        state = msgspec.json.decode(Path(path).read_bytes(), type=_State)
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.DecodeError) as error:
+        raise FtdError(f"cannot read {path} ({error}); remove it to forget drains") from None
+    if state.format > STATE_FORMAT:
+        raise FtdError(f"{path} was written by a newer ftd; upgrade, or remove it")
+    return {drain.host: drain for drain in state.drains}
+
+
+class DrainTable:
+    def __init__(self, path: str, on_settled: Callable[[], None]) -> None:
+        self._path, self._on_settled = path, on_settled
+        self.entries = _load(path)
+        self._written = dict(self.entries)  # or given up on
+        self._changed, self._settled = trio.Event(), trio.Event()
+        self._is_overdue = False
+
+    def order(self, host: str, drained: bool, reason: str, by: str, force: bool = False) -> Drain:
+        known = self.entries.get(host)
+        if known is None and len(self.entries) >= MAX_DRAINS:
+            raise FtdError(f"the drain table is full, at {MAX_DRAINS} hosts")
+        # The clock lets an order beat an earlier one that has yet to reach this host.
+        version = max(known.version + 1 if known else 0, time.time_ns() // 1_000_000)
+        drain = Drain(host, drained, truncate(reason, MAX_REASON_BYTES), version, by, force)
+        self.merge([drain])
+        return drain
+
+    def merge(self, drains: Iterable[Drain]) -> None:
+        for drain in drains:
+            known = self.entries.get(drain.host)
+            if drain.precedence > known.precedence if known else len(self.entries) < MAX_DRAINS:
+                self.entries[drain.host] = drain
+                self._changed.set()
+
+    def is_being_saved(self, drain: Drain) -> bool:
+        """A disk that hangs holds nothing up for long: its host may be the one to drain."""
+        known, written = self.entries.get(drain.host), self._written.get(drain.host)
+        return drain == known != written and not self._is_overdue
+
+    async def await_saved(self, drain: Drain) -> None:
+        while self.is_being_saved(drain):
+            await self._settled.wait()
+
+    async def keep_saved(self, is_wanted_after_exit: bool) -> None:
+        """In a thread, as an fsync behind a checkpoint's writes would silence this host."""
+        try:
+            while True:
+                await self._changed.wait()
+                self._changed = trio.Event()
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._lose_patience)
+                    await self._save()
+                    nursery.cancel_scope.cancel()
+                self._settle(is_overdue=self._is_overdue and self.entries != self._written)
+        finally:
+            if is_wanted_after_exit and self.entries != self._written:
+                with trio.move_on_after(WRITE_PATIENCE_S, shield=True):
+                    await self._save()
+
+    async def _lose_patience(self) -> None:
+        await trio.sleep(WRITE_PATIENCE_S)
+        log.warning("drains are slow to reach the disk", file=self._path)
+        self._settle(is_overdue=True)
+
+    def _settle(self, is_overdue: bool) -> None:
+        self._is_overdue = is_overdue
+        self._settled.set()
+        self._settled = trio.Event()
+        self._on_settled()
+
+    async def _save(self) -> None:
+        entries = dict(self.entries)
+        try:
+            await trio.to_thread.run_sync(
+                replace_durably, self._path, self._encode, abandon_on_cancel=True
+            )
+        except OSError as error:
+            log.warning("drains will not survive a restart", file=self._path, error=str(error))
+        self._written = entries
+
+    def _encode(self) -> bytes:
+        return msgspec.json.encode(_State(STATE_FORMAT, tuple(self.entries.values())))

@@ -1,0 +1,252 @@
+"""The shell around this host's health policy."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from ftd.core.health.policy import HealthPolicy, Memory
+from ftd.core.health.readings import Survey, Xid
+from ftd.core.health.rules import Severity
+from ftd.core.job import Job
+from ftd.durable import WRITE_PATIENCE_S
+from ftd.health.commands import run_check
+from ftd.health.driver import CPU_MODE, LIBRARY, NO_LIBRARY, follow_probe, has_library
+from ftd.health.infiniband import read_ports
+from ftd.health.kernel_log import KernelLog
+from ftd.health.memory import boot_id, health_file_beside, load_memory, save_memory
+from ftd.health.settings import CheckCommand, HealthConfig
+from ftd.protocol.gossip import Drain, HostInfo
+from ftd.protocol.health import HostHealth
+from ftd.protocol.job import Unfit
+
+NO_DRIVER_RETRY_S = 60
+FIRST_RETRY_S, LAST_RETRY_S = 0.5, 15
+PORT_POLLS = 2.5  # ports are read this many times less often than GPUs
+MAX_ADVICE = 256
+log = structlog.get_logger()
+
+
+class HealthMonitor:
+    def __init__(
+        self, config: HealthConfig, state_file: str, private: bool, on_change: Callable[[], None]
+    ) -> None:
+        self._config, self._private, self._on_change = config, private, on_change
+        self._path = health_file_beside(state_file)
+        self._epoch = time.time() - time.monotonic()
+        self._saved = load_memory(self._path)
+        self._policy = HealthPolicy(config, boot_id(), self._now(), self._saved)
+        self._policy.keep_commands([check.name for check in config.checks])
+        self._changes = -1
+        self._logged: set[tuple[Severity, str]] = set()
+        self._advice: dict[tuple[str, ...] | None, tuple[Unfit | None, str]] = {}
+        self._health: HostHealth | None = None
+        self._trouble: Survey | None = None
+        self._said_cpu_mode = False
+        self._probes = trio.CancelScope()
+        self._unsaved = trio.Event()
+        self._unsavable: Memory | None = None
+
+    @property
+    def health(self) -> HostHealth:
+        if self._health is None:
+            enabled = self._config.enabled
+            self._health = self._policy.health(self._now()) if enabled else HostHealth()
+        return self._health
+
+    async def run(self) -> None:
+        """Probes for as long as the daemon runs."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_saved)
+            while True:
+                with trio.CancelScope() as self._probes:
+                    await self._probe(self._config)
+
+    def reconfigure(self, config: HealthConfig) -> None:
+        """Takes a reloaded config."""
+        if config != self._config:
+            self._config = self._policy.rules = config
+            self._policy.keep_commands([check.name for check in config.checks])
+            self._start_again()
+
+    def heed(self, drain: Drain | None) -> None:
+        """Given this host's entry in the drain table. A new undrain clears its verdicts."""
+        if drain is not None and not drain.drained and self._policy.undrain(drain.version):
+            self._start_again()  # a GPU that was reset or swapped needs a new handle
+
+    def advise(self, job: Job) -> None:
+        """Sets `job.unfit` and `job.symptoms`, for the GPUs that the job uses."""
+        if not self._config.enabled:
+            job.unfit, job.symptoms = None, ""
+            return
+        gpus = job.facts.gpus
+        if gpus is None and not job.facts.warm and job.facts.trainers != "running":
+            gpus = ()  # its launcher has only just started, and is still looking
+        if gpus not in self._advice:
+            if len(self._advice) >= MAX_ADVICE:
+                self._advice.clear()
+            self._advice[gpus] = self._policy.unfit(gpus), self._policy.symptoms(gpus)
+        job.unfit, job.symptoms = self._advice[gpus]
+
+    def stamp(self, info: HostInfo) -> HostInfo:
+        health = self.health
+        return replace(info, health=health.level, problem=health.reason, gpus=len(health.gpus))
+
+    def _now(self) -> float:
+        """Seconds since the epoch, which do not jump when the clock is set."""
+        return self._epoch + time.monotonic()
+
+    def _start_again(self) -> None:
+        self._probes.cancel()
+        self._trouble, self._changes = None, -1
+        self._settle()
+
+    async def _probe(self, config: HealthConfig) -> None:
+        if not config.enabled:
+            await trio.sleep_forever()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch_gpus, config)
+            nursery.start_soon(self._watch_ports, config)
+            for check in config.checks:
+                nursery.start_soon(self._watch_command, check)
+            while True:
+                await trio.sleep(config.interval)
+                if self._trouble is not None:  # it lasts for as long as no probe says otherwise
+                    self._policy.surveyed(self._trouble, self._now())
+                self._policy.tick(self._now())
+                if self._policy.changes != self._changes or self.health.level != "healthy":
+                    self._settle()
+
+    async def _watch_gpus(self, config: HealthConfig) -> None:
+        while not await has_library(LIBRARY):
+            self._take(NO_LIBRARY)
+            await trio.sleep(NO_DRIVER_RETRY_S)
+        knows_gpus, pause = trio.Event(), FIRST_RETRY_S
+
+        def tell(message: Survey | Xid) -> None:
+            nonlocal pause
+            self._take(message)
+            if isinstance(message, Survey) and not message.trouble:
+                knows_gpus.set()
+                pause = FIRST_RETRY_S
+
+        async with trio.open_nursery() as nursery:
+            await nursery.start(self._watch_kernel_log, config.kernel_log, knows_gpus)
+            timeouts = config.driver_start_timeout, config.driver_timeout
+            while True:
+                last = await follow_probe(config.interval, *timeouts, tell)
+                never_had_one = last.trouble == "absent" and not self._policy.gpu_count
+                await trio.sleep(NO_DRIVER_RETRY_S if never_had_one else pause)
+                pause = min(2 * pause, LAST_RETRY_S)
+
+    async def _watch_kernel_log(
+        self, path: str, knows_gpus: trio.Event, task_status: trio.TaskStatus[None]
+    ) -> None:
+        """Opens it before the probe starts, but has no use for a line until the GPUs are known."""
+        self._policy.opened_kernel_log("", self._now())
+        kernel_log = error = None
+        try:
+            kernel_log = KernelLog(path) if path else None
+        except OSError as refusal:
+            error = refusal
+        task_status.started()
+        if kernel_log is not None:
+            try:
+                with closing(kernel_log):
+                    await knows_gpus.wait()
+                    await kernel_log.follow(self._take)
+            except OSError as refusal:
+                error = refusal
+        # Few users may read it, and nobody chose it for a private daemon.
+        if error is not None and not (self._private and path == HealthConfig().kernel_log):
+            await knows_gpus.wait()
+            self._policy.opened_kernel_log(f"{path}: {error.strerror}", self._now())
+            self._settle()
+
+    async def _watch_ports(self, config: HealthConfig) -> None:
+        while True:
+            ports = []
+            if config.infiniband:
+                ports = await trio.to_thread.run_sync(
+                    read_ports, config.infiniband, abandon_on_cancel=True
+                )
+            self._policy.saw_ports(ports, self._now())
+            self._settle()
+            watched = ports or config.expected_ports or self._policy.memory.ports
+            await trio.sleep(PORT_POLLS * config.interval if watched else NO_DRIVER_RETRY_S)
+
+    async def _watch_command(self, check: CheckCommand) -> None:
+        failures = 0
+        while True:
+            outcome = await run_check(check)
+            failures = failures + 1 if outcome.failure else 0
+            if not 0 < failures < check.failures:
+                self._policy.checked(check.name, check.level, *outcome, self._now())
+                self._settle()
+            await trio.sleep(check.interval)
+
+    def _take(self, message: Survey | Xid) -> None:
+        if isinstance(message, Xid):
+            self._policy.heard(message, self._now())
+            self._settle()
+            return
+        known = self._policy.gpu_count
+        self._policy.surveyed(message, self._now())
+        count = self._policy.gpu_count
+        self._trouble = message if message.trouble else None
+        if message.trouble == "absent" and not count and not self._said_cpu_mode:
+            self._said_cpu_mode = True
+            log.info(CPU_MODE, detail=message.detail)
+        elif count != known:
+            log.info("watching GPUs", count=count, driver=message.driver_version)
+            self._changes = -1
+        self._settle()
+
+    def _settle(self) -> None:
+        self._health = None
+        self._advice.clear()
+        self._unsaved.set()
+        if self._policy.changes != self._changes:
+            self._changes = self._policy.changes
+            self._on_change()
+            self._log_verdicts()
+
+    def _log_verdicts(self) -> None:
+        verdicts = {(v.finding.level, v.finding.reason): v for v in self._policy.verdicts}
+        for (level, reason), verdict in verdicts.items():
+            if (level, reason) not in self._logged:
+                log.warning(f"health: {level}", reason=reason, evidence="; ".join(verdict.evidence))
+        for level, reason in self._logged - verdicts.keys():
+            if level != "warn":
+                log.info(f"health: no longer {level}", reason=reason)
+        self._logged = set(verdicts)
+
+    async def _keep_saved(self) -> None:
+        try:
+            while True:
+                await self._unsaved.wait()
+                self._unsaved = trio.Event()
+                await self._save()
+        finally:
+            if not self._private:  # whose file goes with its launcher
+                with trio.move_on_after(WRITE_PATIENCE_S, shield=True):
+                    await self._save()
+
+    async def _save(self) -> None:
+        memory = self._policy.memory
+        is_blank = not (memory.verdicts or memory.offences or memory.gpus or memory.ports)
+        if memory == self._saved or (is_blank and self._saved is None):
+            return
+        try:
+            await trio.to_thread.run_sync(save_memory, self._path, memory, abandon_on_cancel=True)
+        except OSError as error:
+            if memory != self._unsavable:
+                log.warning(
+                    "verdicts will not survive a restart", file=self._path, error=str(error)
+                )
+            self._unsavable = memory
+        else:
+            self._saved = memory

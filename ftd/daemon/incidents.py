@@ -1,0 +1,224 @@
+"""Noticing incidents, and running the site's command for each."""
+
+import os
+import signal
+import subprocess
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+import structlog
+import trio
+from msgspec import Struct
+
+from ftd.core.incidents import Incidents, describe, plural
+from ftd.daemon.config import IncidentsConfig
+from ftd.daemon.session import Session
+from ftd.protocol.gossip import Drain
+from ftd.protocol.health import HostHealth
+from ftd.protocol.records import Cause, Ended, Noticed, Record
+from ftd.text import one_line
+
+MAX_QUEUED = 32  # for this host, and for each user's jobs
+MAX_TEXT = 2000
+MAX_CAUSES = 16
+KILL_WAIT_S = 2
+Event = Literal["health", "drain", "undrain", "job", "alert"]
+log = structlog.get_logger()
+
+
+class Notice(Struct, frozen=True, kw_only=True):
+    """What the command reads on its standard input."""
+
+    format: int = 1
+    event: Event
+    kind: str
+    host: str  # that it is about, if any
+    summary: str
+    reporter: str
+    time: float = msgspec.field(default_factory=time.time)
+    uid: int | None = None
+    job: str = ""
+    job_id: str = ""
+    evidence: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
+
+    def environment(self) -> dict[str, str]:
+        names = ("event", "kind", "host", "summary", "reporter", "uid", "job", "job_id")
+        values = {name: getattr(self, name) for name in names}
+        return {
+            f"FTD_{name.upper()}": "" if value is None else one_line(str(value)[:MAX_TEXT])
+            for name, value in values.items()
+        }
+
+
+class IncidentCommand:
+    """One command runs at a time for this host and one for jobs, so no job delays a verdict."""
+
+    def __init__(self, config: IncidentsConfig) -> None:
+        self.config = config
+        self.events, self.results = Counter[str](), Counter[str]()
+        self._queues: dict[int | None, deque[Notice]] = {}  # by user
+        self._arrived = trio.Event()
+
+    def report(self, notice: Notice) -> None:
+        self.events[notice.event] += 1
+        if not self.config.command:
+            return
+        queue = self._queues.setdefault(notice.uid, deque(maxlen=MAX_QUEUED))
+        # The oldest goes: the last word on a host is the one to act on.
+        self.results["dropped"] += len(queue) == MAX_QUEUED
+        queue.append(notice)
+        self._arrived.set()
+        self._arrived = trio.Event()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._work, True)
+            nursery.start_soon(self._work, False)
+
+    async def _work(self, for_jobs: bool) -> None:
+        while True:
+            users = [uid for uid in self._queues if (uid is not None) == for_jobs]
+            if not users:
+                await self._arrived.wait()
+            for uid in users:
+                notice = self._queues[uid].popleft()
+                if not self._queues[uid]:
+                    del self._queues[uid]
+                if self.config.command:
+                    self.results[await _execute(self.config, notice)] += 1
+
+
+async def _execute(config: IncidentsConfig, notice: Notice) -> str:
+    about = {"command": config.command[0], "about": notice.summary}
+    try:
+        # A file, so that a command that never reads its input holds nothing up.
+        with open(os.memfd_create("incident"), "w+b") as data:  # noqa: ASYNC230 (in memory)
+            data.write(msgspec.json.encode(notice) + b"\n")
+            data.seek(0)
+            process = await trio.lowlevel.open_process(
+                config.command,
+                stdin=data,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ | notice.environment(),
+                start_new_session=True,
+            )
+    except OSError as error:
+        log.error("the incident command cannot start", **about, reason=error.strerror)
+        return "failed"
+    output = await _see_out(process, config.timeout)
+    if process.returncode == 0:
+        return "ok"
+    if process.returncode in (None, -signal.SIGKILL):
+        log.error(f"the incident command was killed; it has {config.timeout:g} s", **about)
+        return "timeout"
+    log.error("the incident command failed", **about, code=process.returncode, output=output)
+    return "failed"
+
+
+async def _see_out(process: trio.Process, patience: float) -> str:
+    """The end of its output. At the deadline it is killed, with all that it has started."""
+    assert process.stdout is not None
+    tail = bytearray()
+
+    async def read(stream: trio.abc.ReceiveStream) -> None:
+        async for chunk in stream:
+            tail.extend(chunk)
+            del tail[:-MAX_TEXT]
+
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.relative_deadline = patience
+            nursery.start_soon(read, process.stdout)
+            await process.wait()
+            nursery.cancel_scope.relative_deadline = 0.1  # a child may keep the pipe open
+    finally:
+        if process.poll() is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with trio.move_on_after(KILL_WAIT_S, shield=True):
+                await process.wait()
+        # Last: a command that died of the broken pipe would look failed, and keep its children.
+        await trio.aclose_forcefully(process.stdout)
+    return tail.decode(errors="replace").strip()
+
+
+class IncidentWatch:
+    """Reports changes. What stood when the daemon started is no news."""
+
+    def __init__(
+        self, name: str, command: IncidentCommand, health: HostHealth, drain: Drain | None
+    ) -> None:
+        self._name, self._command = name, command
+        self._level, self._drained = health.level, bool(drain and drain.drained)
+
+    def host_changed(self, health: HostHealth, drain: Drain | None) -> None:
+        name = self._name
+        if health.level != self._level:
+            self._level = health.level
+            summary = ": ".join(filter(None, [f"host {name} is {health.level}", health.reason]))
+            self._about_host("health", health.level, summary, health.evidence)
+        if drain is not None and drain.drained != self._drained:
+            self._drained = drain.drained
+            if drain.drained:
+                summary = describe([Cause("drained", name, (), drain.reason)])
+                self._about_host("drain", "drained", summary)
+            else:
+                self._about_host("undrain", "undrained", f"host {name} was undrained")
+
+    def recorded(self, session: Session, record: Record) -> None:
+        """Given the records that this host wrote, so that a job's hosts report each once."""
+        body, fold = record.body, Incidents()
+        if isinstance(body, Ended) and body.outcome == "failed":
+            why = ": ".join(filter(None, ["the job failed", body.reason, describe(body.causes)]))
+            self._about_job(session, "job", "failed", why, body.causes)
+        for alert in body.causes[:MAX_CAUSES] if isinstance(body, Noticed) else ():
+            self._about_job(session, "alert", alert.kind, describe([alert]), (alert,))
+        fold.add(record)
+        if incident := fold.unfinished():
+            rest = f"{plural(incident.world_size, 'rank')} go on from step {incident.step}"
+            summary = f"{incident.line()}; {rest if incident.world_size else 'waiting for hosts'}"
+            self._about_job(session, "job", incident.causes[0].kind, summary, incident.causes)
+
+    def _about_host(
+        self, event: Event, kind: str, summary: str, evidence: tuple[str, ...] = ()
+    ) -> None:
+        name = self._name
+        self._command.report(
+            Notice(
+                event=event, kind=kind, host=name, summary=summary, reporter=name, evidence=evidence
+            )
+        )
+
+    def _about_job(
+        self, session: Session, event: Event, kind: str, summary: str, causes: tuple[Cause, ...]
+    ) -> None:
+        state = session.job.view.state
+        notice = Notice(
+            event=event,
+            kind=kind[:MAX_TEXT],
+            host=causes[0].host[:MAX_TEXT] if causes else "",
+            summary=f"job {state.name}: {summary}"[:MAX_TEXT],
+            reporter=self._name,
+            uid=session.uid,
+            job=state.name,
+            job_id=state.job,
+            causes=tuple(map(_abridged, causes[:MAX_CAUSES])),
+        )
+        log.info("incident", uid=session.uid, summary=notice.summary)
+        self._command.report(notice)
+
+
+def _abridged(cause: Cause) -> Cause:
+    return Cause(
+        cause.kind[:MAX_TEXT],
+        cause.host[:MAX_TEXT],
+        cause.ranks[:MAX_TEXT],
+        cause.detail[:MAX_TEXT],
+        cause.traceback[-4 * MAX_TEXT :],
+        tuple(line[:MAX_TEXT] for line in cause.evidence[:MAX_CAUSES]),
+    )

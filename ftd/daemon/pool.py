@@ -1,0 +1,305 @@
+"""The trio shell around a gossip node: sockets, timers and logs, but no decisions."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from random import Random
+
+import structlog
+import trio
+
+from ftd.core.gossip import events
+from ftd.core.gossip.node import Node
+from ftd.daemon.pool_sockets import Exchange, Port, advertised_ip, bind_port
+from ftd.errors import FtdError
+from ftd.protocol.channel import Lobby
+from ftd.protocol.gossip import (
+    MAX_NAME_BYTES,
+    Address,
+    Drain,
+    Host,
+    HostInfo,
+    Packet,
+    Refused,
+    State,
+    decode,
+    encode,
+    is_valid_name,
+)
+from ftd.protocol.sealing import DatagramSealer, KeyRing, Kind
+
+MAX_INBOUND_CONNECTIONS = 128
+MAX_STRANGERS = 64  # of those, the ones that have yet to prove the key
+MAX_FALLBACK_PROBES = 128
+DATAGRAM_OVERHEAD_BYTES = 4096  # in a paced pool, what handling one costs besides its size
+_GREETING_TIMEOUT_S = 2.0
+_EXCHANGE_TIMEOUT_S = 10.0
+_LEAVE_TIMEOUT_S = 0.2
+_ACCEPT_RETRY_S = 0.1
+_WARNING_INTERVAL_S = 30.0
+_DATAGRAMS_PER_TURN = 256
+_CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, trio.TooSlowError)
+# Waits until a message of this size may be read.
+Pace = Callable[[int], Awaitable[None]]
+
+
+class Pool:
+    """This host's view of one gossip pool. No method blocks."""
+
+    def __init__(
+        self,
+        name: str,
+        address: Address,
+        keys: KeyRing,
+        port: Port,
+        tasks: trio.Nursery,
+        on_change: Callable[[], None],
+        pace: Pace | None,
+    ) -> None:
+        self.address = address
+        self.refused = 0
+        self._pace = pace
+        self._lobby = Lobby(MAX_STRANGERS)
+        self._keys = keys
+        self._port = port
+        self._tasks = tasks
+        self._on_change = on_change
+        self._node = Node(name, address, Random(), trio.current_time())
+        self._sealer = DatagramSealer(keys)
+        self._log = structlog.get_logger(gossip_port=address[1])
+        self._sleep = trio.CancelScope()
+        self._left = trio.Event()
+        self._fallback_probes = 0
+        # By problem: when it was last logged, and how often it has happened since.
+        self._warnings: dict[str, tuple[float, int]] = {}
+
+    @property
+    def hosts(self) -> Mapping[str, Host]:
+        """A live view, this host included. Do not await while iterating over it."""
+        return self._node.hosts
+
+    @property
+    def drains(self) -> Mapping[str, Drain]:
+        return self._node.drains
+
+    def meet(self, address: Address) -> None:
+        """Adds a seed, which is tried until it answers and again if it is lost."""
+        if not self._node.knows_seed(address):
+            self._handle(events.Meet(address))
+
+    def probe(self, name: str) -> None:
+        """Probes a host out of turn: a silent one becomes suspect, one that answers alive."""
+        self._handle(events.Probe(name))
+
+    def publish(self, info: HostInfo) -> None:
+        self._handle(events.Publish(info))
+
+    def merge_drain(self, drain: Drain) -> None:
+        """Takes and spreads `drain` if it beats the known one."""
+        self._handle(events.MergeDrain(drain))
+
+    def use_keys(self, keys: Sequence[bytes]) -> None:
+        """From now on the first key seals and any of them opens."""
+        try:
+            self._keys.replace(keys)
+        except ValueError as error:
+            raise FtdError(str(error)) from None
+
+    def _handle(self, event: events.Event) -> Packet | State | None:
+        now = trio.current_time()
+        reply, changed = None, False
+        for effect in self._node.handle(event, now):
+            match effect:
+                case events.Send(address, packet):
+                    self._port.send(address, self._sealer.seal(encode(packet), address, now))
+                case events.Call():
+                    self._tasks.start_soon(self._call, effect)
+                case events.Reply():
+                    reply = effect.reply
+                case events.Trouble(problem, detail):
+                    self._warn(problem, detail=detail)
+                case events.HostChanged():
+                    self._log_change(effect)
+                    changed = True
+                case events.DrainChanged() | events.HostForgotten():
+                    changed = True
+        self._sleep.deadline = self._node.deadline
+        if self._node.has_left:
+            self._left.set()
+        if changed:
+            self._on_change()
+        return reply
+
+    async def _run_datagrams_and_timers(self) -> None:
+        while True:
+            with trio.move_on_at(self._node.deadline) as self._sleep:
+                await trio.lowlevel.wait_readable(self._port.udp)
+            # Reading comes first, so that no timer overtakes an ack that has arrived.
+            for datagram, source in self._port.waiting_datagrams(_DATAGRAMS_PER_TURN):
+                await self._receive(datagram, source)
+            if self._node.deadline <= trio.current_time():
+                self._handle(events.Tick())
+
+    async def _receive(self, datagram: bytes, source: Address) -> None:
+        try:
+            payload, answer = self._sealer.open(datagram, source, trio.current_time())
+            # Only what has proved the key, or a stranger could use up the owner's allowance.
+            if self._pace is not None and payload is not None:
+                await self._pace(len(payload) + DATAGRAM_OVERHEAD_BYTES)
+            packet = None if payload is None else decode(payload)
+        except Refused as refusal:
+            self._warn_refused(refusal, source)
+            return
+        if answer is not None:
+            self._port.send(*answer)
+        if isinstance(packet, Packet):
+            self._handle(events.Received(packet, source))
+
+    async def _call(self, call: events.Call) -> None:
+        reply = None
+        # The node bounds its syncs, but a stall may probe every host at once.
+        is_probe = isinstance(call.request, Packet)
+        if not is_probe or self._fallback_probes < MAX_FALLBACK_PROBES:
+            self._fallback_probes += is_probe
+            try:
+                reply = await self._request(call)
+            except Refused as refusal:
+                self._warn_refused(refusal, call.address)
+            except (*_CONNECTION_ERRORS, ValueError, OverflowError):
+                pass  # The peer is down, or a seed's address is nonsense: both are just silence.
+            finally:
+                self._fallback_probes -= is_probe
+        self._handle(events.Answered(call, reply))
+
+    async def _request(self, call: events.Call) -> Packet | State:
+        with trio.fail_after(_EXCHANGE_TIMEOUT_S) as scope:
+            exchange_deadline = scope.deadline
+            scope.deadline = trio.current_time() + _GREETING_TIMEOUT_S
+            async with await trio.open_tcp_stream(*call.address) as stream:
+                exchange = Exchange(stream, self._keys)
+                await exchange.greet()
+                scope.deadline = exchange_deadline
+                await exchange.send(Kind.REQUEST, call.request)
+                return await self._read(exchange, Kind.REPLY, await exchange.receive_length())
+
+    async def _read(self, exchange: Exchange, kind: Kind, length: int) -> Packet | State:
+        if self._pace is not None:
+            await self._pace(length)
+        return await exchange.receive(kind, length)
+
+    async def _accept(self) -> None:
+        slots = trio.Semaphore(MAX_INBOUND_CONNECTIONS)
+        while True:
+            await slots.acquire()
+            try:
+                stream = await self._port.listener.accept()
+            except OSError as error:
+                slots.release()
+                self._warn("cannot accept connections", detail=str(error))
+                await trio.sleep(_ACCEPT_RETRY_S)
+            else:
+                self._tasks.start_soon(self._serve, stream, slots)
+
+    async def _serve(self, stream: trio.SocketStream, slots: trio.Semaphore) -> None:
+        with suppress(*_CONNECTION_ERRORS), stream.socket:
+            source = stream.socket.getpeername()[:2]
+            try:
+                await self._answer(Exchange(stream, self._keys))
+            except Refused as refusal:
+                self._warn_refused(refusal, source)
+        slots.release()
+
+    async def _answer(self, exchange: Exchange) -> None:
+        # A hello can be a recording, so only the length proves that the peer holds the key.
+        with self._lobby.wait(_GREETING_TIMEOUT_S):
+            await exchange.greet()
+            length = await exchange.receive_length()
+        with trio.fail_after(_EXCHANGE_TIMEOUT_S):
+            reply = self._handle(events.Called(await self._read(exchange, Kind.REQUEST, length)))
+            if reply is not None:
+                await exchange.send(Kind.REPLY, reply)
+
+    async def _leave(self) -> None:
+        self._on_change = lambda: None
+        self._handle(events.Leave())
+        with trio.move_on_after(_LEAVE_TIMEOUT_S, shield=True):
+            await self._left.wait()
+
+    def _log_change(self, change: events.HostChanged) -> None:
+        host, previous = change.host, change.previous
+        if previous is not None and previous.info != host.info and previous.state == host.state:
+            return
+        # Newcomers and others' refutations are routine, and come by the thousand.
+        is_routine = previous is None or (
+            previous.state == host.state and host.address != self.address
+        )
+        log = self._log.debug if is_routine or self._pace else self._log.info
+        accuser = {"accuser": host.accuser} if host.accuser else {}
+        log(f"gossip: host is {host.state}", host=host.name, reason=change.reason, **accuser)
+
+    def _warn_refused(self, refusal: Refused, source: Address) -> None:
+        self.refused += 1
+        peer = f"{source[0]} port {source[1]}"
+        self._warn(f"ignored traffic: {refusal.problem}", peer=peer, detail=refusal.detail)
+
+    def _warn(self, problem: str, **fields: str) -> None:
+        now = trio.current_time()
+        logged_at, repeats = self._warnings.get(problem, (now - 2 * _WARNING_INTERVAL_S, 0))
+        if now - logged_at < _WARNING_INTERVAL_S:
+            self._warnings[problem] = (logged_at, repeats + 1)
+            return
+        self._warnings[problem] = (now, 0)
+        self._log.warning(f"gossip: {problem}", repeats_not_logged=repeats, **fields)
+
+
+@asynccontextmanager
+async def open_pool(
+    name: str,
+    keys: Sequence[bytes],
+    bind: Address,
+    on_change: Callable[[], None],
+    *,
+    advertise: str | None = None,
+    pace: Pace | None = None,
+) -> AsyncIterator[Pool]:
+    """Gossips as `name` until the block ends, then tells the others that this host has left.
+
+    Port 0 picks a free port. `on_change` is called after any host or drain changed, also from
+    within the pool's own methods, and must not block. `pace` marks a pool whose key an
+    ordinary user holds, and who must fill neither the memory nor the log through it.
+    """
+    if not is_valid_name(name):
+        raise FtdError(f"a host's name must be 1 to {MAX_NAME_BYTES} bytes of UTF-8, not {name!r}")
+    try:
+        ring = KeyRing(keys)
+    except ValueError as error:
+        raise FtdError(str(error)) from None
+    with closing(await bind_port(bind)) as port:
+        address = (await advertised_ip(port.address[0], advertise), port.address[1])
+        try:
+            async with trio.open_nursery() as owner:
+                tasks = await owner.start(_hold_shielded_nursery)
+                assert isinstance(tasks, trio.Nursery)
+                pool = Pool(name, address, ring, port, tasks, on_change, pace)
+                try:
+                    tasks.start_soon(pool._run_datagrams_and_timers)
+                    tasks.start_soon(pool._accept)
+                    yield pool
+                finally:
+                    try:
+                        await pool._leave()
+                    finally:
+                        tasks.cancel_scope.cancel()
+        except BaseExceptionGroup as group:
+            if len(group.exceptions) > 1:
+                raise
+            # The caller's own error should reach it as it was raised.
+            lone = group.exceptions[0]
+            raise lone from lone.__cause__
+
+
+async def _hold_shielded_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+    """The pool's tasks outlive a cancellation by the moment that leaving takes."""
+    async with trio.open_nursery() as tasks:
+        tasks.cancel_scope.shield = True
+        task_status.started(tasks)
+        await trio.sleep_forever()

@@ -1,0 +1,344 @@
+"""The daemon: its Unix socket, and the parts that serve it.
+
+With a cluster key it gossips with the whole cluster. Without one it gossips within each job,
+under that job's key.
+"""
+
+import difflib
+import ipaddress
+from contextlib import AsyncExitStack, suppress
+
+import structlog
+import trio
+
+from ftd.daemon.callers import CONNECTION_COST, LOGGED_COST, Allowance, Caller
+from ftd.daemon.config import GOSSIP_PORT, ClusterConfig, Config, state_file_beside
+from ftd.daemon.drains import EJECTION, DrainTable
+from ftd.daemon.errands import serve_errand
+from ftd.daemon.exporter import Exporter
+from ftd.daemon.health import HealthMonitor
+from ftd.daemon.incidents import IncidentCommand, IncidentWatch
+from ftd.daemon.keys import exposure, load_keys
+from ftd.daemon.pool import Pool, open_pool
+from ftd.daemon.pools import REATTACH_S, Pools
+from ftd.daemon.session import Session, check_hello
+from ftd.errors import FtdError
+from ftd.network import split_address
+from ftd.protocol.blocking import peer_uid
+from ftd.protocol.channel import serve
+from ftd.protocol.control import (
+    DrainAccepted,
+    DrainRequest,
+    EjectionRequest,
+    Hello,
+    JobRequest,
+    LauncherHello,
+    Refused,
+    Status,
+    StatusRequest,
+    TrainerHello,
+    Welcome,
+    open_hello,
+)
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.gossip import MAX_NAME_BYTES
+from ftd.protocol.sealing import key_id
+
+MAX_CONNECTIONS = 4096
+MAX_USERS_CONNECTIONS = 3072  # of ordinary users together, which leaves room for root
+HELLO_TIMEOUT_S = 10
+REFUSAL_TIMEOUT_S = 1
+log = structlog.get_logger()
+
+
+class Daemon:
+    def __init__(self, config: Config, private: bool) -> None:
+        self.config, self._private = config, private
+        self.reload_failed = False
+        name, state_file = config.node_name, config.state_file or state_file_beside(config.socket)
+        self._gossip_changed = trio.Event()
+        self._drains = DrainTable(state_file, self._note_gossip)
+        self._health = HealthMonitor(config.health, state_file, private, self._note_gossip)
+        self._pools = Pools(name, config.is_shared, self._drains, self._health)
+        self._sessions = self._pools.sessions
+        self._command = IncidentCommand(config.incidents)
+        self._watch = IncidentWatch(
+            name, self._command, self._health.health, self._drains.entries.get(name)
+        )
+        self._exporter = Exporter(config.metrics, self._metrics)
+        self._allowances: dict[int, Allowance] = {}
+        self._launchers: set[tuple[int, str]] = set()  # sessions, and those about to be
+        self._key_ids: list[str] = []
+        self._refused = 0
+
+    def reconfigure(self, config: Config) -> None:
+        """Takes all of `config`, or raises and takes none of it."""
+        if (pool := self._pools.cluster) and config.cluster:
+            pool.use_keys(self._read_keys(config.cluster))
+            _meet_seeds(pool, config.cluster)
+        self._health.reconfigure(config.health)
+        self._exporter.reconfigure(config.metrics)
+        self._command.config = config.incidents
+        for allowance in self._allowances.values():
+            allowance.limits = config.limits
+        self.config = config
+
+    def _read_keys(self, cluster: ClusterConfig) -> list[bytes]:
+        keys = load_keys(cluster.key_file)
+        self._key_ids = [key_id(key).hex() for key in keys]
+        log.info("cluster keys", sealing=self._key_ids[0], accepted=" ".join(self._key_ids))
+        if problem := exposure(cluster.key_file):
+            log.warning(problem)
+        return keys
+
+    async def run(
+        self,
+        listener: trio.socket.SocketType,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        name = self.config.node_name
+        async with AsyncExitStack() as stack:
+            if cluster := self.config.cluster:
+                keys, bind = self._read_keys(cluster), split_address(cluster.bind, GOSSIP_PORT)
+                pool = self._pools.cluster = await stack.enter_async_context(
+                    open_pool(name, keys, bind, self._note_gossip, advertise=cluster.advertise)
+                )
+                _meet_seeds(pool, cluster)
+            async with trio.open_nursery() as nursery:
+                if not self._private:
+                    # Now, as an upgrade may replace the files; not sooner, as it takes a while.
+                    from ftd.daemon import metrics
+
+                    metrics.version()
+                    nursery.start_soon(self._exporter.run)
+                    nursery.start_soon(self._command.run)
+                nursery.start_soon(serve, listener, self._serve, MAX_CONNECTIONS)
+                nursery.start_soon(self._await_launchers)
+                nursery.start_soon(self._health.run)
+                nursery.start_soon(self._drains.keep_saved, not self._private)
+                log.info("ready", socket=self.config.socket, cluster=cluster is not None)
+                task_status.started()
+                while True:
+                    self._spread_gossip()
+                    self._gossip_changed = trio.Event()
+                    await self._gossip_changed.wait()
+
+    async def _await_launchers(self) -> None:
+        await trio.sleep(REATTACH_S)
+        self._note_gossip()
+
+    def _note_gossip(self) -> None:
+        self._gossip_changed.set()
+
+    def _spread_gossip(self) -> None:
+        self._pools.spread()
+        drain = self._drains.entries.get(self.config.node_name)
+        self._watch.host_changed(self._health.health, drain)
+
+    # Connections
+
+    async def _serve(self, sock: trio.socket.SocketType) -> None:
+        uid = peer_uid(sock)
+        allowance = self._allowance(uid)
+        allowance.connections += 1
+        with Caller(sock, uid, allowance) as caller:
+            try:
+                await self._converse(caller)
+            except* FtdError as errors:
+                await self._refuse(caller, errors)
+            except* trio.TooSlowError:
+                self._refused += 1
+            except* Exception:
+                allowance.spend(LOGGED_COST)
+                log.exception("a connection failed", uid=uid)
+            finally:
+                allowance.connections -= 1
+
+    def _allowance(self, uid: int) -> Allowance:
+        if uid not in self._allowances:
+            now = trio.current_time()
+            self._allowances = {
+                user: a
+                for user, a in self._allowances.items()
+                if a.connections or a.paid_off_at > now
+            }
+            self._allowances[uid] = Allowance(uid, self.config.limits)
+        return self._allowances[uid]
+
+    async def _refuse(self, caller: Caller, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        # Calling and hanging up is how a launcher finds out that a daemon is there.
+        if caller.last_size or len(caller.frames) or not isinstance(error, Disconnected):
+            self._refused += 1
+        with suppress(Disconnected), trio.move_on_after(REFUSAL_TIMEOUT_S):
+            await caller.send(Refused(str(error)[:1000]))
+
+    async def _converse(self, caller: Caller) -> None:
+        allowance, limit = caller.allowance, self.config.limits.connections
+        everybody = sum(a.connections for a in self._allowances.values() if not a.is_unlimited)
+        if not allowance.is_unlimited and everybody > MAX_USERS_CONNECTIONS:
+            self._refused += 1
+            return
+        with allowance.lobby.wait(HELLO_TIMEOUT_S):
+            await allowance.wait()
+            allowance.spend(CONNECTION_COST)
+            payload = await caller.receive_payload()
+        with allowance.working():
+            hello, version = open_hello(payload)
+        del payload
+        caller.hold("hello", caller.last_size)
+        if allowance.is_unlimited or allowance.connections - len(allowance.lobby) <= limit:
+            await self._answer(caller, hello, version)
+        elif not isinstance(hello, LauncherHello):  # a refusal would end its job; it calls again
+            raise FtdError(f"you have {limit} connections to the daemon (limits.connections)")
+
+    async def _answer(self, caller: Caller, hello: Hello, version: int) -> None:
+        match hello:
+            case LauncherHello():
+                await self._serve_launcher(caller, hello, version)
+            case TrainerHello():
+                if session := self._sessions.get((caller.uid, hello.launcher)):
+                    try:
+                        await session.serve_trainer(caller, hello)
+                    except* Disconnected:
+                        pass  # as every trainer does in the end
+            case StatusRequest():
+                await caller.reply(self._status(caller))
+            case DrainRequest():
+                await caller.reply(await self._drain(hello, caller))
+            case JobRequest():
+                await serve_errand(hello, caller, self._visible(caller))
+            case EjectionRequest():
+                await self._pause_ejection(hello, caller)
+                await caller.reply(self._status(caller))
+
+    async def _serve_launcher(self, caller: Caller, hello: LauncherHello, version: int) -> None:
+        me, allowance, config = hello.invocation.member, caller.allowance, self.config
+        allowance.spend(LOGGED_COST)
+        # By user too: a nonce is no secret, so another could claim it while the daemon restarts.
+        key = (caller.uid, me.nonce)
+        if key in self._launchers:
+            return  # its last connection has yet to be closed; it will call again
+        check_hello(hello)
+        if (config.cluster or config.is_shared) and me.name != config.node_name:
+            raise FtdError(
+                f"the daemon at {config.socket} is host {config.node_name}, not "
+                f"{me.name}; leave out --node-name, or give a --socket of its own"
+            )
+        jobs = sum(uid == caller.uid for uid, _ in self._launchers)
+        if jobs >= allowance.limits.jobs and not allowance.is_unlimited:
+            raise FtdError(f"you have {jobs} jobs on this host, which is the limit (limits.jobs)")
+        async with AsyncExitStack() as stack:
+            self._launchers.add(key)
+            stack.callback(self._launchers.remove, key)
+            pool = self._pools.cluster or await self._open_job_pool(hello, allowance, stack)
+            # Whom the cluster's pool calls is not for any user to say.
+            may_seed = pool is not self._pools.cluster or self._administers(caller)
+            hooks = (self._health.advise, self._pools.publish, self._watch.recorded)
+            session = self._sessions[key] = Session(hello, caller, pool, may_seed, *hooks)
+            stack.callback(self._note_gossip)
+            stack.callback(self._sessions.pop, key)
+            self._spread_gossip()
+            about = {"job": hello.view.state.name, "host": me.name, "uid": caller.uid}
+            log.info("launcher attached", **about)
+            await caller.send(Welcome(self._private, version))
+            try:
+                await session.run()
+            except* FtdError as ended:
+                log.info("launcher detached", **about, reason=str(ended.exceptions[0]))
+
+    async def _open_job_pool(
+        self, hello: LauncherHello, allowance: Allowance, stack: AsyncExitStack
+    ) -> Pool:
+        me = hello.invocation.member
+        try:
+            bind = (str(ipaddress.ip_address(me.address[0])), 0)
+        except ValueError:
+            raise FtdError("a launcher's address must be numeric") from None
+        pace = None if allowance.is_unlimited else allowance.admit
+        return await stack.enter_async_context(
+            open_pool(me.name, [hello.gossip_key], bind, self._note_gossip, pace=pace)
+        )
+
+    # Requests
+
+    def _administers(self, caller: Caller) -> bool:
+        group = self.config.admin_group
+        assert not isinstance(group, str), "load_config looks the name up"
+        return caller.is_administrator(group)
+
+    def _require_administrator(self, caller: Caller, action: str) -> None:
+        if not self._administers(caller):
+            raise FtdError(f"only root, the daemon's own user or its admin_group may {action}")
+
+    def _visible(self, caller: Caller) -> list[Session]:
+        """The jobs that the caller may see and command."""
+        everything = self._administers(caller)
+        return [s for s in self._sessions.values() if everything or s.uid == caller.uid]
+
+    def _status(self, caller: Caller | None) -> Status:
+        sessions = self._visible(caller) if caller else []
+        pause = self._drains.entries.get(EJECTION)
+        return Status(
+            cluster_name=self.config.node_name if self._pools.cluster else None,
+            hosts=tuple(self._pools.hosts(sessions).values()),
+            drains=tuple(d for d in self._drains.entries.values() if d.host != EJECTION),
+            jobs=tuple(filter(None, (session.status() for session in sessions))),
+            health=self._health.health,
+            ejection_paused=pause.reason if pause and pause.drained else None,
+        )
+
+    async def _drain(self, request: DrainRequest, caller: Caller) -> DrainAccepted:
+        self._require_administrator(caller, "drain or undrain a host")
+        sessions, host = self._visible(caller), request.host[: MAX_NAME_BYTES + 1]
+        known = self._pools.hosts(sessions).keys() | self._drains.entries.keys()
+        for session in sessions:
+            generation = session.job.view.generation
+            known |= {member.name for member in generation.members} if generation else set()
+        known.discard(EJECTION)
+        if host not in known:
+            close = difflib.get_close_matches(host, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else "`ftd status` lists them"
+            raise FtdError(f"no host is named {host}; {hint}")
+        drain = self._drains.order(
+            host, request.drained, request.reason, self.config.node_name, request.force
+        )
+        log.info("drain ordered" if drain.drained else "undrained", host=host, uid=caller.uid)
+        self._spread_gossip()
+        if not request.more:
+            await self._drains.await_saved(drain)
+        return DrainAccepted(drain)
+
+    async def _pause_ejection(self, request: EjectionRequest, caller: Caller) -> None:
+        self._require_administrator(caller, "pause or resume ejection")
+        reason = request.reason or "no reason given"
+        pause = self._drains.order(EJECTION, request.paused, reason, self.config.node_name)
+        log.info("ejection paused" if request.paused else "ejection resumed", uid=caller.uid)
+        self._spread_gossip()
+        await self._drains.await_saved(pause)
+
+    def _metrics(self, reader: int | None) -> bytes:
+        """With the jobs of `reader` alone, if one is given."""
+        from ftd.daemon import metrics
+
+        cluster = self._pools.cluster
+        sessions = (s for s in self._sessions.values() if reader in (None, s.uid))
+        jobs = [(s.uid, status) for s in sessions if (status := s.status())]
+        readings = metrics.Readings(
+            host=self.config.node_name,
+            status=self._status(None),
+            jobs=jobs,
+            job_detail=self.config.metrics.jobs,
+            reload_failed=self.reload_failed,
+            key_ids=self._key_ids,
+            incidents=self._command.events,
+            commands=self._command.results,
+            refused={"socket": self._refused, "gossip": cluster.refused if cluster else 0},
+        )
+        return metrics.render(readings)
+
+
+def _meet_seeds(pool: Pool, cluster: ClusterConfig) -> None:
+    for seed in cluster.seeds:
+        pool.meet(split_address(seed, GOSSIP_PORT))

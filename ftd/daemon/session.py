@@ -1,0 +1,258 @@
+"""The shell around one job's state machine, for as long as its launcher is connected."""
+
+import secrets
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import msgspec
+import structlog
+import trio
+from msgspec.structs import replace
+
+from ftd.cell import Pulse
+from ftd.core.job import Job, Suspect
+from ftd.core.pacing import rest_after
+from ftd.core.status import job_status
+from ftd.daemon.callers import Caller
+from ftd.daemon.pacing import Pacer
+from ftd.daemon.pool import Pool
+from ftd.errors import FtdError
+from ftd.exit_codes import DISMISSED
+from ftd.protocol.channel import Outbox
+from ftd.protocol.control import JobStatus, LauncherHello, TrainerHello
+from ftd.protocol.framing import MAX_JOB_FRAME_BYTES
+from ftd.protocol.gossip import MAX_HOSTS, MAX_NAME_BYTES, Drain, is_valid_name
+from ftd.protocol.job import (
+    Errand,
+    ErrandKind,
+    HostFacts,
+    LauncherEvent,
+    LedgerSeen,
+    Progress,
+    Received,
+    Report,
+    TrainerOrders,
+)
+from ftd.protocol.records import Cause, Member, Record, StackGroup, View
+
+LAUNCHER_QUEUE = 65536
+TRAINER_QUEUE = 64
+MAX_LOCAL_RANKS = 1024
+MAX_RANKS = 1 << 17
+MAX_LABEL_CHARACTERS = 4096
+MAX_STATUS_BYTES = 512 << 10
+log = structlog.get_logger()
+
+
+class Session:
+    def __init__(
+        self,
+        hello: LauncherHello,
+        launcher: Caller,
+        pool: Pool,
+        may_seed: bool,
+        before_turn: Callable[[Job], None],
+        on_change: Callable[[], None],
+        on_own_record: Callable[["Session", Record], None],
+    ) -> None:
+        self.uid, self.pool, self._launcher = launcher.uid, pool, launcher
+        self._allowance, self._may_seed = launcher.allowance, may_seed
+        self._before_turn, self._on_change = before_turn, on_change
+        self._on_own_record = on_own_record
+        with self._allowance.working():
+            now = trio.current_time()
+            self.job = Job(hello.invocation, hello.view, hello.facts, hello.orders, now)
+            # Kept here, so that other jobs' turns do no work on this one's state.
+            self.is_needed = self.job.is_needed
+        self.job.gossip = pool.address
+        self._outbox = Outbox(LAUNCHER_QUEUE)
+        self._trainers: dict[Outbox, int] = {}  # with the generation of each
+        self._scope = trio.CancelScope()
+        self._scopes: set[trio.CancelScope] = set()
+        self._pacer = Pacer(self.job)
+        self._drain: Drain | None = None
+        self._published: tuple[bool, str] | None = None
+        self._suspects: list[str] = []
+        self._errands: list[Errand] = []
+        self._turned = Pulse()
+
+    async def run(self) -> None:
+        if self._allowance.is_unlimited:
+            self._launcher.frames.limit = MAX_JOB_FRAME_BYTES
+        try:
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._outbox.pump, self._launcher.send)
+                    nursery.start_soon(self._drive)
+                    while True:
+                        self._hear(await self._launcher.receive(LauncherEvent))
+        finally:
+            self._scope.cancel()
+            self._turned.fire()
+            for scope in self._scopes:
+                scope.cancel()
+
+    @contextmanager
+    def contained(self, timed: bool = True) -> Iterator[None]:
+        """One job's trouble ends its own session alone. Its launcher reconnects and replays."""
+        try:
+            with self._allowance.working() if timed else nullcontext():
+                yield
+        except Exception:
+            self._scope.cancel()
+            log.exception("a job's state machine failed", job=self.job.view.state.name)
+
+    def status(self) -> JobStatus | None:
+        if self._scope.cancel_called:
+            return None
+        with self.contained():
+            status = replace(job_status(self.job), uid=self.uid)
+            size = len(msgspec.msgpack.encode(status))
+            if size > MAX_STATUS_BYTES and not self._allowance.is_unlimited:
+                return replace(status, members=(), alerts=(), slowest_host="", note="too large")
+            return status
+        return None
+
+    async def run_errand(self, kind: ErrandKind) -> tuple[StackGroup, ...]:
+        """A stop is done when this host leaves."""
+        job, errand = self.job, Errand(secrets.token_hex(8), kind)
+
+        def is_over() -> bool:
+            return job.orders.exit is not None or self._scope.cancel_called
+
+        self._errands.append(errand)
+        try:
+            self._choose_errand()
+            await self._turned.until(lambda: is_over() or job.answer(errand))
+        finally:
+            self._errands.remove(errand)
+            self._choose_errand()
+        if kind != "stop" and (answer := job.answer(errand)):
+            return answer.groups
+        await self._turned.until(is_over)
+        leaving = job.orders.exit
+        if leaving is None:
+            raise FtdError("the job's launcher lost touch with this daemon; try again")
+        if kind != "stop" or leaving.code != DISMISSED:
+            raise FtdError(leaving.message or f"the job has {job.view.state.status} meanwhile")
+        return ()
+
+    def _choose_errand(self) -> None:
+        """A job runs one at a time, so those that are answered at once go first."""
+        order = ("stop", "stacks", "checkpoint")
+        self.job.errand = min(self._errands, key=lambda e: order.index(e.kind), default=None)
+        self._pacer.hurry()
+
+    def _hear(self, event: LauncherEvent) -> None:
+        source: Hashable = type(event)
+        said: object = event
+        match event:
+            case LedgerSeen(view) if view.head.seq > self.job.view.head.seq:
+                check_view(view)
+                self._pacer.forget()  # hosts that have gone
+                if view.head.author == self.job.me.nonce:
+                    self._on_own_record(self, view.head)
+            case Received(sender, message):
+                source, said = (hash(sender), type(message)), message
+                if isinstance(message, Report):
+                    check_member(message.member)
+                if message.gossip and self._may_seed:
+                    self.pool.meet(message.gossip)
+        # The job keeps the last message of each kind and sender.
+        self._launcher.hold(source, self._launcher.last_size)
+        # These two come with every step, and are only put aside for the next turn.
+        with self.contained(timed=not isinstance(event, HostFacts | Received)):
+            if self.job.handle(event, now := trio.current_time()):
+                # Only a turn lowers it, and then says so.
+                if not self.is_needed and self.job.is_needed:
+                    self.is_needed, self._published = True, None
+                self._pacer.heard(source, said, now)
+
+    async def serve_trainer(self, channel: Caller, hello: TrainerHello) -> None:
+        outbox = Outbox(TRAINER_QUEUE)
+        if self.job.trainer_orders and hello.generation == self.job.local.generation:
+            outbox.put(self.job.trainer_orders)
+        async with trio.open_nursery() as nursery:
+            self._trainers[outbox] = hello.generation
+            self._scopes.add(nursery.cancel_scope)
+            nursery.start_soon(outbox.pump, channel.send)
+            try:
+                while True:
+                    progress = await channel.receive(Progress)
+                    self._launcher.hold(hello.local_rank, channel.last_size)
+                    now = trio.current_time()
+                    self.job.trainer_reported(hello.generation, hello.local_rank, progress, now)
+                    self._pacer.heard(hello.local_rank, progress, now)
+            finally:
+                del self._trainers[outbox]
+                self._scopes.discard(nursery.cancel_scope)
+
+    def gossip_changed(self, drain: Drain | None, ejection_paused: bool) -> None:
+        self.job.gossip_doubts({h.name for h in self.pool.hosts.values() if h.state != "alive"})
+        self.job.ejection_paused = ejection_paused
+        if drain is not None and drain != self._drain:
+            self._drain = drain
+            self.job.drain = (
+                Cause("drained", drain.host, (), drain.reason) if drain.drained else None
+            )
+            self.job.drain_now = drain.drained and drain.force
+            self.job.pardon()
+        self._pacer.hurry()
+
+    async def _drive(self) -> None:
+        while True:
+            await self._allowance.wait()
+            began = self._pacer.begin_turn()
+            with self.contained():
+                self._turn(began)
+                self.is_needed = self.job.is_needed
+            while self._suspects:  # out of the alarm's reach, as other jobs share the pool
+                self._allowance.spend(1)
+                self.pool.probe(self._suspects.pop())
+            if (public := (self.is_needed, self.job.orders.note)) != self._published:
+                self._published = public
+                self._on_change()
+            self._turned.fire()
+            hosts = len(self.job.peers.reports) if self.job.coordinator else 0
+            if rest := rest_after(trio.current_time() - began, hosts):
+                await trio.sleep(rest)
+            with self._pacer.rest():
+                await trio.sleep_forever()
+
+    def _turn(self, now: float) -> None:
+        self._before_turn(self.job)
+        for effect in self.job.step(now):
+            if isinstance(effect, Suspect):
+                self._suspects.append(effect.host)
+            elif isinstance(effect, TrainerOrders):
+                for outbox, generation in self._trainers.items():
+                    if generation == self.job.local.generation:
+                        outbox.put(effect)
+            else:
+                self._outbox.put(effect)
+
+
+def check_hello(hello: LauncherHello) -> None:
+    check_member(hello.invocation.member)
+    check_view(hello.view)
+    if len(hello.invocation.location) > MAX_LABEL_CHARACTERS:
+        raise FtdError(f"the store's location is over {MAX_LABEL_CHARACTERS} characters long")
+
+
+def check_view(view: View) -> None:
+    members = view.generation.members if view.generation else ()
+    if len(members) > MAX_HOSTS or sum(member.nproc for member in members) > MAX_RANKS:
+        raise FtdError(f"a job may have {MAX_HOSTS} hosts and {MAX_RANKS} ranks at most")
+    if max(len(view.state.name), len(view.state.job)) > MAX_LABEL_CHARACTERS:
+        raise FtdError(f"the job's name is over {MAX_LABEL_CHARACTERS} characters long")
+    for member in members:
+        check_member(member)
+
+
+def check_member(member: Member) -> None:
+    if not 0 < member.nproc <= MAX_LOCAL_RANKS:
+        raise FtdError(f"a host may run 1 to {MAX_LOCAL_RANKS} ranks, not {member.nproc}")
+    if not is_valid_name(member.name) or "\0" in member.name:
+        raise FtdError(
+            f"a host's name must be 1 to {MAX_NAME_BYTES} bytes, not {member.name[:200]!r}"
+        )

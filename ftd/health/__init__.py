@@ -1,0 +1,1 @@
+"""Reading a host: NVML, the kernel log, InfiniBand and operators' checks."""

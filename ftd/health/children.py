@@ -1,0 +1,65 @@
+"""Child processes that are given a deadline, and may not even heed SIGKILL."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import trio
+
+REAP_TIMEOUT_S = 1
+MAX_LINE_BYTES = 1 << 20
+_SLICE_S = 1
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+class Child:
+    def __init__(self, process: trio.Process) -> None:
+        assert process.stdout is not None
+        self.process, self.output = process, process.stdout
+        self._unread = b""
+
+    async def line(self, patience: float) -> bytes | None:
+        """None once the child has ended. Raises `TimeoutError` if it stays silent."""
+        while b"\n" not in self._unread:
+            if patience <= 0:
+                raise TimeoutError
+            # In slices, so that a pause of the whole host does not count against the child.
+            with trio.move_on_after(min(patience, _SLICE_S)) as waiting:
+                data = await self.output.receive_some()
+                if not data or len(self._unread) > MAX_LINE_BYTES:
+                    return None
+                self._unread += data
+            patience -= _SLICE_S * waiting.cancelled_caught
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
+
+    async def ending(self) -> str:
+        with trio.move_on_after(REAP_TIMEOUT_S):
+            await self.process.wait()
+        code = self.process.returncode
+        if code is None:
+            return "closed its output"
+        return f"exited with {code}" if code >= 0 else f"was killed by signal {-code}"
+
+
+@asynccontextmanager
+async def child(command: Sequence[str], **options: Any) -> AsyncIterator[Child]:
+    """Raises `OSError` if it cannot start. Its whole process group ends with the block."""
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **options}
+    process = await trio.lowlevel.open_process(command, start_new_session=True, **options)
+    try:
+        yield Child(process)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with trio.move_on_after(REAP_TIMEOUT_S, shield=True):
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                await pipe.aclose()
+            await process.wait()

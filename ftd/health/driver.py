@@ -1,0 +1,85 @@
+"""The parent's side of the probe process."""
+
+import ctypes
+from collections.abc import Callable
+
+import msgspec
+import trio
+
+from ftd.core.health.readings import Survey, Xid
+from ftd.health.children import Child, child, python_module
+
+LIBRARY, CUDA_LIBRARY = "libnvidia-ml.so.1", "libcuda.so.1"
+NO_LIBRARY = Survey(trouble="absent", detail=f"there is no {LIBRARY}")
+CPU_MODE = "no NVIDIA driver, so CPU mode: GPU health is not watched"
+
+_PROBE = "ftd.health.probe"
+_decoder = msgspec.json.Decoder(Survey | Xid)
+
+
+async def has_library(name: str) -> bool:
+    """Loading it does not touch the driver, and spares a host without one any child."""
+    try:
+        await trio.to_thread.run_sync(ctypes.CDLL, name, abandon_on_cancel=True)
+    except OSError:
+        return False
+    return True
+
+
+async def survey_once(patience: float, *, identities_only: bool = False) -> Survey:
+    if not await has_library(LIBRARY):
+        return NO_LIBRARY
+    arguments = ["list"] if identities_only else ["watch", "3600"]
+    try:
+        async with child(python_module(_PROBE, *arguments)) as probe:
+            survey = await _next_message(probe, patience, patience)
+    except OSError as error:
+        return _unstarted(error)
+    assert isinstance(survey, Survey)
+    return survey
+
+
+async def follow_probe(
+    interval: float, start_s: float, poll_s: float, tell: Callable[[Survey | Xid], None]
+) -> Survey:
+    """Runs one probe process until it meets trouble, which it tells and returns.
+
+    Its first survey may take `start_s`, and each later one `poll_s`.
+    """
+    try:
+        async with child(python_module(_PROBE, "watch", str(interval))) as probe:
+            limit, waited = start_s, 0.0
+            while True:
+                began = trio.current_time()
+                message = await _next_message(probe, interval + limit - waited, limit)
+                tell(message)
+                if isinstance(message, Xid):  # from a thread of its own, so no sign of life
+                    waited += min(trio.current_time() - began, 1)
+                elif message.trouble:
+                    break
+                else:
+                    limit, waited = poll_s, 0.0
+    except OSError as error:
+        tell(message := _unstarted(error))
+        return message
+    # One that is blocked in the kernel cannot die, and another would only queue up behind it.
+    await probe.process.wait()
+    return message
+
+
+async def _next_message(probe: Child, patience: float, limit: float) -> Survey | Xid:
+    try:
+        line = await probe.line(patience)
+    except TimeoutError:
+        return Survey(trouble="hung", detail=f"NVML gave no answer in {limit:g} s")
+    if line is None:
+        return Survey(trouble="unreadable", detail=f"the NVML probe {await probe.ending()}")
+    try:
+        message: Survey | Xid = _decoder.decode(line)
+    except msgspec.DecodeError as error:  # ftd was upgraded under a running daemon
+        return Survey(trouble="unreadable", detail=f"the NVML probe made no sense: {error}")
+    return message
+
+
+def _unstarted(error: OSError) -> Survey:
+    return Survey(trouble="unreadable", detail=f"the NVML probe cannot start: {error}")

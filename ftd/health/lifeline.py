@@ -1,0 +1,34 @@
+"""The inside of a child that may block in the driver, and yet must not outlive its parent."""
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def run_until_orphaned(main: Callable[[Callable[[bytes], None]], None]) -> NoReturn:
+    """Calls `main` with a function that sends the parent a line. The parent holds our input."""
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints is no message
+
+    def write(line: bytes) -> None:
+        try:
+            pipe.write(line + b"\n")
+            pipe.flush()
+        except OSError:
+            os._exit(1)
+
+    def await_parent() -> None:
+        while os.read(0, 1):
+            pass
+        os._exit(1)
+
+    def die(failure: threading.ExceptHookArgs) -> None:
+        traceback.print_exception(failure.exc_value)
+        os._exit(1)
+
+    threading.excepthook = die
+    threading.Thread(target=await_parent, daemon=True).start()
+    main(write)
+    os._exit(0)  # a library's own clean-up could hang
