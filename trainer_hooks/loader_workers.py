@@ -1,0 +1,62 @@
+"""Prepares DataLoader's worker processes, and keeps them alive through a preemption notice.
+
+A scheduler signals every process of a job. If a worker dies of it, torch raises in the trainer,
+which then never finishes the step that was to be saved.
+"""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from ftd.protocol.signals import absorb, survived, trainer_notices
+from trainer_hooks.fetching import SeededFetcher
+
+_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Start the loader's workers, immune to the signals that this process handles or ignores."""
+    harmless = survived({*_NOTICES, *trainer_notices()})
+    loader.worker_init_fn = _WorkerSetup(loader.worker_init_fn, harmless, os.getpid())
+    start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+    if start_method == "forkserver":
+        # The server would hand a blocked mask on to children that are not ours.
+        return iter(loader)
+    if start_method == "spawn":
+        # Starting the tracker unblocks signals, so get that over with.
+        resource_tracker.ensure_running()
+    # An inherited mask covers a worker from birth, and threads that its imports start.
+    with _blocked(harmless):
+        return iter(loader)
+
+
+@contextmanager
+def _blocked(signals: frozenset[signal.Signals]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@dataclass(frozen=True)
+class _WorkerSetup:
+    user_setup: Callable[[int], None] | None
+    survived: frozenset[signal.Signals]
+    trainer_pid: int
+
+    def __call__(self, worker_id: int) -> None:
+        absorb(self.survived, self.trainer_pid)
+        info = get_worker_info()
+        assert info is not None and isinstance(info.dataset, SeededFetcher)
+        # User code reaches its dataset through this frozen record, to open files per worker.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.user_setup is not None:
+            self.user_setup(worker_id)

@@ -1,0 +1,220 @@
+"""`supervise`, and the step loop that it gives a script."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self
+
+import msgspec
+import torch.distributed as dist
+
+from ftd.protocol.trainer import CONTACT_VARIABLE, Contact
+from trainer_hooks.accumulation import accumulate
+from trainer_hooks.loader import ElasticLoader
+from trainer_hooks.state import Place, Snapshotter, StateError
+from trainer_hooks.supervised import Supervised
+from trainer_hooks.unsupervised import Unsupervised
+from trainer_hooks.unwinding import is_unwinding
+
+
+def supervise(
+    state: Mapping[str, Any],
+    *,
+    snapshot_every: int | None = None,
+    persist_every: int | None = None,
+    rescue: bool | None = None,
+    allow_nonfinite: Sequence[str] = (),
+) -> "Run":
+    """A context manager that restores `state` on entry, and saves it as training goes.
+
+    `state` holds anything with `state_dict` and `load_state_dict`. `snapshot_every` and
+    `persist_every`, in steps, override the automatic cadence. `rescue` saves the last finished
+    step after a peer's death; it is on by default except on CUDA. `allow_nonfinite` lists
+    patterns of keys, such as "ema.*", that may hold NaN or infinity.
+    """
+    for name, value in (("snapshot_every", snapshot_every), ("persist_every", persist_every)):
+        if value is not None:
+            _check_count(name, value, least=1)
+    return Run(state, snapshot_every, persist_every, rescue, allow_nonfinite)
+
+
+class Run:
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        snapshot_every: int | None,
+        persist_every: int | None,
+        rescue: bool | None,
+        allow_nonfinite: Sequence[str],
+    ) -> None:
+        variable = os.environ.get(CONTACT_VARIABLE)
+        contact = msgspec.json.decode(variable, type=Contact) if variable else None
+        place = Place(0, 1, 0, 1)
+        if contact is not None:
+            place = Place(
+                contact.rank, contact.world_size, contact.local_rank, contact.local_world_size
+            )
+        if contact is not None and _nccl_aborts():
+            rescue = False
+        self._snapshotter = Snapshotter(
+            state, place, rescue=rescue if contact else False, allow_nonfinite=allow_nonfinite
+        )
+        self._loaders = [entry for entry in state.values() if isinstance(entry, ElasticLoader)]
+        self._supervisor: Supervised | Unsupervised = (
+            Supervised(contact, self._snapshotter, snapshot_every, persist_every)
+            if contact
+            else Unsupervised()
+        )
+        self._step = 0
+        self._entered = self._in_step = self._stopped = self._step_raised = False
+
+    @property
+    def step(self) -> int:
+        """Steps finished so far, over the whole life of the job."""
+        return self._step
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop()` has ended the loop. The same on all ranks."""
+        return self._stopped
+
+    def __enter__(self) -> Self:
+        try:
+            self._step = self._supervisor.enter()
+        except BaseException:
+            self._snapshotter.close()
+            raise
+        self._entered = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._entered = False
+        if isinstance(error, SystemExit) and error.code in (0, None):
+            error, self._step_raised = None, True
+        try:
+            try:
+                if error is None:
+                    self._settle_open_step()
+            except StateError as half_done:
+                self._supervisor.leave(self._step, half_done)
+                raise
+            self._supervisor.leave(self._step, error)
+        finally:
+            self._snapshotter.close()
+            for loader in self._loaders:
+                loader.close()
+
+    def steps(self, total: int | None = None, *, epochs: int | None = None) -> Iterator[int]:
+        """Yields step numbers from `self.step` until `total` steps or `epochs` epochs are done.
+
+        Both count from the start of the job. Each iteration begins and ends at a boundary, where
+        the state may be saved.
+        """
+        if not self._entered:
+            raise RuntimeError("call steps() inside `with supervise(state) as run:`")
+        if total is None and epochs is None:
+            raise ValueError("steps() needs a number of steps, or epochs=")
+        for name, value in (("the number of steps", total), ("epochs", epochs)):
+            if value is not None:
+                _check_count(name, value, least=0)
+        return self._loop(total, epochs, None if epochs is None else self._loader("epochs="))
+
+    def _loop(
+        self, total: int | None, epochs: int | None, loader: ElasticLoader | None
+    ) -> Iterator[int]:
+        self._settle_open_step()
+        try:
+            while not self._stopped:
+                self._snapshotter.boundary(self._step)
+                if (total is not None and self._step >= total) or (
+                    loader is not None and epochs is not None and loader.epoch >= epochs
+                ):
+                    self._supervisor.loop_ended(self._step)
+                    return
+                if not self._supervisor.admit(self._step):
+                    self._stopped = True
+                    return
+                self._in_step, self._step_raised = True, False
+                try:
+                    yield self._step
+                except GeneratorExit:
+                    self._step_raised |= is_unwinding(sys._getframe().f_back)
+                    raise
+                self._finish_step()
+        finally:
+            self._supervisor.loop_left()
+
+    def _finish_step(self) -> None:
+        self._in_step = False
+        self._step += 1
+        for loader in self._loaders:
+            loader.advance()
+        self._supervisor.finished(self._step)
+
+    def _settle_open_step(self) -> None:
+        """A step that was left early counts if its optimizer has stepped, and else is not begun."""
+        stepped, was_open = self._snapshotter.optimizer_stepped, self._in_step
+        self._in_step = False
+        half_done = self._snapshotter.optimizer_unfinished or (stepped and self._step_raised)
+        if was_open and half_done and isinstance(self._supervisor, Supervised):
+            raise StateError(
+                f"step {self._step} was cut short after its optimizer began, so the state cannot "
+                "be saved; let exceptions leave the block, and end the loop with run.stop()"
+            )
+        if was_open and stepped:
+            self._finish_step()
+
+    def micro_batches(self, loader: ElasticLoader | None = None) -> Iterator[tuple[Any, float]]:
+        """This rank's share of the step's global batch, each with the weight for its mean loss."""
+        if not self._in_step:
+            raise RuntimeError("call micro_batches() inside `for step in run.steps(...)`")
+        if loader is None:
+            loader = self._loader("micro_batches()")
+        elif not any(loader is known for known in self._loaders):
+            raise ValueError("put the loader in the state, so that its position is saved")
+        return self._supervisor.timed(self._accumulating(loader))
+
+    def _accumulating(self, loader: ElasticLoader) -> Iterator[tuple[Any, float]]:
+        yield from accumulate(loader.micro_batches(), self._snapshotter.modules)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Marks long work that is not a hang, such as an evaluation."""
+        with self._supervisor.phase(str(name)):
+            yield
+
+    def stop(self) -> None:
+        """Ends the loop on all ranks at one boundary: this step's, or the next one's."""
+        self._supervisor.stop()
+
+    def _loader(self, user: str) -> ElasticLoader:
+        if len(self._loaders) != 1:
+            raise ValueError(
+                f"{user} needs one ElasticLoader in the state, which has {len(self._loaders)}"
+            )
+        return self._loaders[0]
+
+
+def _nccl_aborts() -> bool:
+    aborts = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("1", "2")
+    if aborts and dist.is_initialized() and "nccl" in dist.get_backend():
+        warnings.warn(
+            "with this TORCH_NCCL_ASYNC_ERROR_HANDLING, a failed collective can let wrong values "
+            "into a snapshot; unset it or set it to 3. Rescue is off.",
+            stacklevel=4,
+        )
+        return True
+    return False
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -1,0 +1,52 @@
+"""Keeps a trainer going through a signal that its launcher is to act on.
+
+The launcher brings all ranks to one boundary and saves there, which a dead trainer would spoil.
+"""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ftd.protocol.signals import child_set_ups, shield_loader_workers, trainer_notices
+
+# A scheduler signals processes one by one. After this long, the signal was for this one alone.
+LAUNCHER_HEARS_WITHIN_S = 5.0
+
+
+class SignalShield:
+    def __init__(self, report: Callable[[str], None]) -> None:
+        """`report` is given the signal's name, on a side thread, if the trainer is still there."""
+        self._report = report
+        self._previous: dict[signal.Signals, Any] = {}
+        self._heard = False
+
+    def open(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return  # Python lets no other thread set a handler
+        shield_loader_workers()
+        # A forked child, such as a pool's worker, must still die when it is told to.
+        child_set_ups.append(self.close)
+        for number in trainer_notices():
+            if signal.getsignal(number) is not None:  # else C code's, and beyond putting back
+                self._previous[number] = signal.signal(number, self._hear)
+                signal.siginterrupt(number, False)  # not every library retries on EINTR
+
+    def close(self) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            if signal.getsignal(number) == self._hear:
+                signal.signal(number, handler)
+
+    def _hear(self, number: int, frame: FrameType | None) -> None:
+        if not self._heard:
+            self._heard = True
+            # `threading` takes locks that the interrupted code may hold.
+            _thread.start_new_thread(self._report_later, (signal.Signals(number).name,))
+
+    def _report_later(self, name: str) -> None:
+        time.sleep(LAUNCHER_HEARS_WITHIN_S)
+        self._report(name)

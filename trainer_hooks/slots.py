@@ -1,0 +1,181 @@
+"""The trainer's end of the launcher's socket: it fills leased buffers, and obeys a stop."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ftd.protocol.blocking import BlockingChannel
+from ftd.protocol.failures import describe
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.snapshots import Contents, SnapshotId
+from ftd.protocol.trainer import (
+    Contact,
+    Denied,
+    Freeze,
+    Lease,
+    Leased,
+    Offer,
+    Quit,
+    Rescue,
+    Sealed,
+    Vetoed,
+)
+from trainer_hooks.restore_source import Refusal
+from trainer_hooks.state import Buffer, Rescued, Snapshotter, TornCapture
+
+OPTIMIZER_STEP_S = 1.0  # a rescue waits this long for an optimizer step that is under way
+
+
+class Slots:
+    def __init__(
+        self,
+        channel: BlockingChannel,
+        contact: Contact,
+        snapshotter: Snapshotter,
+        on_quit: Callable[[], None],
+    ) -> None:
+        self.in_error = False  # the training thread is waiting after an exception
+        self._channel, self._contact = channel, contact
+        self._snapshotter, self._on_quit = snapshotter, on_quit
+        # Held while a buffer is being filled, which keeps a freeze from interleaving with it.
+        self._changed = threading.Condition()
+        self._buffers: dict[int, Buffer] = {}
+        self._lease: int | None = None
+        self._asked = self._sealing = self._frozen = False
+        self._problem: Exception | None = None
+        self._rescued: Rescued | None = None
+        self._listener = threading.Thread(target=self._listen, name="ftd-launcher", daemon=True)
+        self._listener.start()
+
+    def snapshot(self, snapshot: SnapshotId, patience: Callable[[int], float]) -> float | None:
+        """Returns how long the copy blocked, or None if no buffer came in time."""
+        with self._changed:
+            began = time.perf_counter()
+            capture = self._snapshotter.prepare()
+            waiting_since = time.perf_counter()
+            size = capture.nbytes
+            if not self._changed.wait_for(lambda: self._has_lease(size), patience(size)):
+                return None
+            waited = time.perf_counter() - waiting_since
+            assert self._lease is not None
+            slot, self._lease = self._lease, None
+            finish = capture.write(self._buffers[slot])
+            self._sealing = True
+            blocked = time.perf_counter() - began - waited
+        # On CUDA the copies are still running.
+        threading.Thread(
+            target=self._seal, args=(slot, snapshot, finish, size), name="ftd-seal", daemon=True
+        ).start()
+        return blocked
+
+    @property
+    def has_lease(self) -> bool:
+        return self._lease is not None
+
+    def _has_lease(self, size: int) -> bool:
+        if self._problem is not None:
+            raise self._problem
+        if self._frozen or self._sealing:
+            return False
+        if self._lease is not None and self._buffers[self._lease].size >= size:
+            return True
+        self._ask(size)
+        return False
+
+    def _ask(self, size: int) -> None:
+        if not self._asked:
+            self._asked, self._lease = True, None
+            self._channel.send(Lease(size))
+
+    def _seal(self, slot: int, id: SnapshotId, finish: Callable[[], Contents], size: int) -> None:
+        try:
+            with suppress(TornCapture):
+                self._channel.send(Sealed(slot, id, finish()))
+            with self._changed:
+                if not (id.final or self._frozen):
+                    self._ask(size)  # so that the next buffer is ready before it is needed
+        except Exception as error:
+            self._problem = error
+        finally:
+            with self._changed:
+                self._sealing = False
+                self._changed.notify_all()
+
+    def await_seal(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._sealing, timeout)
+        if self._problem is not None:
+            raise self._problem
+
+    def close(self) -> None:
+        self._on_quit = lambda: None
+        self._channel.close()
+        self._listener.join(timeout=60)
+        with self._changed:
+            while self._buffers and not self._listener.is_alive():
+                self._buffers.popitem()[1].close()
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                message = self._channel.receive(Leased | Denied | Freeze | Rescue | Quit)
+                try:
+                    self._obey(message)
+                except Disconnected:
+                    raise
+                except Exception as error:
+                    self._channel.send(describe(error))
+                    self._give_up(error)
+        except Disconnected as error:
+            self._give_up(RuntimeError(f"lost the launcher: {error}"))
+
+    def _give_up(self, error: Exception) -> None:
+        with self._changed:
+            self._problem = self._problem or error
+            self._changed.notify_all()
+
+    def _obey(self, message: Leased | Denied | Freeze | Rescue | Quit) -> None:
+        match message:
+            case Leased():
+                self._map(message)
+                with self._changed:
+                    self._asked, self._lease = False, message.slot
+                    self._changed.notify_all()
+            case Denied():
+                self._give_up(Refusal(message))
+            case Freeze():
+                self._channel.send(self._freeze())
+            case Rescue(share, leased):
+                assert self._rescued is not None
+                contents = self._rescued.write(share, self._map(leased))
+                snapshot = SnapshotId(self._rescued.step, self._contact.generation, final=True)
+                self._channel.send(
+                    Sealed(leased.slot, snapshot, contents) if contents else Vetoed()
+                )
+            case Quit():
+                self._on_quit()
+
+    def _map(self, leased: Leased) -> Buffer:
+        descriptor = self._channel.descriptor()
+        for slot in self._buffers.keys() - {leased.slot, *leased.live}:
+            self._buffers.pop(slot).close()
+        if leased.slot in self._buffers:
+            os.close(descriptor)
+        else:
+            self._buffers[leased.slot] = Buffer(descriptor, leased.size, self._snapshotter.device)
+        return self._buffers[leased.slot]
+
+    def _freeze(self) -> Offer:
+        with self._changed:
+            self._frozen = True
+            # Behind a stuck collective, a CUDA copy never ends, and its buffer is not ours to give.
+            if not self._changed.wait_for(lambda: not self._sealing, OPTIMIZER_STEP_S):
+                return Offer(None, writing=True)
+        if self._snapshotter.can_rescue:
+            self._rescued = self._snapshotter.freeze(0 if self.in_error else OPTIMIZER_STEP_S)
+        if self._rescued is None:
+            return Offer(None)
+        sizes = map(self._rescued.nbytes, range(self._contact.local_world_size))
+        return Offer(self._rescued.step, tuple(sizes))

@@ -1,0 +1,65 @@
+"""Writes one rank's files into a buffer."""
+
+from collections.abc import Callable
+
+from ftd.protocol.snapshots import Contents, Extent
+from trainer_hooks.state.buffer import Buffer
+from trainer_hooks.state.collector import collector_paused
+from trainer_hooks.state.copier import Copier, Copy
+from trainer_hooks.state.files import STRUCTURE_KEY, stored_data
+from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.inventory import Encoded
+from trainer_hooks.state.plan import Plan
+from trainer_hooks.state.shards import local_data
+
+
+def lay_out(
+    plan: Plan, encoded: Encoded, local_rank: int, buffer: Buffer
+) -> tuple[Contents, list[Copy]]:
+    """Writes the headers and structures of a share, and lists the copies that complete it."""
+    share, memory = plan.share(local_rank), buffer.memory
+    if buffer.size < share.nbytes:
+        raise StateError(f"the snapshot needs {share.nbytes} bytes; the buffer has {buffer.size}")
+    buffer.wait_for_copies()
+    structures = {None: b"", STRUCTURE_KEY: encoded.common_structure}
+    extents = []
+    for file, offset in share.files:
+        structure = structures.get(file.structure_key, encoded.own_structure)
+        extents.append(Extent(file.name, offset, file.write_frame(memory[offset:], structure)))
+    views = buffer.views(share, lambda: [chunk.view(memory, at) for chunk, at in share.chunks])
+    leaves = encoded.common_leaves + encoded.own_leaves
+    copies = []
+    for (chunk, _), view in zip(share.chunks, views, strict=True):
+        leaf = leaves[plan.leaf_index[chunk.key]]
+        copies.append(Copy(view, stored_data(local_data(leaf.tensor)), leaf))
+    return Contents(plan.layout, tuple(extents)), copies
+
+
+class Capture:
+    """The state at a boundary, to be written before training goes on."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        encoded: Encoded,
+        local_rank: int,
+        copier: Copier,
+        is_stale: Callable[[], bool],
+    ) -> None:
+        self._plan, self._encoded, self._local_rank = plan, encoded, local_rank
+        self._copier, self._is_stale = copier, is_stale
+        self.nbytes = plan.share(local_rank).nbytes
+
+    @collector_paused()
+    def write(self, buffer: Buffer) -> Callable[[], Contents]:
+        """The result, called from any thread, waits for CUDA copies. It may raise TornCapture."""
+        if self._is_stale():
+            raise StateError("an optimizer has stepped since this snapshot was prepared")
+        contents, copies = lay_out(self._plan, self._encoded, self._local_rank, buffer)
+        wait = self._copier.start(copies, buffer)
+
+        def finish() -> Contents:
+            wait()
+            return contents
+
+        return finish

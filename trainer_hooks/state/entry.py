@@ -1,0 +1,118 @@
+"""What all entries of the state have in common, and the entry for an object of any type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainer_hooks.state.interface import StateError, blamed_on
+from trainer_hooks.state.shards import empty_beside, is_dtensor
+from trainer_hooks.state.values import Encoder, Leaf, Node, TensorRef, decode
+
+Load = Callable[[], None]
+
+
+class Tree(NamedTuple):
+    """An entry's encoded values, and the live tensors that they refer to."""
+
+    node: Node
+    leaves: dict[str, Leaf]
+
+
+class Targets(NamedTuple):
+    """Where an entry asks for its tensors. They are filled before its `Load` runs."""
+
+    request: Callable[[str, torch.Tensor], None]
+    saved_sharded: bool
+    script_sharded: bool
+
+    def in_place(self, ref: TensorRef, tensor: torch.Tensor) -> None:
+        require_match(ref, tensor)
+        self.request(ref.key, tensor)
+
+    def fresh(
+        self, ref: TensorRef, like: torch.Tensor | None = None, device: torch.device | None = None
+    ) -> torch.Tensor:
+        """A new tensor, with the sharding and memory format of `like` as far as they apply."""
+        if is_dtensor(like):
+            tensor = empty_beside(ref.key, like, ref.shape, ref.dtype)
+        elif like is not None and list(like.shape) == ref.shape:
+            tensor = torch.empty_like(like, dtype=ref.dtype, device=device or _device(ref))
+        else:
+            tensor = torch.empty(ref.shape, dtype=ref.dtype, device=device or _device(ref))
+        self.request(ref.key, tensor)
+        return tensor
+
+    def decode_like(self, node: Node, current: dict[str, Leaf]) -> Any:
+        """Decodes a value whose present tensors, where it has any, say how to shard the new."""
+
+        def allocate(ref: TensorRef) -> torch.Tensor:
+            like = current[ref.key].tensor if ref.key in current else None
+            if is_dtensor(like):
+                require_match(ref, like)
+            elif like is None and ref.distributed and self.script_sharded:
+                raise StateError(
+                    f"{ref.key} was saved as a DTensor, and the script has none there to say how "
+                    "to shard it; create it before the restore"
+                )
+            return self.fresh(ref, like)
+
+        return decode(node, allocate)
+
+
+def _device(ref: TensorRef) -> torch.device:
+    # Without an index, since ranks move between devices.
+    absent = ref.device_type == "cuda" and not torch.cuda.is_available()
+    return torch.device("cpu" if absent else ref.device_type)
+
+
+def require_match(ref: TensorRef, tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        raise StateError(f"{ref.key} is on the meta device; materialise it before the restore")
+    for what, saved, current in [
+        ("shape", ref.shape, list(tensor.shape)),
+        ("dtype", ref.dtype, tensor.dtype),
+    ]:
+        if saved != current:
+            raise StateError(
+                f"{ref.key} has {what} {current} in the script but {saved} in the checkpoint"
+            )
+
+
+class Entry:
+    def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
+        self.name, self.obj, self.per_rank = name, obj, per_rank
+
+    @property
+    def kind(self) -> str:
+        """What a restore insists on."""
+        return f"PerRank({self._kind()})" if self.per_rank else self._kind()
+
+    def _kind(self) -> str:
+        # A scheduler would accept the state of any other, and then misread it.
+        return type(self.obj).__name__ if isinstance(self.obj, LRScheduler) else "object"
+
+    def state_dict(self) -> Any:
+        with blamed_on(f"{self.name}.state_dict()"):
+            return self.obj.state_dict()
+
+    def load_state_dict(self, value: Any) -> None:
+        with blamed_on(f"{self.name}.load_state_dict()"):
+            self.obj.load_state_dict(value)
+
+
+class ObjectEntry(Entry):
+    def tree(self, value: Any) -> Tree:
+        encoder = Encoder()
+        return Tree(encoder.encode(value, self.name), encoder.leaves)
+
+    def current_leaves(self) -> dict[str, Leaf]:
+        try:
+            return self.tree(self.state_dict()).leaves
+        except StateError:  # Some objects have no state to give until they are used or loaded.
+            return {}
+
+    def stage(self, node: Node, current: dict[str, Leaf], targets: Targets) -> Load:
+        value = targets.decode_like(node, current)
+        return lambda: self.load_state_dict(value)

@@ -1,0 +1,81 @@
+"""The small types that this package shares with its callers."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from ftd.protocol.snapshots import Layout
+
+
+class StateError(Exception):
+    """State cannot be saved, or does not match a snapshot. The text names the key."""
+
+
+class TornCapture(StateError):
+    """A tensor changed under a background copy. That snapshot is void; later ones are safe."""
+
+
+class PerRank:
+    """Marks an entry of the state that differs between ranks."""
+
+    def __init__(self, obj: Any) -> None:
+        self.obj = obj
+
+    def __repr__(self) -> str:
+        return f"PerRank({self.obj!r})"
+
+
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+
+class Source(Protocol):
+    """The files of one snapshot."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        """The ranks whose files exist."""
+
+    def size(self, name: str) -> int: ...
+
+    def read(self, name: str, ranges: Sequence[tuple[int, int]] | None = None) -> memoryview:
+        """A writable view of the whole file, valid in the (offset, length) ranges; None is all."""
+
+
+@contextmanager
+def blamed_on(what: str) -> Iterator[None]:
+    """Says which entry's own code failed."""
+    try:
+        yield
+    except StateError:
+        raise
+    except Exception as error:
+        raise StateError(f"{what} failed: {type(error).__name__}: {error}") from error
+
+
+def require_same_keys(prefix: str, saved: Collection[str], current: Collection[str]) -> None:
+    problems = [
+        f"{_some(prefix, keys)} {complaint}"
+        for keys, complaint in [
+            (set(current) - set(saved), "in the script but not in the checkpoint"),
+            (set(saved) - set(current), "in the checkpoint but not in the script"),
+        ]
+        if keys
+    ]
+    if problems:
+        raise StateError("; ".join(problems))
+
+
+def _some(prefix: str, keys: set[str]) -> str:
+    shown = ", ".join(prefix + key for key in sorted(keys)[:5])
+    more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+    return f"{shown}{more} {'is' if len(keys) == 1 else 'are'}"

@@ -1,0 +1,272 @@
+"""What each boundary keeps of each entry: copies of what is small, references to the rest.
+
+This runs at every step, so it reads the tables of modules and optimizers directly and leaves
+names and encoding for the day of a rescue.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer_hooks.state.entry import ObjectEntry
+from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.modules import EXTRA_STATE, ModuleEntry, ModuleView, split_key
+from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, group_options
+from trainer_hooks.state.shards import PLAIN_TENSORS
+from trainer_hooks.state.values import SMALL_BYTES
+from trainer_hooks.state.watch import RawCopier, versions
+
+# What one boundary may copy. Tensors beyond it are watched instead, like the large ones.
+_MODULE_BUDGET_BYTES = 2 << 20
+_VALUE_BUDGET_BYTES = 256 << 10
+_MAX_ARRAY_BYTES = 1 << 20
+_SAMPLED_STATES = 8  # The versions of all 900 tensors of a 300-parameter Adam take 0.4 ms.
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+class Unkeepable(StateError):
+    """The state has something that a boundary can neither copy cheaply nor watch."""
+
+
+class Keep:
+    """Gathers, for one boundary, the tensors that were left uncopied."""
+
+    def __init__(self, *, thorough: bool = False) -> None:
+        self.thorough = thorough  # look for changes of structure, which veto until they are seen
+        self.probed: list[torch.Tensor] = []
+        self.guarded: list[torch.Tensor] = []
+        self.checks: list[Callable[[], bool]] = []  # each must hold when a rescue's copy ends
+        self._budget = _VALUE_BUDGET_BYTES
+
+    def value(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _IMMUTABLE:
+            return value
+        if kind is dict:
+            return {k: v if type(v) in _IMMUTABLE else self.value(v) for k, v in value.items()}
+        if kind is list or kind is tuple:
+            flat = _IMMUTABLE.issuperset(map(type, value))
+            return kind(value if flat else map(self.value, value))
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if kind is OrderedDict or kind is defaultdict:
+            kept = copy.copy(value)
+            kept.update(self.value(dict(value)))
+            return kept
+        if kind is deque:
+            return deque(self.value(list(value)), value.maxlen)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, map(self.value, value))
+        if kind is np.ndarray and value.nbytes > _MAX_ARRAY_BYTES:
+            raise Unkeepable("a large NumPy array has no version to watch")
+        return copy.copy(value)  # No other type that can be saved holds anything mutable.
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) not in PLAIN_TENSORS or tensor.layout is not torch.strided:
+            raise Unkeepable(f"a {type(tensor).__name__} cannot be watched")
+        if tensor.nbytes > min(SMALL_BYTES, self._budget):
+            self.probed.append(tensor)
+            return tensor
+        self._budget -= tensor.nbytes
+        clone = tensor.detach().clone()
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(clone, tensor.requires_grad)
+        return clone.requires_grad_(tensor.requires_grad)
+
+
+def _values(tables: Iterable[dict[Any, Any]]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, tables)))
+
+
+def _clones(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    with torch.no_grad():
+        return list(torch._foreach_clone(tensors)) if tensors else []
+
+
+def _identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+class _Survey:
+    """Where a module holds each item of its state_dict, for as long as its structure lasts."""
+
+    def __init__(self, entry: ModuleEntry) -> None:
+        self.view = entry.view()
+        modules = list(entry.obj.modules())
+        fixed = [table for m in modules for table in (m._parameters, m._modules)]
+        buffers = [module._buffers for module in modules]
+        if not all(isinstance(table, dict) for table in fixed + buffers):
+            raise Unkeepable(f"{entry.name} is a TorchScript module")
+        self._empty_tables = [table for table in fixed + buffers if not table]
+        self._fixed_tables = [table for table in fixed if table]
+        self._members = _values(self._fixed_tables)
+        self.buffer_tables = [table for table in buffers if table]
+        self.buffer_types = list(map(type, _values(self.buffer_tables)))
+        self.parameters = [self.view.items[key] for key in self.view.parameters.values()]
+        # Buffers go by their position in the tables, as a step may put new tensors there.
+        self.copied: dict[str, int] = {}
+        self.watched: dict[str, int] = {}
+        self.extra: dict[str, nn.Module] = {}
+        self._sort_items(entry.name)
+
+    def _sort_items(self, entry_name: str) -> None:
+        view, held, budget = self.view, _values(self.buffer_tables), _MODULE_BUDGET_BYTES
+        slots = [(id(table), name) for table in self.buffer_tables for name in table]
+        positions = {slot: position for position, slot in enumerate(slots)}
+        for key, value in view.items.items():
+            prefix, name = split_key(key)
+            owner = view.owners.get(prefix)
+            position = positions.get((id(owner._buffers), name)) if owner is not None else None
+            if owner is not None and name == EXTRA_STATE:
+                self.extra[key] = owner
+            elif key not in view.roles or type(value) not in PLAIN_TENSORS:
+                raise Unkeepable(f"{entry_name}.{key} is not a plain parameter or buffer")
+            elif id(value) in view.parameters:
+                continue
+            elif position is None or held[position] is not value:
+                raise Unkeepable(f"{entry_name}.{key} is not in the buffer of that name")
+            elif value.nbytes <= min(SMALL_BYTES, budget):
+                budget -= value.nbytes
+                self.copied[key] = position
+            else:
+                self.watched[key] = position
+
+    def is_current(self) -> bool:
+        return not any(self._empty_tables) and _identical(
+            _values(self._fixed_tables), self._members
+        )
+
+
+class ModuleKeeper:
+    def __init__(self, entry: ModuleEntry) -> None:
+        self._entry = entry
+        self.survey = _Survey(entry)
+        self._raw = RawCopier([])
+
+    def keep(self, keep: Keep) -> Callable[[], ModuleView]:
+        survey = self.survey
+        buffers = _values(survey.buffer_tables)
+        retyped = list(map(type, buffers)) != survey.buffer_types
+        if retyped or (keep.thorough and not survey.is_current()):
+            survey = self.survey = _Survey(self._entry)
+            buffers = _values(survey.buffer_tables)
+        keep.checks.append(survey.is_current)
+        copies = self._copy([buffers[position] for position in survey.copied.values()])
+        others = {key: buffers[position] for key, position in survey.watched.items()}
+        keep.probed += survey.parameters
+        keep.probed += others.values()
+        others |= {key: keep.value(owner.get_extra_state()) for key, owner in survey.extra.items()}
+        return lambda: survey.view._replace(
+            items=survey.view.items | others | dict(zip(survey.copied, copies(), strict=True))
+        )
+
+    def _copy(self, buffers: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+        if not self._raw.covers(buffers):
+            if not all(map(RawCopier.accepts, buffers)):
+                clones = _clones(buffers)
+                return lambda: clones
+            self._raw = RawCopier(buffers)
+        return partial(self._raw.tensors, self._raw.copy())
+
+
+class _Membership:
+    """An optimizer's parameters, and those of them that no module watches."""
+
+    def __init__(self, entry: OptimizerEntry, surveys: list[_Survey]) -> None:
+        self._entry, self.surveys = entry, surveys
+        self.parameters = entry.parameters()
+        self.sizes = list(map(len, self.parameters))
+        owned = {identity for survey in surveys for identity in survey.view.parameters}
+        self.unowned = [p for p in chain(*self.parameters) if id(p) not in owned]
+
+    def is_current(self) -> bool:
+        return _identical(list(chain(*self._entry.parameters())), list(chain(*self.parameters)))
+
+
+class OptimizerKeeper:
+    def __init__(self, entry: OptimizerEntry, modules: list[ModuleKeeper], cuda: bool) -> None:
+        self._entry, self._modules, self._cuda = entry, modules, cuda
+        self._members = _Membership(entry, [module.survey for module in modules])
+        self._state_count = 0
+        self._sampled: list[Any] = []
+
+    def keep(self, keep: Keep) -> Callable[[], OptimizerView]:
+        groups, members = self._entry.obj.param_groups, self._members
+        surveys = [module.survey for module in self._modules]
+        if (
+            surveys != members.surveys
+            or [len(group["params"]) for group in groups] != members.sizes
+            or (keep.thorough and not members.is_current())
+        ):
+            members = self._members = _Membership(self._entry, surveys)
+        keep.checks += members.is_current, self._is_stock
+        keep.probed += members.unowned
+        options = [keep.value(group_options(group)) for group in groups]
+        state = self._copy_state(keep) if self._cuda else self._sample_state(keep)
+        return lambda: OptimizerView(members.parameters, options, state(), {})
+
+    def _is_stock(self) -> bool:
+        return self._entry.is_stock
+
+    def _sample_state(self, keep: Keep) -> Callable[[], list[tuple[Any, Any]]]:
+        """Until the optimizer's hook fires, its live state is that of the boundary.
+
+        A script that edits the state by hand tends to edit all of it, which a sample shows.
+        """
+        optimizer = self._entry.obj
+        if (count := len(optimizer.state)) != self._state_count:
+            keys = list(optimizer.state)
+            self._state_count = count
+            self._sampled = keys[: -1 : 1 + count // _SAMPLED_STATES] + keys[-1:]
+        sampled = self._sampled
+
+        def sample() -> list[Any]:
+            states = map(optimizer.state.get, sampled)
+            return _values(s if isinstance(s, dict) else {None: s} for s in states)
+
+        before = sample()
+        keep.guarded += [value for value in before if isinstance(value, torch.Tensor)]
+        keep.checks.append(lambda: len(optimizer.state) == count and _identical(sample(), before))
+
+        def live_state() -> list[tuple[Any, Any]]:
+            # Time is no object now, so from here on all of it is watched.
+            later = Keep()
+            state = [(key, later.value(value)) for key, value in list(optimizer.state.items())]
+            seen = versions(later.probed)
+            keep.checks.append(lambda: versions(later.probed) == seen)
+            return state
+
+        return live_state
+
+    def _copy_state(self, keep: Keep) -> Callable[[], list[tuple[Any, Any]]]:
+        """The CPU runs ahead, so the tables and step counts move on before the device's tensors."""
+        keys, states = list(self._entry.obj.state), list(self._entry.obj.state.values())
+        flat = {dict}.issuperset(map(type, states))
+        if not flat or not set(map(type, _values(states))) - _IMMUTABLE <= {torch.Tensor}:
+            kept = list(map(keep.value, states))
+        else:
+            tensors = [value for value in _values(states) if type(value) is torch.Tensor]
+            counts = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim == 0]
+            clones = dict(zip(map(id, counts), _clones(counts), strict=True))
+            keep.guarded += [tensor for tensor in tensors if id(tensor) not in clones]
+            kept = [{key: clones.get(id(v), v) for key, v in state.items()} for state in states]
+        return lambda: list(zip(keys, kept, strict=True))
+
+
+def keep_object(entry: ObjectEntry, keep: Keep) -> Callable[[], Any]:
+    if isinstance(entry.obj, torch.amp.GradScaler) and getattr(entry.obj._scale, "is_cuda", False):
+        # Its state_dict() would wait for the device.
+        twin: Any = object.__new__(type(entry.obj))
+        vars(twin).update(vars(entry.obj))
+        twin._scale, twin._growth_tracker = _clones([twin._scale, twin._growth_tracker])
+        return lambda: twin.state_dict()
+    value = keep.value(entry.state_dict())
+    return lambda: value

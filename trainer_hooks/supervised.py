@@ -1,0 +1,240 @@
+"""What happens at a step boundary under `ftd run`."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ftd.protocol.blocking import BlockingChannel
+from ftd.protocol.control import PROTOCOL
+from ftd.protocol.failures import describe
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.job import FailureKind, Progress, Stage
+from ftd.protocol.open_files import flush_files
+from ftd.protocol.snapshots import SnapshotId
+from ftd.protocol.trainer import Attach, Contact, Raised, Restored, RestorePoint
+from trainer_hooks.gate import Gate, Verdict
+from trainer_hooks.restore_source import LauncherSource, Refusal, expect
+from trainer_hooks.signals import SignalShield
+from trainer_hooks.slots import Slots
+from trainer_hooks.state import Snapshotter, StateError
+from trainer_hooks.stopwatch import EXCUSED, FORWARD, OTHER, Stopwatch
+from trainer_hooks.waits import Waits
+from trainer_hooks.witness import Witness
+
+MUST_SNAPSHOT_S = 900.0
+RESCUE_S = 300.0
+# With an explicit cadence, a rank waits for the previous snapshot to complete on all hosts.
+COMPLETION_S = 3.0
+SLOWEST_COPY = 50e6  # bytes a second
+
+
+class Supervised:
+    _entered = False
+
+    def __init__(
+        self,
+        contact: Contact,
+        snapshotter: Snapshotter,
+        snapshot_every: int | None,
+        persist_every: int | None,
+    ) -> None:
+        self._contact, self._snapshotter = contact, snapshotter
+        self._snapshot_every, self._persist_every = snapshot_every, persist_every
+        self._step_times: deque[float] = deque(maxlen=9)
+        self._snapshot_times: deque[float] = deque(maxlen=5)
+        self._step_began = 0.0
+        self._starved = False
+        self._stopwatch = Stopwatch(contact.rank, snapshotter.device)
+        self._first_part = FORWARD  # of a step, unless the script takes its batches from ftd
+        self._stage: Stage = "save"
+        self._phases: list[str] = []
+        self._released = threading.Event()
+        self._pid = os.getpid()
+        self._shield = SignalShield(self._signalled)
+
+    def enter(self) -> int:
+        if Supervised._entered:
+            raise RuntimeError("a script has one supervise() block; call steps() in it again")
+        Supervised._entered = True
+        contact = self._contact
+        self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
+        self._shield.open()
+        self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
+        try:
+            point: RestorePoint = expect(self._channel, RestorePoint)
+            self._start = self._snapshotted = point.step
+            every = None if self._persist_every is None else int(self._persist_every)
+            progress = Progress(point.step, persist_every=every, stage=self._stage)
+            self._gate = Gate(contact, progress, Witness(contact.rank, self._snapshotter.device))
+            if point.layout is not None:
+                self._snapshotter.restore(LauncherSource(self._channel, point, point.layout))
+        except Exception as error:
+            self._report(error)
+            self._channel.close()
+            self._shield.close()
+            raise
+        self._slots = Slots(self._channel, contact, self._snapshotter, self._quit)
+        self._channel.send(Restored(self._snapshotter.can_rescue))
+        on_cuda = self._snapshotter.device is not None
+        self._waits = Waits(self._stopwatch, self._snapshotter.modules, on_cuda)
+        self._enter_stage("first")
+        self._gate.await_orders()
+        return point.step
+
+    def admit(self, step: int) -> bool:
+        """Returns when the step may begin, or False if the loop is to end."""
+        if self._contact.stop_at is not None and step >= self._contact.stop_at:
+            return False
+        self._snapshot_if_due(step)
+        flushed = False
+        while (verdict := self._gate.arrive(step, flushed)) is Verdict.FLUSH:
+            self._must_snapshot(step, final=True)
+            flushed = True
+        if verdict is not Verdict.GO:
+            return False
+        self._enter_stage("step" if step > self._start else "first")
+        self._step_began = time.perf_counter()
+        self._stopwatch.begin(self._first_part)
+        return True
+
+    def timed(self, batches: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
+        self._first_part = OTHER
+        return self._stopwatch.timed(batches)
+
+    def finished(self, step: int) -> None:
+        self._step_times.append(time.perf_counter() - self._step_began)
+        typical = _median(self._step_times)
+        self._gate.report(urgent=step == self._start + 1, step=step, step_s=typical)
+        if timing := self._stopwatch.end():
+            self._gate.report(timing=timing)
+
+    def loop_left(self) -> None:
+        """Whatever follows a loop, such as a last evaluation, is no step."""
+        if self._stage != "left":
+            self._enter_stage("phase")
+
+    def _enter_stage(self, stage: Stage) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            self._report_stage()
+
+    def _report_stage(self) -> None:
+        if self._stage == "left" or not self._phases:
+            self._gate.report(stage=self._stage, phase="")
+        else:
+            self._gate.report(stage="phase", phase=self._phases[-1])
+
+    def loop_ended(self, step: int) -> None:
+        """Long work may follow, with no boundary at which a host that has to leave could flush."""
+        if step > self._snapshotted and self._snapshot(step, False, 0):
+            self._snapshotted = step
+
+    def stop(self) -> None:
+        self._gate.stop()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self._phases.append(name[:80].encode(errors="replace").decode())
+        self._report_stage()
+        part = self._stopwatch.switch(EXCUSED)
+        try:
+            yield
+        finally:
+            self._stopwatch.resume(part)
+            self._phases.pop()
+            self._report_stage()
+
+    def _snapshot_if_due(self, step: int) -> None:
+        if step <= self._snapshotted:
+            return
+        # Early, so that state which cannot be saved fails now, and so that buffers exist.
+        if self._snapshotted == self._start:
+            self._must_snapshot(step, final=False)
+        elif any(
+            every and step % every == 0 for every in (self._snapshot_every, self._persist_every)
+        ):
+            waits = self._slots.has_lease or not self._starved
+            self._starved = not self._snapshot(step, False, COMPLETION_S if waits else 0)
+        elif not self._snapshot_every and (period := self._gate.period) and step % period == 0:
+            self._snapshot(step, False, 0)
+        else:
+            return
+        self._snapshotted = step
+
+    def _snapshot(self, step: int, final: bool, patience: float) -> bool:
+        self._enter_stage("save")
+        blocked = self._slots.snapshot(
+            SnapshotId(step, self._contact.generation, final),
+            lambda size: patience and patience + size / SLOWEST_COPY,
+        )
+        if blocked is not None:
+            self._snapshot_times.append(blocked)
+            self._gate.report(snapshot_s=_median(self._snapshot_times))
+        return blocked is not None
+
+    def _must_snapshot(self, step: int, final: bool) -> None:
+        if not self._snapshot(step, final, MUST_SNAPSHOT_S):
+            raise RuntimeError(f"no snapshot buffer came free in {MUST_SNAPSHOT_S:g} s")
+
+    def leave(self, step: int, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child is unwinding, and the sockets are its parent's
+        self._waits.close()
+        try:
+            if error is None:
+                self._save(step)
+            else:
+                self._fail(error)
+        finally:
+            self._gate.report(left=True)
+            self._enter_stage("left")
+            self._gate.deliver(timeout=1)
+            self._slots.close()
+            self._shield.close()
+
+    def _save(self, step: int) -> None:
+        try:
+            self._gate.report(urgent=True, left=True, step=step)
+            self._snapshotter.boundary(step)
+            self._must_snapshot(step, final=True)
+            self._slots.await_seal(MUST_SNAPSHOT_S)
+        except Exception as error:
+            self._fail(error)
+            raise
+
+    def _fail(self, error: BaseException) -> None:
+        """Holds the exception back until the launcher has had its chance of a rescue."""
+        self._slots.in_error = True
+        self._gate.deliver()
+        if self._report(error):
+            self._released.wait(RESCUE_S)
+
+    def _report(self, error: BaseException) -> bool:
+        kind: FailureKind | None = "fatal" if isinstance(error, StateError) else None
+        try:
+            self._channel.send(describe(error, error.kind if isinstance(error, Refusal) else kind))
+        except Disconnected:
+            return False
+        return True
+
+    def _signalled(self, name: str) -> None:
+        with suppress(Disconnected):
+            self._channel.send(Raised("signal", f"got {name}, though its launcher did not", ""))
+
+    def _quit(self) -> None:
+        """On the side thread. A flush never returns to user code, but an error goes on its way."""
+        self._gate.deliver()
+        flush_files()
+        if self._slots.in_error:
+            self._released.set()
+        else:
+            self._channel.close()
+            os._exit(0)
+
+
+def _median(times: deque[float]) -> float:
+    return sorted(times)[(len(times) - 1) // 2]
