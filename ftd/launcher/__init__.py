@@ -1,0 +1,1 @@
+"""`ftd run`: acts on its daemon's orders, as the user."""

@@ -1,0 +1,86 @@
+"""What the launcher prints as the job goes along."""
+
+import sys
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ftd import text
+from ftd.core.incidents import Incidents, counts_steps, describe, grounds, plural, rank_span, source
+from ftd.protocol.job import Orders
+from ftd.protocol.records import Cause, Ended, Generation, Member, View
+
+_SOURCES = {"scratch": "scratch", "memory": "memory", "store": "the store"}
+HOSTS_LISTED = 8
+
+
+def say(host: str, message: str) -> None:
+    _write(text.one_line(f"ftd[{host}]: {message}"))
+
+
+def _write(line: str) -> None:
+    with suppress(OSError):  # a closed terminal must not end the job
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+
+
+class Announcer:
+    def __init__(self, me: Member, view: View) -> None:
+        self._me, self._view = me, view
+        self._incidents = Incidents()
+        self._note = ""
+
+    def ordered(self, orders: Orders) -> None:
+        if orders.note and orders.note != self._note:
+            say(self._me.name, orders.note)
+        self._note = orders.note
+
+    def saw(self, view: View) -> None:
+        before, self._view = self._view.state, view
+        generation, body = view.generation, view.head.body
+        if generation is not None and generation.number != before.generation:
+            self._incidents.add(replace(view.head, body=generation))
+            self._begin(generation)
+        if isinstance(body, Ended):
+            reason = ": ".join(filter(None, [body.reason, describe(body.causes)]))
+            joiner = ": " if body.outcome == "failed" else " "
+            say(self._me.name, f"the job {body.outcome}{joiner}{reason}".rstrip())
+            self._show_tracebacks(body.causes)
+        elif not isinstance(body, Generation) and (incident := self._incidents.add(view.head)):
+            say(self._me.name, f"training again: {incident.line()}")
+        for checkpoint in view.state.checkpoints[-1:]:
+            if not checkpoint.finite and checkpoint not in before.checkpoints:
+                keys = ", ".join(getattr(body, "nonfinite", ())) or "see `ftd checkpoint list`"
+                say(
+                    self._me.name,
+                    f"WARNING: the state at step {checkpoint.snapshot.step} is non-finite, with "
+                    f"NaN or infinity ({keys}). The last good checkpoints are kept; "
+                    "--resume-from goes back to one.",
+                )
+
+    def _begin(self, generation: Generation) -> None:
+        line = f"generation {generation.number}: {describe(generation.causes)}"
+        if lost := max(generation.reached - generation.start_step, 0):
+            line += f"; {plural(lost, 'step')} lost"
+        if generation.training:
+            ranks = generation.ranks()
+            hosts = [f"{m.name}={rank_span(ranks[m.nonce])}" for m in generation.members]
+            listed = " ".join(hosts[:HOSTS_LISTED]) + " ..." * (len(hosts) > HOSTS_LISTED)
+            line += f"; {plural(generation.world_size, 'rank')} ({listed})"
+            if counts_steps(generation):
+                line += f" from step {generation.start_step}, from {_SOURCES[source(generation)]}"
+        say(self._me.name, line)
+        self._show_tracebacks(generation.causes)
+
+    @property
+    def _first_member(self) -> str:
+        return self._view.generation.members[0].name if self._view.generation else ""
+
+    def _show_tracebacks(self, causes: tuple[Cause, ...]) -> None:
+        """On the host where it happened, so that a merged log has it once."""
+        for cause in causes:
+            if (cause.host or self._first_member) == self._me.name:
+                for line in grounds(cause):
+                    _write(text.one_line(f"    {line}"))
+            if cause.traceback and cause.host == self._me.name:
+                _write(text.lines(cause.traceback))

@@ -1,0 +1,99 @@
+"""`--rdzv-endpoint`: hosts meet in the store, so it only checks that they see the same one."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from ftd.errors import FtdError
+from ftd.network import listen_on
+from ftd.protocol.channel import Channel, serve
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.records import Address
+from ftd.store.base import StoreError
+from ftd.store.ledger import Ledger
+from ftd.store.opening import join_location, open_store
+
+ASK_S = 2
+ASK_EVERY_S = 0.25
+VISIBLE_S = 5  # for a network file system to show what another host has written
+
+
+class Identity(msgspec.Struct, frozen=True):
+    name: str
+    job: str
+    location: str
+    host: str
+    family: str = ""  # of a job without an id
+
+    def clash(self, other: "Identity") -> str:
+        if other.name != self.name or other.job == self.job:
+            return ""
+        return self.two_stores(other)
+
+    def two_stores(self, other: "Identity") -> str:
+        return (
+            f"hosts {self.host} and {other.host} do not see the same store: the job is "
+            f"at {self.location} on one and, separately, at {other.location} on the other; "
+            "give all hosts one --store, on a shared file system or S3"
+        )
+
+
+async def check_endpoint(
+    store: str, endpoint: Address, mine: Identity, say: Callable[[str], None]
+) -> None:
+    """Whoever can listen at the endpoint does. The others ask it, until they have an answer."""
+    warned = False
+
+    async def answer(sock: trio.socket.SocketType) -> None:
+        nonlocal warned
+        with trio.fail_after(ASK_S):
+            channel = Channel(sock)
+            await channel.send(mine)
+            # Anybody can call here, so what they say stops nothing.
+            if (clash := mine.clash(await channel.receive(Identity))) and not warned:
+                warned = True
+                say(clash)
+
+    while True:
+        with suppress(OSError), trio.socket.from_stdlib_socket(listen_on(*endpoint)) as listener:
+            await serve(listener, answer, 64)
+        if (theirs := await ask_endpoint(endpoint, mine)) is not None:
+            if clash := mine.clash(theirs):
+                raise FtdError(clash)
+            await check_same_store(store, mine, theirs)
+            if mine.family and theirs.name != mine.name:
+                say(
+                    f"host {theirs.host}, at the endpoint, runs another job ({theirs.name}); "
+                    "to make one job of commands that differ, give them the same --rdzv-id"
+                )
+            return
+        await trio.sleep(ASK_EVERY_S)
+
+
+async def check_same_store(store: str, mine: Identity, theirs: Identity) -> None:
+    """Without an id, hosts on different stores may not even agree on the job's name."""
+    if not mine.family or theirs.family != mine.family or theirs.job == mine.job:
+        return
+    if not re.fullmatch(rf"{re.escape(mine.family)}[0-9a-f]+-[0-9]+", theirs.name):
+        return
+    with suppress(StoreError):
+        async with open_store(join_location(store, theirs.name)) as job:
+            for _ in range(VISIBLE_S):
+                record = await Ledger(job).read(0)
+                if record is not None and record.state.job == theirs.job:
+                    return
+                await trio.sleep(1)
+        raise FtdError(mine.two_stores(theirs))
+
+
+async def ask_endpoint(endpoint: Address, mine: Identity) -> Identity | None:
+    with suppress(OSError, Disconnected), trio.move_on_after(ASK_S):
+        stream = await trio.open_tcp_stream(*endpoint)
+        with Channel(stream.socket) as channel:
+            theirs: Identity = await channel.receive(Identity)
+            await channel.send(mine)
+            return theirs
+    return None

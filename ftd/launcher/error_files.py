@@ -1,0 +1,61 @@
+"""The files that torch's `@record` writes when a trainer raises."""
+
+import json
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftd.protocol.failures import MAX_SUMMARY, MAX_TRACEBACK, follows_another
+from ftd.protocol.trainer import Raised
+
+ERROR_FILE_VARIABLE = "TORCHELASTIC_ERROR_FILE"
+MAX_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Recorded:
+    raised: Raised
+    timestamp: float
+    document: dict[str, Any]
+
+
+def read_error_file(path: str) -> Recorded | None:
+    """None if there is none, or if it makes no sense, as when its writer was killed."""
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_BYTES:
+            return None
+        document = json.loads(Path(path).read_bytes())
+        message, details = document["message"], document
+        if not isinstance(message, str):
+            message, details = message["message"], message["extraInfo"]
+        raised = _describe(message, details.get("py_callstack", ""))
+        return Recorded(raised, float(details.get("timestamp", 0)), document)
+    return None
+
+
+def _describe(message: str, traceback: str) -> Raised:
+    message, traceback = (
+        t.encode(errors="backslashreplace").decode() for t in (message, traceback)
+    )
+    name, _, text = message.partition(": ")
+    is_torchs = name == "RuntimeError" or name.startswith("Dist")
+    follows = is_torchs and follows_another(type(name, (RuntimeError,), {})(text))
+    summary = message.strip().partition("\n")[0][:MAX_SUMMARY]
+    return Raised("follow_on" if follows else "exception", summary, traceback[-MAX_TRACEBACK:])
+
+
+def pass_on_root_cause(paths: Mapping[int, str], exit_codes: Mapping[int, int]) -> None:
+    """Copies this host's first real error to the launcher's own error file. Raises OSError."""
+    own = os.environ.get(ERROR_FILE_VARIABLE)
+    found = {rank: error for rank, path in paths.items() if (error := read_error_file(path))}
+    if own and found:
+        first = min(found, key=lambda r: (found[r].raised.kind == "follow_on", found[r].timestamp))
+        document = found[first].document
+        if isinstance(document["message"], dict):
+            document["message"]["errorCode"] = exit_codes.get(first) or 1
+        Path(own).write_text(json.dumps(document))

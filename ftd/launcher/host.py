@@ -1,0 +1,42 @@
+"""What the launcher's parts share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from ftd.cell import Cell
+from ftd.launcher.buffers import Buffers
+from ftd.launcher.links import Links
+from ftd.launcher.logs import Logs
+from ftd.launcher.processes import Processes
+from ftd.launcher.script import Placement, Script
+from ftd.protocol.job import HostFacts, Orders
+from ftd.protocol.records import Member, Settings, View
+from ftd.store.base import Store
+
+
+@dataclass(frozen=True)
+class Host:
+    me: Member
+    settings: Settings
+    script: Script
+    placement: Placement
+    logs: Logs
+    signals: tuple[str, ...]  # that ask this host to leave
+    shutdown_timeout: float | None
+    daemon_socket: str
+    trainer_socket: str
+    scratch: str
+    facts: Cell[HostFacts]
+    orders: Cell[Orders]
+    view: Cell[View]
+    store: Store
+    buffers: Buffers
+    links: Links
+    processes: Processes
+    say: Callable[[str], None]
+
+    def note(self, **changes: Any) -> None:
+        self.facts.set(replace(self.facts.value, **changes))

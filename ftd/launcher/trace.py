@@ -1,0 +1,13 @@
+"""Timestamps of a restart's stages, appended to the file that FTD_TRACE names, if any."""
+
+import os
+import time
+from contextlib import suppress
+
+TRACE_VARIABLE = "FTD_TRACE"
+
+
+def trace(stage: str) -> None:
+    if path := os.environ.get(TRACE_VARIABLE):
+        with suppress(OSError), open(path, "ab", buffering=0) as file:
+            file.write(f"{time.time()} {os.getpid()} {stage}\n".encode())

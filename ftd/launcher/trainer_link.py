@@ -1,0 +1,149 @@
+"""The launcher's end of one trainer's socket."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from ftd.cell import Pulse
+from ftd.launcher.buffers import Buffers, HeldFile, LayoutDiffers, Slot
+from ftd.launcher.hashing import digest
+from ftd.launcher.memory import OutOfMemory
+from ftd.launcher.restore import Restorer, Unrestorable
+from ftd.protocol.channel import Channel
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.snapshots import FileInfo
+from ftd.protocol.trainer import (
+    Denied,
+    FromTrainer,
+    Lease,
+    Leased,
+    Offer,
+    Raised,
+    Read,
+    Readable,
+    Rescue,
+    Restored,
+    Sealed,
+    Vetoed,
+)
+
+
+class TrainerLink:
+    def __init__(
+        self,
+        channel: Channel,
+        local_rank: int,
+        buffers: Buffers,
+        restorer: Restorer,
+        changed: Pulse,
+        on_raised: Callable[[Raised], None],
+        on_sealed: Callable[[Sealed], None],
+    ) -> None:
+        self.local_rank = local_rank
+        self.connected = True
+        self.restored = self.can_rescue = self.sealing = self.has_exited = False
+        self.offer: Offer | None = None
+        self.rescuing: Slot | None = None
+        self._channel, self._buffers, self._restorer = channel, buffers, restorer
+        self._changed, self._on_raised, self._on_sealed = changed, on_raised, on_sealed
+        self._lease: Slot | None = None
+        self._leasing = trio.CancelScope()
+
+    async def send(self, message: object, descriptor: int | None = None) -> None:
+        with suppress(Disconnected):  # `serve` hears of it too
+            await self._channel.send(message, descriptor)
+
+    async def serve(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                try:
+                    await self.send(await self._restorer.point())
+                except Unrestorable as error:
+                    await self.send(Denied(error.kind, str(error)))
+                while True:
+                    await self._handle(await self._channel.receive(FromTrainer), nursery)
+                    self._changed.fire()
+        finally:
+            self.connected = False
+            self._changed.fire()
+
+    async def _handle(self, message: FromTrainer, nursery: trio.Nursery) -> None:
+        match message:
+            case Read(name, ranges):
+                try:
+                    file = await self._restorer.read(name, ranges)
+                except Unrestorable as error:
+                    await self.send(Denied(error.kind, str(error)))
+                else:
+                    await self.send(Readable(file.offset, file.info.size), file.region.fd)
+            case Restored(can_rescue):
+                self.restored, self.can_rescue = True, can_rescue
+            case Lease(size):
+                self.give_back()
+                self._leasing = trio.CancelScope()
+                nursery.start_soon(self._grant, size, self._leasing)
+            case Sealed():
+                await self._seal(message)
+            case Offer():
+                if not message.writing:
+                    self.give_back()
+                self.offer = message
+            case Vetoed():
+                self.give_back()
+            case Raised():
+                self._on_raised(message)
+
+    def give_back(self) -> None:
+        """Only once the trainer has said that it is not writing, or is dead."""
+        self._leasing.cancel()
+        for slot in (self._lease, self.rescuing):
+            if slot is not None:
+                self._buffers.release(slot)
+        self._lease = self.rescuing = None
+
+    async def _grant(self, size: int, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                slot = await self._buffers.lease(self.local_rank, size)
+                if scope.cancel_called:
+                    self._buffers.release(slot)
+                    return
+                self._lease = slot
+        except OutOfMemory as error:
+            await self.send(Denied("host", str(error)))
+        else:
+            if not scope.cancelled_caught:
+                await self.send(self._describe(slot), slot.region.fd)
+
+    def _describe(self, slot: Slot) -> Leased:
+        return Leased(slot.id, slot.region.size, self._buffers.slot_ids(self.local_rank))
+
+    async def rescue(self, share: int) -> None:
+        """Has the frozen trainer copy one local rank's share of the state it offered."""
+        assert self.offer is not None
+        slot = self.rescuing = await self._buffers.lease(
+            share, self.offer.sizes[share], urgent=True
+        )
+        await self.send(Rescue(share, self._describe(slot)), slot.region.fd)
+        await self._changed.until(lambda: self.rescuing is None or not self.connected)
+
+    async def _seal(self, sealed: Sealed) -> None:
+        slot = self.rescuing or self._lease
+        if slot is None or slot.id != sealed.slot:
+            raise Disconnected("the trainer sealed a slot that it did not hold")
+        self.sealing = True
+        try:
+            files = []
+            for extent in sealed.contents.extents:
+                view = slot.region.view[extent.offset : extent.offset + extent.size]
+                info = FileInfo(extent.name, extent.size, await digest(view))
+                files.append(HeldFile(info, slot.region, extent.offset))
+            self._lease = self.rescuing = None
+            self._buffers.add(sealed.snapshot, sealed.contents.layout, slot, files)
+        except LayoutDiffers as error:
+            self._on_raised(Raised("fatal", str(error), ""))
+        else:
+            self._on_sealed(sealed)
+        finally:
+            self.sealing = False
