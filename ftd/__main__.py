@@ -1,0 +1,7 @@
+"""`python -m ftd`."""
+
+import sys
+
+from ftd.cli import main
+
+sys.exit(main())

@@ -1,0 +1,130 @@
+"""The `ftd` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from ftd import exit_codes, text
+from ftd.errors import FtdError
+
+COMMANDS = {
+    "run": "train a script under supervision, with torchrun's options",
+    "daemon": "serve this host's jobs and gossip with the cluster",
+    "status": "show hosts, GPUs and jobs, problems first",
+    "drain": "move jobs off hosts, and wait until they are safe to switch off",
+    "undrain": "let jobs use hosts again",
+    "history": "tell what happened to a job",
+    "checkpoint": "save a job now, or list, verify or export its checkpoints",
+    "report": "write a job's history as one HTML page",
+    "stop": "end a job at the next step boundary, with a checkpoint",
+    "stacks": "show where every rank of a job is",
+    "ejection": "pause or resume automatic ejection",
+    "doctor": "check this host: GPUs, peers, store and memory",
+    "config": "check the daemon's config, or make and rotate the cluster key",
+    "completion": "print a shell completion script",
+    "demo": "train a small model on this machine through a kill, a drain and a join",
+}
+_EPILOG = f"""`ftd COMMAND --help` describes a command.
+
+exit codes:
+  {exit_codes.FINISHED:<12}success
+  {exit_codes.FAILED:<12}failure, with the cause on stderr
+  {exit_codes.USAGE:<12}bad usage
+  {exit_codes.DISMISSED:<12}`ftd run` was ended by `ftd stop`; its state is safe
+  {exit_codes.STOPPED:<12}`ftd run` was signalled; its state is safe, and the same command goes on
+  {exit_codes.INTERRUPTED:<12}Ctrl-C
+  {exit_codes.PIPE_CLOSED:<12}the reader of the output has gone"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()  # so that a closed pipe fails here, and not at exit
+    except BaseException as error:
+        code = _explain(error)
+        if code is None:
+            raise
+        return code
+
+
+def _dispatch(argv: list[str]) -> int:
+    # The rest goes to the command's own parser untouched: it may hold a script's arguments.
+    top = _top_parser()
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:], "--help"]
+    if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
+        top.error(_unknown_command(argv[0]))
+    name = top.parse_args(argv[:1] or ["--help"]).command
+    command = importlib.import_module(f"ftd.cli.{name}")
+    summary = COMMANDS[name]
+    parser = argparse.ArgumentParser(
+        prog=f"ftd {name}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
+    )
+    command.configure(parser)
+    code: int = command.execute(parser.parse_args(argv[1:]))
+    return code
+
+
+def _unknown_command(word: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word, COMMANDS, n=1)
+    hint = f"did you mean {close[0]}?" if close else "`ftd --help` lists them"
+    return f"no command is named {word!r}; {hint}"
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="ftd",
+        usage="ftd [-h] [--version] COMMAND ...",
+        description=f"A supervisor for fault-tolerant PyTorch training.\n\ncommands:\n{listing}",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata  # slower to import than all the rest of `--help`
+
+        try:
+            print(f"ftd {metadata.version('ftd-supervisor')}")
+        except metadata.PackageNotFoundError:
+            print("ftd (not installed)")
+        parser.exit()
+
+
+def _explain(error: BaseException) -> int | None:
+    """The exit code for an expected end. None for a bug, which deserves its traceback."""
+    leaves = list(_leaves(error))
+    if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves):
+        return exit_codes.INTERRUPTED
+    if not all(isinstance(leaf, FtdError | BrokenPipeError) for leaf in leaves):
+        return None
+    if first := next((leaf for leaf in leaves if isinstance(leaf, FtdError)), None):
+        print(f"ftd: {text.lines(str(first))}", file=sys.stderr)
+        return exit_codes.FAILED
+    # Python flushes once more at exit, and would complain.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return exit_codes.PIPE_CLOSED
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

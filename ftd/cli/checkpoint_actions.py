@@ -1,0 +1,96 @@
+"""What `ftd checkpoint list`, `verify` and `export` do."""
+
+from pathlib import Path
+
+from ftd import text
+from ftd.cli import output
+from ftd.cli.jobs import checkpoint_json, open_job
+from ftd.cli.output import ALARM, WARNING, Line
+from ftd.core.incidents import plural
+from ftd.errors import FtdError
+from ftd.store.base import Corrupt, Store
+from ftd.store.catalog import Entry, catalog, choose, manifest_of, read_records
+from ftd.store.checkpoints import verify_checkpoint
+from ftd.store.export import export_checkpoint
+
+
+async def show_list(location: str, as_json: bool) -> None:
+    async with open_job(location) as (_, records):
+        entries = catalog(records)
+    if as_json:
+        output.show_json([checkpoint_json(entry) for entry in entries])
+    elif entries:
+        heading = ("STEP", "COMMITTED", "SIZE", "FOLDER", "NOTE")
+        output.show(output.table(heading, map(_row, entries)))
+    else:
+        output.say("no checkpoints")
+
+
+def _row(entry: Entry) -> tuple[list[str], str]:
+    commit = entry.commit
+    cells = [str(entry.step), output.local_time(entry.time), text.size(commit.size), commit.folder]
+    style = ALARM if commit.nonfinite else "" if entry.in_lineage else WARNING
+    return [*cells, "; ".join(_caveats(entry))], style
+
+
+def _caveats(entry: Entry) -> list[str]:
+    caveats = [] if entry.in_lineage else ["not in the job's lineage"]
+    if entry.commit.nonfinite:
+        caveats.append(f"NON-FINITE: {', '.join(entry.commit.nonfinite)}")
+    return caveats
+
+
+async def verify(location: str, which: str | None) -> None:
+    async with open_job(location) as (store, records):
+        entries = catalog(records)
+        if which is not None or not entries:
+            entries = [choose(entries, which, store.location)]
+        damaged = 0
+        for entry in entries:
+            label = f"step {entry.step} ({entry.commit.folder})"
+            problems = await _problems(store, entry)
+            if not problems:
+                output.say("; ".join([f"{label}: ok", *_caveats(entry)]))
+            elif await _was_pruned(store, entry):
+                output.say(f"{label}: pruned meanwhile")
+            else:
+                damaged += 1
+                output.show([Line(f"{label}: DAMAGED", ALARM), *(Line(f"  {p}") for p in problems)])
+    if damaged:
+        raise FtdError(f"{damaged} of {plural(len(entries), 'checkpoint')} failed verification")
+
+
+async def _problems(store: Store, entry: Entry) -> list[str]:
+    try:
+        manifest = await manifest_of(store, entry.commit)
+    except Corrupt as error:
+        return [str(error)]
+    done, total = 0, sum(file.info.size for file in manifest.files)
+    with output.progress_bar(f"verifying step {entry.step}") as update:
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            update(done, total)
+
+        return await verify_checkpoint(store, entry.commit.folder, advance)
+
+
+async def _was_pruned(store: Store, entry: Entry) -> bool:
+    """A running job deletes old checkpoints, also while they are being read."""
+    return all(kept.commit != entry.commit for kept in catalog(await read_records(store)))
+
+
+async def export(location: str, which: str | None, path: Path, only: str | None) -> None:
+    async with open_job(location) as (store, records):
+        entry = choose(catalog(records), which, store.location)
+        for caveat in _caveats(entry):
+            output.warn(f"step {entry.step} is {caveat}")
+        try:
+            with output.progress_bar(f"exporting step {entry.step}") as update:
+                count = await export_checkpoint(store, entry.commit, path, only, update)
+        except Corrupt:
+            if await _was_pruned(store, entry):
+                raise FtdError(f"the job pruned step {entry.step} meanwhile; try again") from None
+            raise
+    output.say(f"wrote {plural(count, 'tensor')} of step {entry.step} to {path}")

@@ -1,0 +1,29 @@
+"""Run a training script on this host, as one host of a job. Stands in for torchrun."""
+
+import argparse
+from contextlib import ExitStack
+
+from ftd.cli.run_options import add_options
+from ftd.cli.run_values import HANDLED_SIGNALS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_options(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from ftd.launcher.early_signals import exit_on_signals
+
+    exit_on_signals(args.signals_to_handle or HANDLED_SIGNALS)
+
+    import trio
+
+    from ftd.cli.run_plan import plan
+    from ftd.launcher.announcer import say
+    from ftd.launcher.launch import launch
+
+    with ExitStack() as held:
+        options, notices = plan(args, held)
+        for notice in notices:
+            say(options.node_name, notice)
+        return trio.run(launch, options)

@@ -1,0 +1,74 @@
+"""A file to which every trainer appends its finished steps, for an onlooker to follow."""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+
+class Step(msgspec.Struct, frozen=True):
+    number: int  # steps finished, this one included
+    time: float
+    host: str
+    pid: int
+    rank: int
+    world_size: int
+    loss: float  # this rank's part: the mean over ranks is the global batch's
+
+
+class Change(msgspec.Struct, frozen=True):
+    """From one set of trainers to the next."""
+
+    last: Step
+    first: Step
+
+    @property
+    def steps_redone(self) -> int:
+        return max(0, self.last.number - self.first.number + 1)
+
+    @property
+    def pause_s(self) -> float:
+        return self.first.time - self.last.time
+
+
+def record_step(path: Path, number: int, host: str, loss: float) -> None:
+    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    step = Step(number, time.time(), host, os.getpid(), rank, world_size, loss)
+    with path.open("ab", buffering=0) as journal:  # one write, so lines never interleave
+        journal.write(msgspec.json.encode(step) + b"\n")
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.steps: list[Step] = []
+        self._offset = 0
+        path.touch()
+
+    def refresh(self) -> None:
+        with self.path.open("rb") as journal:
+            journal.seek(self._offset)
+            whole_lines, newline, _ = journal.read().rpartition(b"\n")
+        self._offset += len(whole_lines) + len(newline)
+        self.steps += msgspec.json.Decoder(Step).decode_lines(whole_lines)
+
+    def steady_world(self, size: int, steps: int) -> list[Step]:
+        """Each rank's newest step, if `size` trainers have run the last `steps` steps together."""
+        recent = self.steps[-size * steps :]
+        trainers = {step.pid: step for step in recent}
+        if len(recent) < size * steps or len(trainers) != size:
+            return []
+        if any(step.world_size != size for step in recent):
+            return []
+        return sorted(trainers.values(), key=lambda step: step.rank)
+
+    def change_from(self, world: list[Step]) -> Change | None:
+        """Set once any later trainer than those of `world` has finished a step."""
+        old = {step.pid for step in world}
+        since = max(step.time for step in world)
+        first = next((s for s in self.steps if s.time > since and s.pid not in old), None)
+        if first is None:
+            return None
+        last = max((s for s in self.steps if s.pid in old), key=lambda s: (s.number, s.time))
+        return Change(last, first)

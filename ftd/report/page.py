@@ -1,0 +1,169 @@
+"""The whole page. It has no script, and fetches nothing."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+
+from ftd.report.axes import length, moment, plural
+from ftd.report.charts import Charts
+from ftd.report.events import GRADES, Event, by_cause, events_of, grade, listing
+from ftd.report.markup import Content, Html, join, table, tag
+from ftd.report.timeline import Activity, Timeline, totals
+
+# Each with what it covers.
+ACTIVITIES: dict[Activity, tuple[str, str]] = {
+    "training": ("Training", "Steps that the job's present state descends from"),
+    "running": ("Running", "Trainers that report no steps"),
+    "lost": ("Lost steps", "Steps that the job went on without, or never saved"),
+    "stopping": ("Noticing and stopping", "From a generation's last step until the next begins"),
+    "restarting": ("Restarting", "From a new generation until its first step begins"),
+    "waiting": ("Waiting for hosts", "With fewer hosts than the minimum"),
+    "starting": ("Starting", "Gathering hosts, importing and loading, at the start of a run"),
+    "ending": ("Ending", "The last checkpoint, and whatever follows the loop"),
+    "unknown": ("Abandoned", "From the last record of a run that died until the next took over"),
+}
+_HEAD = Html(
+    '<meta charset="utf-8">'
+    '<meta name="viewport" content="width=device-width,initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+
+
+def render(timeline: Timeline, location: str) -> str:
+    spans, events = timeline.spans(), events_of(timeline)
+    seconds = totals(spans)
+    style = Html(resources.files("ftd.report").joinpath("page.css").read_text(encoding="utf-8"))
+    head = tag(
+        "head", _HEAD, tag("title", f"{timeline.state.name}: ftd report"), tag("style", style)
+    )
+    parts = [_header(timeline, location), *_notices(timeline)]
+    if timeline.stints:
+        parts += [
+            tag("div.figures", _figures(timeline, seconds, events)),
+            _course(timeline, Charts(timeline, spans, events), "lost" in seconds),
+            tag(
+                "div.pair",
+                _section("Where the time went", _time_table(seconds)),
+                _section("Cost by cause", by_cause(events)) if events else None,
+            ),
+            _section("Incidents", listing(events) if events else tag("p", "There were none.")),
+        ]
+    written = f"Written by ftd report at {moment(time.time())}. Times are {time.strftime('%Z')}."
+    body = tag("body", tag("main", parts, tag("footer", f"Job {timeline.state.job}. {written}")))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _section(title: str, content: Content, aside: Content = None) -> Html:
+    return tag("section", tag("header", tag("h2", title), aside), content)
+
+
+def _status(timeline: Timeline) -> str:
+    if timeline.state.status != "open":
+        return timeline.state.status
+    if not timeline.is_live:
+        return "silent"
+    return "running" if timeline.stints[-1].world_size else "waiting"
+
+
+def _header(timeline: Timeline, location: str) -> Html:
+    status = _status(timeline)
+    facts = [location, f"{moment(timeline.start)} to {moment(timeline.end)}"]
+    if (runs := len(timeline.endings) + _unended_runs(timeline)) > 1:
+        facts.append(plural(runs, "run"))
+    return tag(
+        "header",
+        tag("h1", timeline.state.name, tag(f"span.status.is-{status}", status)),
+        tag("p.facts", (tag("span", fact) for fact in facts)),
+    )
+
+
+def _unended_runs(timeline: Timeline) -> int:
+    return sum(stint.sequel in ("open", "takeover") for stint in timeline.stints)
+
+
+def _notices(timeline: Timeline) -> Iterator[Html]:
+    status, last = _status(timeline), moment(timeline.last_record_at)
+    if status in ("failed", "stopped"):
+        reason = timeline.endings[-1][1].reason
+        words = f"failed: {reason}" if status == "failed" else f"stopped {reason}"
+        yield tag("p.notice.fault" if status == "failed" else "p.notice", f"The job {words}")
+    elif status == "silent":
+        words = "The job has not ended, but no host is keeping up its heartbeat."
+        yield tag("p.notice.fault", f"{words} This page ends at its last record, of {last}.")
+    elif status == "new":
+        yield tag("p.notice", "The job was created, but no host has opened it.")
+    elif status == "running" and timeline.reports_steps:
+        words = f"Steps reach the store with checkpoints and incidents, last at {last}."
+        yield tag("p.notice", f"The job is running. {words} The time since counts as training.")
+    if any(stint.world_size for stint in timeline.stints) and not timeline.reports_steps:
+        words = "the script does not use trainer_hooks, or has not finished a step"
+        yield tag("p.notice", f"No steps were reported: {words}.")
+    if timeline.state.checkpoints and not timeline.state.checkpoints[-1].finite:
+        yield tag("p.notice.fault", "The newest checkpoint holds NaN or infinity.")
+
+
+def _figures(
+    timeline: Timeline, seconds: Mapping[Activity, float], events: Sequence[Event]
+) -> Iterator[Html]:
+    def figure(name: str, value: str, note: str) -> Html:
+        return tag("div", tag("h2", name), tag("strong", value), tag("small", note))
+
+    total, last = sum(seconds.values()), timeline.stints[-1]
+    if timeline.reports_steps:
+        step = course[-1].step if (course := last.course()) else last.start_step
+        saved = timeline.state.checkpoints
+        durable = f"checkpoint at {saved[-1].snapshot.step:,}" if saved else "no checkpoint"
+        yield figure(
+            "Last known step" if last.sequel == "open" else "Step", f"{step:,.0f}", durable
+        )
+        trained = seconds.get("training", 0)
+        between = total - seconds.get("starting", 0) - seconds.get("ending", 0)
+        yield figure(
+            "Goodput", f"{trained / max(between, 1e-9):.1%}", "between starting and ending"
+        )
+    else:
+        yield figure("Time", length(total), plural(len(timeline.stints), "generation"))
+    grades = Counter(grade(event.kind) for event in events)
+    counts = [plural(grades[name], name) for name in ("fault", "ejection", "alert") if grades[name]]
+    counts += [f"{grades['planned']:,} planned"] if grades["planned"] else []
+    yield figure("Incidents", f"{len(events):,}", ", ".join(counts) or "none")
+    if timeline.reports_steps:
+        cost = length(sum(event.seconds_lost or 0 for event in events))
+        steps = plural(sum(event.steps_lost or 0 for event in events), "step")
+        yield figure("Lost to incidents", cost, f"and {steps}")
+    sizes = sorted({stint.world_size for stint in timeline.stints} - {0}) or [0]
+    ranks = (f"{sizes[0]:,} to " if len(sizes) > 1 else "") + plural(sizes[-1], "rank")
+    yield figure("Hosts", f"{len(timeline.lanes):,}", ranks)
+
+
+def _course(timeline: Timeline, charts: Charts, has_lost_steps: bool) -> Html:
+    keys = [(f"dot.{name}", words) for name, words in GRADES.items() if name in charts.grades]
+    keys += [("checkpoint", "Checkpoint")] if timeline.checkpoints else []
+    keys += [("stroke.lost", "Lost steps")] if has_lost_steps else []
+    legend = tag("p.legend", (tag("span", tag(f"i.{name}"), words) for name, words in keys))
+    rows = [
+        charts.incidents(),
+        charts.progress() if timeline.reports_steps else None,
+        charts.world_size(),
+        charts.activity(),
+        charts.clock(),
+        charts.lanes(),
+    ]
+    return _section("Timeline", tag("div.rows", rows), legend)
+
+
+def _time_table(seconds: Mapping[Activity, float]) -> Html:
+    total = sum(seconds.values())
+    shares = {activity: seconds[activity] / total for activity in ACTIVITIES if activity in seconds}
+    bar = (tag(f"i.{name}", style=f"width:{share:.3%}") for name, share in shares.items())
+    rows = (
+        [
+            tag("span", tag(f"i.swatch.{name}"), ACTIVITIES[name][0], title=ACTIVITIES[name][1]),
+            length(seconds[name]),
+            f"{share:.1%}",
+        ]
+        for name, share in shares.items()
+    )
+    return join([tag("div.shares", bar), table("times", ("Activity", "Time", "Share"), rows)])

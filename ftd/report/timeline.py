@@ -1,0 +1,242 @@
+"""A ledger as a course of events. Records are folded one by one, as a large job's fill memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from ftd.core.incidents import Incident, Incidents
+from ftd.protocol.records import (
+    Cause,
+    Committed,
+    Ended,
+    Generation,
+    JobState,
+    Noticed,
+    Record,
+    Resumed,
+    Saving,
+)
+from ftd.protocol.snapshots import SnapshotId
+
+Activity = Literal[
+    "training", "running", "lost", "stopping", "restarting", "waiting", "starting", "ending",
+    "unknown", "off",
+]  # fmt: skip
+
+
+class Span(NamedTuple):
+    activity: Activity
+    start: float
+    end: float
+
+
+class Point(NamedTuple):
+    time: float
+    step: float
+
+
+class Stint(Struct):
+    """One generation."""
+
+    number: int
+    start: float
+    world_size: int
+    start_step: int
+    restored: SnapshotId | None
+    is_first: bool  # no generation of its run has trained before it
+    is_leaving: bool  # its members have all been told to go, and stay only to save
+    end: float = math.inf
+    sequel: Literal["change", "end", "failure", "takeover", "open"] = "open"
+    first_step_at: float | None = None
+    last: Point | None = None  # its last finished step, where the ledger says
+    step_s: float = 0
+    saves: list[Point] = []
+    kept: float = -math.inf  # the job's present state descends from its steps up to this one
+
+    def course(self) -> list[Point]:
+        """What is known of its steps, from the start of the first to the end of the last."""
+        known = [*self.saves]
+        if self.first_step_at is not None:
+            known.insert(0, Point(min(self.first_step_at, self.end), self.start_step + 1))
+        last = self.last or max(known, key=lambda point: point.step, default=None)
+        if last is None or last.step <= self.start_step:
+            return []
+        known = [p for p in known if self.start_step < p.step < last.step and p.time < last.time]
+        first = min([*known, last])
+        step_s = self.step_s or (last.time - first.time) / max(last.step - first.step, 1)
+        began = max(first.time - step_s * (first.step - self.start_step), self.start)
+        return [Point(began, self.start_step), *sorted(known), last]
+
+
+class Checkpoint(NamedTuple):
+    time: float
+    step: int
+    finite: bool
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.state = JobState("", "")
+        self.start = self.end = self.last_record_at = -math.inf
+        self.stints: list[Stint] = []
+        self.lanes: dict[str, list[Span]] = defaultdict(list)
+        self.checkpoints: list[Checkpoint] = []
+        self.incidents: list[Incident] = []
+        self.endings: list[tuple[float, Ended]] = []
+        # By generation, host and kind, since the ledger repeats an alert while it lasts.
+        self.alerts: dict[tuple[int, str, str], tuple[float, Cause]] = {}
+        self.is_live = False
+        self._fold = Incidents()
+        self._present: dict[str, tuple[Activity, float]] = {}
+
+    def add(self, record: Record) -> None:
+        # Each record has its author's clock.
+        now = self.end = max(record.time, self.end)
+        self.state = record.state
+        if not record.seq:
+            self.start = now
+        self._keep(self._fold.add(record))
+        match record.body:
+            case Generation() as generation:
+                self._begin(generation, now)
+            case Resumed(after_s) if self.stints:
+                self.stints[-1].first_step_at = self.stints[-1].start + after_s
+            case Saving(snapshot) if self.stints and snapshot.generation == self.stints[-1].number:
+                self.stints[-1].saves.append(Point(now, snapshot.step))
+            case Committed(snapshot, nonfinite=nonfinite):
+                self.checkpoints.append(Checkpoint(now, snapshot.step, not nonfinite))
+            case Noticed(causes):
+                for cause in causes:
+                    key = record.state.generation, cause.host, cause.kind
+                    self.alerts.setdefault(key, (now, cause))
+            case Ended() as ended if self.stints:
+                self._end(ended, now)
+        self.last_record_at = now
+
+    def close(self, alive_at: float | None) -> None:
+        """`alive_at` is the present, if the job is still running."""
+        self.is_live = alive_at is not None
+        self.end = max(self.end, alive_at or self.end)
+        self._keep(self._fold.unfinished())
+        self._seat({}, self.end)
+        if self.stints:
+            self.stints[-1].end = min(self.stints[-1].end, self.end)
+            self._mark_survivors()
+
+    def _keep(self, incident: Incident | None) -> None:
+        if incident:
+            incident.hosts = ()
+            self.incidents.append(incident)
+
+    def _begin(self, generation: Generation, now: float) -> None:
+        before = self.stints[-1] if self.stints else None
+        if before and generation.opens is None:
+            before.end, before.sequel, before.step_s = now, "change", generation.step_s
+            before.last = Point(max(now - generation.idle_s, before.start), generation.reached)
+        elif before and before.sequel == "open":
+            before.end, before.sequel = self.last_record_at, "takeover"
+            self._seat({}, before.end)
+        signalled = {cause.host for cause in generation.causes if cause.kind == "signalled"}
+        untrained = before is not None and before.is_first and not before.world_size
+        self.stints.append(
+            Stint(
+                number=generation.number,
+                start=now,
+                world_size=generation.world_size,
+                start_step=generation.start_step,
+                restored=generation.restore.snapshot if generation.restore else None,
+                is_first=generation.opens is not None or untrained,
+                is_leaving=all(member.name in signalled for member in generation.members),
+            )
+        )
+        idle: Activity = "starting" if self.stints[-1].is_first else "waiting"
+        activity = "training" if generation.training else idle
+        self._seat({member.name: activity for member in generation.members}, now)
+
+    def _end(self, ended: Ended, now: float) -> None:
+        stint = self.stints[-1]
+        stint.end, stint.sequel = now, "failure" if ended.outcome == "failed" else "end"
+        if ended.reached:  # older ledgers do not say
+            stint.last = Point(max(now - ended.idle_s, stint.start), ended.reached)
+        self.endings.append((now, ended))
+        self._seat({}, now)
+
+    def _seat(self, hosts: dict[str, Activity], now: float) -> None:
+        for name, (activity, since) in list(self._present.items()):
+            if hosts.get(name) != activity:
+                self.lanes[name].append(Span(activity, since, now))
+                del self._present[name]
+        for name in hosts.keys() - self._present.keys():
+            self._present[name] = hosts[name], now
+
+    def _mark_survivors(self) -> None:
+        """Follows the restore points back from the state that the job has now."""
+        last = self.stints[-1]
+        wanted: tuple[float, int] | None = math.inf, last.number
+        if last.sequel == "failure":
+            saved = self.state.checkpoints[-1].snapshot if self.state.checkpoints else None
+            wanted = (saved.step, saved.generation) if saved else None
+        for stint in reversed(self.stints):
+            if wanted and stint.number == wanted[1]:
+                stint.kept, point = wanted[0], stint.restored
+                wanted = (point.step, point.generation) if point else None
+
+    @property
+    def reports_steps(self) -> bool:
+        """False for a script without the hooks."""
+        return any(stint.course() for stint in self.stints)
+
+    def spans(self) -> list[Span]:
+        """Accounts for every moment once."""
+        found, now, reports_steps = [], self.start, self.reports_steps
+        gap: Activity = "starting"
+        for stint in self.stints:
+            for activity, until in [(gap, stint.start), *_activities(stint, reports_steps)]:
+                if until > now:
+                    found.append(Span(activity, now, until))
+                    now = until
+            gap = "unknown" if stint.sequel == "takeover" else "off"
+        return found
+
+
+def _activities(stint: Stint, reports_steps: bool) -> Iterator[tuple[Activity, float]]:
+    """Each with the time at which it ends."""
+    if not stint.world_size:
+        idle: Activity = "ending" if stint.is_leaving else "waiting"
+        yield "starting" if stint.is_first else idle, stint.end
+        return
+    if not reports_steps:
+        yield "running", stint.end
+        return
+    course = stint.course()
+    yield "starting" if stint.is_first else "restarting", course[0].time if course else stint.end
+    if course:
+        yield "training", lost_from(stint, course).time
+        yield "lost", course[-1].time
+    rest: dict[str, Activity] = {"open": "training", "end": "ending", "takeover": "unknown"}
+    yield rest.get(stint.sequel, "stopping"), stint.end
+
+
+def lost_from(stint: Stint, course: list[Point]) -> Point:
+    """Where on its course the steps begin that the job went on without."""
+    before = course[0]
+    for point in course:
+        if point.step > stint.kept:
+            if stint.kept <= before.step:
+                return before
+            share = (stint.kept - before.step) / (point.step - before.step)
+            return Point(before.time + share * (point.time - before.time), stint.kept)
+        before = point
+    return before
+
+
+def totals(spans: list[Span]) -> dict[Activity, float]:
+    """Seconds of each activity, without the time between runs."""
+    seconds: dict[Activity, float] = defaultdict(float)
+    for span in spans:
+        if span.activity != "off":
+            seconds[span.activity] += span.end - span.start
+    return dict(seconds)
