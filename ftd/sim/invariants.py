@@ -1,0 +1,166 @@
+"""The checks of a run. They go by what the trainers and the store really did."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ftd.core.gossip.syncs import MAX_SEEDS
+from ftd.core.ledger import IllegalRecord, extend
+from ftd.exit_codes import FINISHED
+from ftd.protocol.records import Committed, Generation, Record, View
+from ftd.protocol.snapshots import Layout, SnapshotId, rank_file, shared_file
+from ftd.sim.buffers import digest
+from ftd.sim.violation import BOUNDED, DIGESTS, HISTORY, LEDGER, MAJORITY, RESTORE, require, violate
+
+if TYPE_CHECKING:
+    from ftd.sim.cluster import Cluster
+    from ftd.sim.host import Host
+    from ftd.sim.trainers import Trainers
+    from ftd.sim.world import World
+
+# A host counts as healthy once no fault has touched it for this long.
+HEALTHY_AFTER_S = 20.0
+# No table of a daemon may outgrow this many entries for each rank, plus the spare ones.
+ENTRIES_PER_RANK = 4
+SPARE_ENTRIES = 32
+OWN_LIMITS = {"Syncer._seeds": MAX_SEEDS, "Syncer._unanswered": MAX_SEEDS}
+PLANNED_CAUSES = ("joined", "drained", "signalled", "degraded", "straggler")
+
+
+class Invariants:
+    def __init__(self, cluster: "Cluster") -> None:
+        self._cluster = cluster
+        self._durable: tuple[int, ...] = ()  # the history of the newest commit
+
+    def check_record(self, seq: int, record: Record) -> View:
+        """Returns the ledger with this record, which is about to be stored."""
+        ledger, body = self._cluster.ledger, record.body
+        require(seq >= len(ledger), LEDGER, f"{record.author} overwrote record {seq}")
+        require(seq == record.seq == len(ledger), LEDGER, f"record {seq} leaves a gap")
+        last = ledger[-1]
+        try:
+            view = extend(last, body, record.author, record.nonce, record.time)
+        except IllegalRecord as error:
+            violate(LEDGER, str(error))
+        require(view.head == record, LEDGER, f"record {seq} does not follow from its predecessor")
+        if not (isinstance(body, Generation) and body.opens):
+            world = self._cluster.worlds.get(last.state.generation)
+            is_member = world is not None and record.author in world.ranks
+            require(is_member, LEDGER, f"{record.author} is no member, and wrote record {seq}")
+        if isinstance(body, Generation):
+            self._check_generation(body, view)
+        elif isinstance(body, Committed) and last.state.saving:
+            self._check_commit(body, last.state.saving.layout)
+        return view
+
+    def check_view(self, view: View) -> None:
+        ledger, seq = self._cluster.ledger, view.head.seq
+        is_stored = seq < len(ledger) and ledger[seq].head.nonce == view.head.nonce
+        require(is_stored, LEDGER, f"a host acts on a record {seq} that the store does not have")
+
+    def check_start(self, host: "Host", trainers: "Trainers") -> None:
+        told, recorded = host.view.generation, trainers.generation
+        points = [g and g.restore and g.restore.snapshot for g in (told, recorded)]
+        require(points[0] == points[1], RESTORE, f"{host.name} restores {points[0]} alone")
+
+    def check_files(self, folder: str) -> None:
+        """After any change to this folder."""
+        cluster = self._cluster
+        if any(c.folder == folder for c in cluster.state.checkpoints + cluster.state.passed_over):
+            intact = cluster.folders.get(folder) == cluster.manifests[folder]
+            require(intact, DIGESTS, f"{folder} was changed after its commit")
+
+    def check_exit(self, host: "Host") -> None:
+        if host.exit and host.exit.code == FINISHED and self._cluster.script.hooked:
+            state = host.view.state
+            last = self._cluster.worlds[state.generation].reached
+            saved = state.checkpoints and state.checkpoints[-1].snapshot.step == last
+            require(saved, HISTORY, f"{host.name} exits 0 with step {last} not committed")
+
+    def check_memory(self, host: "Host") -> None:
+        ranks = len(self._cluster.hosts) * host.me.nproc
+        limit = ENTRIES_PER_RANK * ranks + SPARE_ENTRIES
+        if host.daemon:
+            for root in (host.daemon.job, host.daemon.gossip.node):
+                for where, size in _tables(root, set()):
+                    fits = size <= OWN_LIMITS.get(where, limit)
+                    require(fits, BOUNDED, f"{where} of {host.name} has {size} entries")
+
+    def _history(self, snapshot: SnapshotId) -> tuple[int, ...]:
+        """Which generation computed each of its steps."""
+        world = self._cluster.worlds.get(snapshot.generation)
+        if world is None:
+            return (-1,) * snapshot.step
+        restore = world.generation.restore
+        earlier = self._history(restore.snapshot) if restore else ()
+        is_real = len(earlier) <= snapshot.step <= world.reached
+        require(is_real, HISTORY, f"no trainer computed {snapshot}")
+        return earlier + (snapshot.generation,) * (snapshot.step - len(earlier))
+
+    def _check_generation(self, generation: Generation, view: View) -> None:
+        history = self._history(generation.restore.snapshot) if generation.restore else ()
+        if generation.rolls_back or (generation.opens and self._cluster.state.passed_over):
+            checkpoints = view.state.checkpoints
+            self._durable = self._history(checkpoints[-1].snapshot) if checkpoints else ()
+        keeps = history[: len(self._durable)] == self._durable
+        require(keeps, RESTORE, f"generation {generation.number} forgets a commit")
+        if previous := self._cluster.worlds.get(generation.number - 1):
+            self._check_evictions(previous, generation)
+            self._check_flush(previous, generation)
+        if generation.training:
+            least, most = view.state.settings.nnodes
+            fits = least <= len(generation.members) <= most
+            divides = generation.world_size % view.state.settings.world_multiple == 0
+            require(fits and divides, LEDGER, f"generation {generation.number} has a wrong size")
+
+    def _check_flush(self, previous: "World", generation: Generation) -> None:
+        flushed = sum(trainers.flushed for trainers in previous.trainers.values())
+        planned = all(cause.kind in PLANNED_CAUSES for cause in generation.causes)
+        if planned and not previous.hurried and flushed == len(previous.ranks):
+            lost = previous.reached - generation.start_step
+            require(lost <= 0, HISTORY, f"generation {generation.number} lost {lost} steps")
+
+    def _check_evictions(self, previous: "World", generation: Generation) -> None:
+        cluster, half = self._cluster, len(previous.ranks) / 2
+        lost = {cause.host for cause in generation.causes if cause.kind == "lost"}
+        takeover = any(cause.kind == "takeover" for cause in generation.causes)
+        evicted = [h for h in previous.neighbours if h.alive and (takeover or h.name in lost)]
+        evicted = [host for host in evicted if host.store.works]
+        if len(evicted) <= half:
+            return
+        detail = f"generation {generation.number} put out {', '.join(h.name for h in evicted)}"
+        progressing = cluster.now - previous.stepped_at < cluster.script.step_s
+        training = sum(
+            bool(host.daemon and host.trainers and host.trainers.alive) for host in evicted
+        )
+        require(not (progressing and training > half), MAJORITY, f"{detail} while steps finished")
+        since = cluster.now - HEALTHY_AFTER_S
+        healthy = {h.name for h in evicted if h.daemon and not h.frozen and h.troubled_at < since}
+        broken = [ends for ends, at in cluster.dropped_at.items() if at > since]
+        broken += [(a, b) for c in cluster.cuts for a in c.sources & healthy for b in c.targets]
+        for source, target in broken:
+            if source in healthy and target in healthy:
+                healthy -= {source, target}
+        require(len(healthy) <= half, MAJORITY, detail)
+
+    def _check_commit(self, commit: Committed, layout: Layout) -> None:
+        history = self._history(commit.snapshot)
+        keeps = history[: len(self._durable)] == self._durable
+        require(keeps, HISTORY, f"{commit.folder} commits a second history")
+        self._durable = history
+        files = self._cluster.folders.get(commit.folder, {})
+        ranks = range(layout.world_size if layout.sharded or layout.per_rank else 0)
+        needed = [*map(shared_file, range(layout.shared_parts)), *map(rank_file, ranks), *files]
+        intact = files == {name: digest(commit.snapshot, name) for name in needed}
+        listed = files == self._cluster.manifests.get(commit.folder)
+        require(intact and listed, DIGESTS, f"{commit.folder} does not hold {commit.snapshot}")
+
+
+def _tables(owner: object, seen: set[int]) -> Iterator[tuple[str, int]]:
+    """Every collection that the core keeps, so that a new one is checked unasked."""
+    seen.add(id(owner))
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, dict | set | list | tuple | deque):
+            yield f"{type(owner).__name__}.{name}", len(value)
+        elif type(value).__module__.startswith("ftd.core") and id(value) not in seen:
+            yield from _tables(value, seen)

@@ -1,0 +1,130 @@
+"""One host's use of the virtual store. The ledger's reads and writes are the production code."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
+
+from ftd.core.ledger import IllegalRecord
+from ftd.protocol.job import Append, Appended, Contest, Contested, Poll, Polled
+from ftd.protocol.records import Claim, Committed, Pruned, Record, View
+from ftd.sim.clock import sleep
+from ftd.store.base import Missing, StoreError
+from ftd.store.ledger import Ledger
+
+if TYPE_CHECKING:
+    from ftd.sim.host import Host
+
+LATEST_LANDING_S = 3.0
+_decoder = msgspec.json.Decoder(Record)
+
+
+class StoreClient:
+    """Does what `ftd.launcher.clerk` does, and is the `Store` under this host's ledger."""
+
+    location = "store/job"
+
+    def __init__(self, host: "Host", on_news: Callable[[View], None]) -> None:
+        self._host, self._cluster = host, host.cluster
+        self.ledger = _Ledger(self, host, on_news)
+        self._read_back_fails = False
+
+    @property
+    def works(self) -> bool:
+        return not self._cluster.store_down and self._host.name not in self._cluster.without_store
+
+    async def _request(self, kind: str, count: int = 1) -> None:
+        self._cluster.store_requests[kind] += count
+        await sleep(self._cluster.store_s)
+        if not self.works:
+            self._host.trouble()
+            raise StoreError("the store is down")
+
+    async def get(self, key: str) -> bytes | None:
+        await self._request("get")
+        if self._read_back_fails:
+            self._read_back_fails = False
+            raise StoreError("no reply")
+        return b"record" if _seq(key) < len(self._cluster.ledger) else None
+
+    async def create(self, key: str, data: bytes) -> bool:
+        cluster, record = self._cluster, _decoder.decode(data)
+        await self._request("create")
+        chance = cluster.random.random
+        if chance() < cluster.late_writes:
+            cluster.later(chance() * LATEST_LANDING_S, cluster.create, _seq(key), record)
+        else:
+            created = cluster.create(_seq(key), record)
+            if chance() >= cluster.lost_replies:
+                return created
+            self._read_back_fails = chance() < 0.5
+        self._host.trouble()
+        raise StoreError("no reply")
+
+    async def serve(self, request: Append | Poll | Contest) -> Appended | Polled | Contested:
+        try:
+            if isinstance(request, Append):
+                await self._append(request)
+                return Appended()
+            if isinstance(request, Contest):
+                return Contested(await self._contest(request.claim))
+            await self.ledger.refresh()
+            if not request.heartbeat:
+                return Polled()
+            await self._request("get")
+            return Polled(self._cluster.heartbeat)
+        except (StoreError, IllegalRecord) as error:
+            if isinstance(request, Append):
+                return Appended(str(error), hopeless=isinstance(error, Missing))
+            return (Polled if isinstance(request, Poll) else Contested)(error=str(error))
+
+    async def _append(self, request: Append) -> None:
+        cluster, body = self._cluster, request.body
+        if self._host.view.head.seq != request.after:
+            return
+        if isinstance(body, Committed):
+            await self._request("manifest")
+            files = {file.info.name: file.info.digests for file in request.files}
+            if not files.keys() <= cluster.folders.get(body.folder, {}).keys():
+                raise Missing("files are missing")
+            cluster.manifests.setdefault(body.folder, files)
+        won = await self.ledger.append(request.after, body, self._host.me.nonce)
+        if won and isinstance(body, Pruned):
+            cluster.delete(body.folders)
+
+    async def _contest(self, claim: Claim) -> tuple[Claim, ...]:
+        await self._request("put")
+        claims = self._cluster.claims.setdefault(claim.generation, {})
+        claims[claim.claimant] = claim
+        await self._request("get", 1 + len(claims))
+        return tuple(claims.values())
+
+    def beat(self) -> None:
+        """The coordinator's chores."""
+        cluster = self._cluster
+        cluster.store_requests["put"] += 1
+        if self.works:
+            cluster.heartbeat = f"{self._host.me.nonce} {cluster.now}".encode()
+            cluster.delete(self._host.view.state.pruned)
+        else:
+            self._host.trouble()
+
+
+class _Ledger(Ledger):
+    def __init__(self, store: StoreClient, host: "Host", on_news: Callable[[View], None]) -> None:
+        super().__init__(cast(Any, store), on_news)
+        self._cluster = host.cluster
+        self._appending = cast(Any, nullcontext())  # trio's lock needs trio's loop
+        self.view = host.view
+
+    def _stamp(self) -> tuple[str, float]:
+        return f"{self._cluster.random.getrandbits(64):016x}", self._cluster.now
+
+    def _decode(self, data: bytes, seq: int) -> Record:
+        """Thousands of hosts share one copy."""
+        return self._cluster.ledger[seq].head
+
+
+def _seq(key: str) -> int:
+    return int(key.removeprefix("ledger/").removesuffix(".json"))

@@ -1,0 +1,144 @@
+"""Seeded storms, their replay, and proof that the checks can fail."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from ftd.core import persistence, succession
+from ftd.core.coordinator import Coordinator
+from ftd.core.peers import Peers
+from ftd.protocol.records import Pruned
+from ftd.sim import violation
+from ftd.sim.__main__ import main
+from ftd.sim.cluster import SMALL, Cluster
+from ftd.sim.storm import Storm, host_names, jostle
+from ftd.sim.trainers import Script
+from ftd.sim.violation import Violation
+
+SEEDS, BATCH = 300, 25
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def test_small_clusters_keep_the_invariants_through_storms(first):
+    assert main(["--seed", str(first), "--seeds", str(BATCH)]) == 0
+
+
+@pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), (12, 5), (SMALL + 8, 2)])
+def test_so_do_a_lone_host_and_larger_clusters(hosts, seeds):
+    assert main(["--hosts", str(hosts), "--seeds", str(seeds)]) == 0
+
+
+def test_a_seed_replays_exactly_whatever_the_hash_seed():
+    def output(hash_seed):
+        command = [sys.executable, "-m", "ftd.sim", "--hosts", "6", "--seeds", "8", "--verbose"]
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+
+    first = output("1")
+    assert first == output("2")
+    fingerprints = {line.split()[-1] for line in first.splitlines() if b"fingerprint" in line}
+    assert len(fingerprints) == 8
+
+
+def test_loss_and_short_pauses_eject_nobody():
+    cluster = Cluster.training(host_names(20), (2, 20), script=Script(step_s=0.2))
+    assert jostle(cluster, 60, loss=0.05, share=0.02, longest_s=1) > 10
+    assert (cluster.causes, len(cluster.attempts)) == ([], 1)
+    assert cluster.step > 150
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "invariant"),
+    [("fencing", violation.LEDGER), ("minority-wait", violation.MAJORITY)],
+)
+def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(safeguard, invariant, capsys):
+    next(seed for seed in range(SEEDS) if main(["--seed", str(seed), "--without", safeguard]))
+    failure, replay = capsys.readouterr().out.splitlines()[-2:]
+    assert invariant in failure
+    arguments = replay.split("ftd.sim")[1].split()
+    assert main(arguments) == 1
+    assert failure in capsys.readouterr().out
+    assert main([word for word in arguments if word not in ("--without", safeguard)]) == 0
+
+
+def prune_the_newest(patch):
+    step = persistence.Persistence.step
+
+    def wrong(self, view, *rest):
+        append = step(self, view, *rest)
+        if append and isinstance(append.body, Pruned) and view.state.checkpoints:
+            # The ledger refuses such a record, so the deletion has to go behind its back.
+            patch.cluster.delete([view.state.checkpoints[-1].folder])
+        return append
+
+    patch.setattr(persistence.Persistence, "step", wrong)
+
+
+def let_go_of_the_restore_point(patch):
+    choose = succession.choose_restore
+
+    def wrong(*arguments):
+        restore = choose(*arguments)
+        return restore and (restore if restore.folder else replace(restore, holders=()))
+
+    patch.setattr(succession, "choose_restore", wrong)
+
+
+def stop_without_a_flush(patch):
+    def wrong(self, roll, now):
+        return "quit" if any(report.leave for report in roll.present) else ""
+
+    patch.setattr(Coordinator, "_stop_for_change", wrong)
+
+
+def keep_every_message(patch):
+    received = Peers.received
+
+    def wrong(self, sender, message, now):
+        vars(self).setdefault("log", []).append(message)
+        return received(self, sender, message, now)
+
+    patch.setattr(Peers, "received", wrong)
+
+
+def never_recover(patch):
+    patch.setattr(Coordinator, "_stop_for_failure", lambda self, roll, now: "")
+
+
+@pytest.mark.parametrize(
+    ("bug", "invariant"),
+    [
+        (prune_the_newest, violation.DIGESTS),
+        (let_go_of_the_restore_point, violation.RESTORE),
+        (stop_without_a_flush, violation.HISTORY),
+        (keep_every_message, violation.BOUNDED),
+        (never_recover, violation.RESUMES),
+    ],
+)
+def test_each_other_invariant_catches_a_planted_bug(bug, invariant, monkeypatch):
+    bug(monkeypatch)
+    with pytest.raises(Violation) as caught:
+        for seed in range(60):
+            storm = Storm(seed)
+            monkeypatch.cluster = storm.cluster
+            storm.run()
+    assert caught.value.invariant == invariant
+
+
+def test_a_daemon_keeps_nothing_of_launchers_that_came_and_went():
+    cluster = Cluster.training("ab", (1, 2), script=Script(step_s=0.5))
+    for _ in range(50):
+        cluster["b"].kill()
+        cluster.add("b")
+        cluster.run(2)
+    cluster.invariants.check_memory(cluster["a"])
+
+
+@pytest.mark.parametrize("arguments", [["--hosts", "0"], ["--seeds", "0"], ["--without", "luck"]])
+def test_bad_arguments_are_refused(arguments, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == 2 and arguments[0] in capsys.readouterr().err.splitlines()[-1]
