@@ -1,0 +1,5 @@
+"""What the recovery benchmark and its trainer agree on."""
+
+STEP_S = 0.05
+SAVE_EVERY = 50  # steps, for the script without hooks
+BALLAST_TENSORS = 256
