@@ -1,0 +1,63 @@
+"""Trains DDP and FSDP2 through seeded storms of real faults. See docs/chaos.md."""
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from tests.chaos.storm import run_storm
+from tests.s3_server import s3_server
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=50, help="for each job (default: 50)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--parallel", nargs="+", choices=["ddp", "fsdp"], default=["ddp", "fsdp"])
+    args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    root, outcomes = Path(tempfile.mkdtemp(prefix="ftd-chaos-")), []
+    print(f"Logs are in {root}, and stay there after a failure.", flush=True)
+    with s3_server(root / "s3") as server:
+        for seed in dict.fromkeys(args.seeds):
+            for parallel in dict.fromkeys(args.parallel):
+                folder = root / f"{parallel}-{seed}"
+                folder.mkdir()
+                tell = partial(say, folder.name)
+                outcomes.append(run_storm(folder, server, parallel, seed, args.faults, tell))
+                tell(f"passed, with weights within {outcomes[-1].weight_error:.1e}")
+    shutil.rmtree(root)
+    print(summary(outcomes))
+
+
+def say(job, text):
+    print(f"{time.strftime('%H:%M:%S')} {job}: {text}", file=sys.stderr, flush=True)
+
+
+def summary(outcomes):
+    faults, first, last = Counter(), Counter(), Counter()
+    for outcome in outcomes:
+        faults += outcome.faults
+        first |= outcome.held_at_first
+        last |= outcome.held_at_last
+    rows = [
+        ("jobs", len(outcomes)),
+        ("faults", faults.total()),
+        *((f"  {kind}", count) for kind, count in sorted(faults.items())),
+        ("inside a recovery", sum(outcome.in_recovery for outcome in outcomes)),
+        ("generations", sum(outcome.generations for outcome in outcomes)),
+        ("steps", sum(outcome.steps for outcome in outcomes)),
+        ("largest weight error", f"{max(outcome.weight_error for outcome in outcomes):.1e}"),
+        ("most held, first -> last", ""),
+        *((f"  {' '.join(key)}", f"{first[key]} -> {last[key]}") for key in sorted(first | last)),
+    ]
+    return "\n".join(f"{label:<30}{value:>10}".rstrip() for label, value in rows)
+
+
+if __name__ == "__main__":
+    main()

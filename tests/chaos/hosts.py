@@ -1,0 +1,114 @@
+"""A job's hosts, each in a network namespace with its own way to the store."""
+
+import json
+import signal
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import psutil
+
+from tests.e2e.cluster import Cluster
+from tests.e2e.network import Network
+from tests.s3_server import FaultyProxy, serving
+
+NAMES = "abcde"
+PATIENCE_S = 300  # several hosts may have to start at once, on a busy machine
+STORE_PORT = 9000  # on each host's own loopback
+
+
+class Hosts(Cluster):
+    def __init__(self, folder, server):
+        super().__init__(folder)
+        self.server, self.proxies = server, {}
+        self.journal = Journal(folder / "events.jsonl")
+
+    def logs(self):
+        return f" (the logs are in {self.folder})"
+
+    def wait(self, condition, what, patience=PATIENCE_S, poll_s=0.1):
+        deadline = time.monotonic() + patience
+        while not (result := condition()):
+            assert time.monotonic() < deadline, f"timed out waiting for {what}{self.logs()}"
+            time.sleep(poll_s)
+        return result
+
+    def stop(self, name):
+        """Stops every process of the host, also one that was just being forked."""
+        stopped = set()
+        while new := set(self.network.processes(name)) - stopped:
+            send(new, signal.SIGSTOP)
+            stopped |= new
+        return stopped
+
+    def switch_off(self, name):
+        send(self.stop(name), signal.SIGKILL)
+
+    def await_exit(self, name, patience=30):
+        """Whichever way a launcher ends, nothing of its host may outlive it."""
+        launcher = self.launchers.pop(name)
+        self.wait(lambda: launcher.poll() is not None, f"the launcher of {name} to exit")
+        self.wait(
+            lambda: not self.network.processes(name), f"the processes of {name} to end", patience
+        )
+
+
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextmanager
+def open_hosts(folder, server):
+    with ExitStack() as stack:
+        hosts = Hosts(folder, server)
+        network = hosts.network = Network()
+        stack.callback(network.close)
+        stack.callback(hosts.close)
+        network.build(NAMES)
+        for name in NAMES:
+            proxy = network.call_inside(name, partial(FaultyProxy, server, STORE_PORT))
+            hosts.proxies[name] = stack.enter_context(serving(proxy, poll_s=0.2))
+            stack.callback(hosts.switch_off, name)
+        hosts.use_s3(server, through=proxy)
+        yield hosts
+
+
+class Journal:
+    """What the trainers have logged, summed up as it grows. Any thread may ask."""
+
+    def __init__(self, path):
+        self._path, self._offset, self._lock = path, 0, threading.Lock()
+        self.trainers = {}  # the newest process of each host
+        self.started = {}  # when each generation's first trainer did
+        self.spans = {}  # the times of each generation's first and last step
+        self.steppers = {}  # the hosts that have finished a step, by generation
+        self.last = {"generation": 0, "step": -1, "world": 0}
+        self.furthest = -1
+
+    def read(self):
+        with self._lock, suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            lines, end, _ = file.read().rpartition(b"\n")
+            self._offset += len(lines) + len(end)
+            for event in map(json.loads, lines.splitlines()):
+                self._note(event)
+        return self
+
+    def _note(self, event):
+        generation = event["generation"]
+        if event["event"] == "started":
+            self.trainers[event["host"]] = event["pid"]
+            self.started.setdefault(generation, event["time"])
+        elif event["event"] == "stepped":
+            self.spans.setdefault(generation, [event["time"]] * 2)[1] = event["time"]
+            self.steppers.setdefault(generation, set()).add(event["host"])
+            self.furthest = max(self.furthest, event["step"])
+            if generation >= self.last["generation"]:
+                self.last = event
+
+    @property
+    def members(self):
+        return set(self.steppers.get(self.last["generation"], ()))

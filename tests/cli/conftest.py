@@ -1,0 +1,17 @@
+import pytest
+
+from tests.cli.stored_jobs import stored_job
+from tests.cli.support import new_shell
+
+
+@pytest.fixture
+def shell():
+    with new_shell() as shell:
+        yield shell
+
+
+@pytest.fixture
+async def job(shell):
+    """At store/lm in the shell's folder."""
+    async with stored_job(shell.folder / "store" / "lm") as job:
+        yield job

@@ -1,0 +1,45 @@
+"""Which messages get a job a turn at once."""
+
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from ftd.core.local import LocalTrainers
+from ftd.daemon.pacing import Pacer
+from ftd.protocol.job import Directive, Failure, Halt, HostFacts, Polled, Progress
+
+RUNNING, ROUTINE = HostFacts(trainers="running"), [Progress(1), Progress(2)]
+
+
+@pytest.mark.parametrize(
+    ("messages", "step_s", "idle_s", "directive", "wait_s"),
+    [
+        ([], 60, 0, Directive(1), 0.5),
+        ([], 1, 1.6, Directive(1), 0.3),  # when it would stall
+        ([], 1, 5, Directive(1), 0.25),
+        (ROUTINE, 60, 0, Directive(1), 1 / 3),
+        (ROUTINE, 0.06, 0, Directive(1), 0.02),
+        (ROUTINE, 1, 5, Directive(1), 0),
+        (ROUTINE, 60, 0, Directive(1, halt=Halt("h")), 0),
+        (ROUTINE, 60, 0, Directive(1, stop="rescue"), 0),
+        ([Progress(1), Progress(2, stop_at=3)], 60, 0, Directive(1), 0),
+        ([HostFacts(), HostFacts(failure=Failure("signal", 0, "killed"))], 60, 0, Directive(1), 0),
+        ([Directive(1), Directive(1, stop="quit")], 60, 0, Directive(1), 0),
+        ([Polled(), Polled()], 60, 0, Directive(1), 0),
+    ],
+)
+async def test_only_routine_in_a_calm_job_waits(
+    autojump_clock, messages, step_s, idle_s, directive, wait_s
+):
+    now = trio.current_time()
+    local = LocalTrainers(1, now - 100)
+    local.heard(0, Progress(1, step_s), now - idle_s)
+    local.update(RUNNING, None)
+    pacer = Pacer(SimpleNamespace(local=local, facts=RUNNING, directive=directive, tick=0.25))
+    for message in messages:
+        pacer.begin_turn()
+        pacer.heard("source", message, now)
+    with pacer.rest():
+        await trio.sleep_forever()
+    assert trio.current_time() - now == pytest.approx(wait_s)

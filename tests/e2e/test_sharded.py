@@ -1,0 +1,95 @@
+"""FSDP2 and 2-D meshes: peers' memory first, and the store only when that cannot do."""
+
+import shutil
+import signal
+from pathlib import Path
+
+# With a snapshot every two steps: two may await their replicas while a third waits for a slot.
+MOST_LOST = 6
+
+
+def restored_from(cluster):
+    restore = cluster.records("generation")[-1]["restore"]
+    return "memory" if restore["layout"] else "store"
+
+
+def test_fsdp2_through_four_three_and_five_ranks_from_memory_alone(cluster):
+    cluster.configure("--nnodes", "2:5", arguments=["--parallel", "fsdp", "--snapshot-every", 2])
+    cluster.start(*"abcd")
+    generation = cluster.trains("abcd", steps=15)
+    cluster.kill("b")
+    generation = cluster.trains("acd", after=generation)
+    assert cluster.steps_lost(generation) <= MOST_LOST
+    cluster.start("e", "f")
+    generation = cluster.trains("acdef", after=generation, steps=15)
+    assert cluster.steps_lost(generation) == 0
+    cluster.kill("a")
+    generation = cluster.trains("cdef", after=generation)
+    assert cluster.steps_lost(generation) <= MOST_LOST
+    assert not Path(cluster.job, "checkpoints").exists()
+    cluster.finish()
+
+
+def test_fsdp2_through_four_three_and_five_ranks_from_s3(cluster, seaweed):
+    cluster.use_s3(seaweed)
+    arguments = ["--parallel", "fsdp", "--snapshot-every", 2, "--persist-every", 20]
+    cluster.configure("--nnodes", "2:5", arguments=arguments)
+    cluster.start(*"abcd")
+    generation = cluster.trains("abcd")
+    cluster.wait(lambda: cluster.records("committed"), "a commit")
+
+    cluster.kill("b", "c")  # c keeps b's replica
+    generation = cluster.trains("ad", after=generation)
+    assert restored_from(cluster) == "store"
+    (step,) = {event["step"] for event in cluster.events("restored", generation=generation)}
+    assert step in [commit["snapshot"]["step"] for commit in cluster.records("committed")]
+
+    cluster.start("e")
+    generation = cluster.trains("ade", after=generation)
+    for launcher in cluster.launchers.values():
+        launcher.send_signal(signal.SIGTERM)
+    assert set(cluster.exit_codes().values()) == {75}
+
+    cluster.configure("--nproc-per-node", 5, arguments=arguments)
+    cluster.start("x")
+    generation = cluster.trains("x", after=generation)
+    assert (restored_from(cluster), cluster.steps_lost(generation)) == ("store", 0)
+    cluster.finish()
+    cluster.ftd("checkpoint", "verify", cluster.job)
+
+
+def test_a_two_dimensional_mesh_keeps_its_multiple(cluster):
+    cluster.configure("--nnodes", "2:4", "--world-multiple", 2, arguments=["--parallel", "2d"])
+    cluster.start(*"abcd")
+    generation = cluster.trains("abcd", steps=30)
+    cluster.kill("b")
+    generation = cluster.trains("ac", after=generation)
+    assert restored_from(cluster) == "memory"
+    cluster.start("e")
+    assert cluster.steps_lost(cluster.trains("acde", after=generation)) == 0
+    cluster.finish()
+
+
+def test_a_missing_shard_sends_all_ranks_to_an_older_checkpoint(cluster):
+    arguments = ["--parallel", "fsdp", "--persist-every", 10]
+    cluster.configure("--nproc-per-node", 3, arguments=arguments)
+    cluster.start("a")
+    cluster.wait(lambda: len(cluster.records("committed")) >= 2, "two commits")
+    cluster.finish()
+    older, newest = cluster.records("committed")[-2:]
+    Path(cluster.job, newest["folder"], "rank-00001.safetensors").unlink()
+
+    before = cluster.generation
+    cluster.start("a")
+    generation = cluster.trains("a", after=before)
+    restored = [event["step"] for event in cluster.events("restored", generation=generation)]
+    assert restored == [older["snapshot"]["step"]] * 3
+    assert "rank-00001.safetensors" in cluster.output("a")
+    cluster.finish()
+
+    shutil.rmtree(Path(cluster.job, "checkpoints"))
+    steps = len(cluster.events("stepped"))
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 1}
+    assert "no older checkpoint is left" in cluster.output("a")
+    assert len(cluster.events("stepped")) == steps

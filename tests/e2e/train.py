@@ -1,0 +1,96 @@
+"""Logs each step, and trains until a file named `finish` appears in the test's folder."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import workload
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from trainer_hooks import ElasticLoader, supervise
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--parallel", default="ddp")
+parser.add_argument("--steps", type=int, default=10**6)
+parser.add_argument("--snapshot-every", type=int)
+parser.add_argument("--persist-every", type=int)
+parser.add_argument("--no-rescue", action="store_true")
+parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--inject", default="", help="Python to run in each step")
+args = parser.parse_args()
+
+host, generation = os.environ["FTD_NODE_NAME"], int(os.environ["FTD_GENERATION"])
+rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+log_file = os.open(args.folder / "events.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+
+def log(event, **fields):
+    line = dict(event=event, host=host, generation=generation, rank=rank, world=world, **fields)
+    os.write(log_file, (json.dumps(line) + "\n").encode())
+
+
+log("started", pid=os.getpid(), time=time.time())
+dist.init_process_group("gloo")
+model, group = workload.model(), None
+if args.parallel == "ddp":
+    model = torch.nn.parallel.DistributedDataParallel(model)
+elif args.parallel == "fsdp":
+    fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+else:
+    mesh = init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "tp"))
+    parallelize_module(
+        model, mesh["tp"], {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
+    )
+    fully_shard(model, mesh=mesh["dp"])
+    group = mesh["dp"]
+optimizer, scheduler = workload.optimizer_and_scheduler(model.parameters())
+loader = ElasticLoader(
+    workload.dataset(),
+    global_batch=workload.GLOBAL_BATCH,
+    micro_batch=workload.MICRO_BATCH,
+    seed=5,
+    group=group,
+    num_workers=args.workers,
+)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+with supervise(
+    state,
+    snapshot_every=args.snapshot_every,
+    persist_every=args.persist_every,
+    rescue=False if args.no_rescue else None,
+) as run:
+    log("restored", step=run.step)
+    for step in run.steps(args.steps):
+        time.sleep(0.03)
+        exec(args.inject)
+        for (ids, x, y), weight in run.micro_batches():
+            # Before the collective, so that a step that others finish is in the log in full.
+            log(
+                "batch",
+                step=step,
+                ids=ids.tolist() if weight and (group is None or rank % 2 == 0) else [],
+            )
+            (torch.nn.functional.mse_loss(model(x), y) * weight).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        log("stepped", step=step, time=time.time())
+        if rank == 0 and (args.folder / "finish").exists():
+            run.stop()
+
+weights = {
+    key.removeprefix("module."): value.full_tensor() if isinstance(value, DTensor) else value
+    for key, value in model.state_dict().items()
+}
+if rank == 0:
+    torch.save({"weights": weights, "steps": run.step}, args.folder / "final.pt")
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,37 @@
+"""What the end-to-end tests train: float64, with sizes that divide evenly by nothing."""
+
+import torch
+from torch import nn
+
+SAMPLES = 101
+GLOBAL_BATCH = 13
+MICRO_BATCH = 3
+
+
+def dataset():
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(SAMPLES, 6, generator=generator, dtype=torch.float64)
+    y = torch.randn(SAMPLES, 3, generator=generator, dtype=torch.float64)
+    return torch.utils.data.TensorDataset(torch.arange(SAMPLES), x, y)
+
+
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 11), nn.Tanh(), nn.Linear(11, 3)).double()
+
+
+def optimizer_and_scheduler(parameters):
+    optimizer = torch.optim.Adam(parameters, lr=3e-3)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+def replay(batches):
+    """A plain single process, with nothing of ftd's, over the given sample ids of each step."""
+    net, (_, x, y) = model(), dataset().tensors
+    optimizer, scheduler = optimizer_and_scheduler(net.parameters())
+    for ids in batches:
+        nn.functional.mse_loss(net(x[ids]), y[ids]).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    return net.state_dict()

@@ -1,0 +1,152 @@
+"""Snapshots as dicts of bytes, with no launcher."""
+
+import os
+from collections import deque
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer_hooks.state import Buffer, Place, Snapshotter
+
+ALONE = Place(0, 1, 0, 1)
+
+
+def new_buffer(size, device=None):
+    fd = os.memfd_create("snapshot")
+    os.posix_fallocate(fd, 0, size)
+    return Buffer(fd, size, device)
+
+
+def files_in(buffer, contents):
+    return {e.name: bytes(buffer.memory[e.offset : e.offset + e.size]) for e in contents.extents}
+
+
+class MemorySource:
+    """Serves garbage outside the ranges that were asked for, and records the requests."""
+
+    def __init__(self, layout, files, step=0):
+        self.layout, self.files, self.step = layout, files, step
+        self.reads = []
+
+    @property
+    def ranks(self):
+        return sorted(int(name[5:10]) for name in self.files if name.startswith("rank-"))
+
+    def size(self, name):
+        return len(self.files[name])
+
+    def read(self, name, ranges=None):
+        data = self.files[name]
+        ranges = [(0, len(data))] if ranges is None else ranges
+        self.reads.append((name, sum(length for _, length in ranges)))
+        served = bytearray(b"\xa5" * len(data))
+        for offset, length in ranges:
+            assert length > 0 and offset + length <= len(data)
+            served[offset : offset + length] = data[offset : offset + length]
+        return memoryview(served)
+
+    def write_to(self, folder):
+        for name, data in self.files.items():
+            (folder / name).write_bytes(data)
+        return str(folder)
+
+
+def merged(sources):
+    assert len({source.layout for source in sources}) == 1
+    files = {name: data for source in sources for name, data in source.files.items()}
+    return MemorySource(sources[0].layout, files, sources[0].step)
+
+
+def take(snapshotter, step=0):
+    capture = snapshotter.prepare()
+    with closing(new_buffer(capture.nbytes, snapshotter.device)) as buffer:
+        contents = capture.write(buffer)()
+        return MemorySource(contents.layout, files_in(buffer, contents), step)
+
+
+def save(state, place=ALONE, step=0, **options):
+    with closing(Snapshotter(state, place, **options)) as snapshotter:
+        return take(snapshotter, step)
+
+
+def restore(state, source, place=ALONE):
+    with closing(Snapshotter(state, place)) as snapshotter:
+        snapshotter.restore(source)
+    return state
+
+
+def write_rescued(rescued, share=0, device=None):
+    with closing(new_buffer(rescued.nbytes(share), device)) as buffer:
+        contents = rescued.write(share, buffer)
+        return contents and MemorySource(contents.layout, files_in(buffer, contents), rescued.step)
+
+
+class Holder:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def network(width=8):
+    return nn.Sequential(
+        nn.Linear(4, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 2)
+    )
+
+
+def training_state(make_optimizer=torch.optim.Adam, model=None):
+    model = network() if model is None else model
+    return {"model": model, "optimizer": make_optimizer(model.parameters())}
+
+
+def train(state, steps=1):
+    weight = next(state["model"].parameters())
+
+    def closure():
+        state["optimizer"].zero_grad()
+        loss = state["model"](torch.randn(6, 4).to(weight)).abs().square().mean()
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        state["optimizer"].step(closure)
+
+
+def state_dicts(state):
+    return {name: getattr(entry, "obj", entry).state_dict() for name, entry in state.items()}
+
+
+def assert_same(actual, expected, path=""):
+    """Equal in type and bit for bit."""
+    assert type(actual) is type(expected), path
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert actual.requires_grad == expected.requires_grad, path
+        assert _bits(actual) == _bits(expected), path
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
+        assert actual.tobytes() == expected.tobytes(), path
+    elif isinstance(expected, dict):
+        assert set(actual) == set(expected), path
+        for key in expected:
+            assert_same(actual[key], expected[key], f"{path}.{key}")
+    elif isinstance(expected, list | tuple | deque):
+        assert len(actual) == len(expected), path
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_same(*pair, f"{path}.{index}")
+    elif isinstance(expected, float):
+        assert repr(actual) == repr(expected), path
+    else:
+        assert actual == expected, path
+
+
+def _bits(tensor):
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    dense.view(tensor.shape).copy_(tensor.detach())
+    return dense.view(torch.uint8).numpy().tobytes() if tensor.numel() else b""

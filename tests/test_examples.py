@@ -1,0 +1,160 @@
+"""Each example learns, and learns the same, however it is launched."""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ftd.cli import run
+from ftd.demo.hosts import LOOPBACK, local_cluster
+from ftd.exit_codes import DISMISSED, FAILED, STOPPED, USAGE
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", LOOPBACK]
+TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{LOOPBACK}:0"]
+
+
+def figure_at_step_50(host):
+    reports = re.findall(r"^step 50: \w+ ([\d.]+)$", host.log.read_text(), re.MULTILINE)
+    assert len(reports) == 1, host.last_words()
+    return float(reports[0])
+
+
+@pytest.mark.parametrize(
+    ("example", "has_learned"),
+    [("ddp.py", lambda accuracy: accuracy > 0.6), ("fsdp2.py", lambda loss: loss < 3.5)],
+    ids=["ddp", "fsdp2"],
+)
+def test_example_learns_the_same_under_ftd_torchrun_and_python(tmp_path, example, has_learned):
+    script, two_ranks = [EXAMPLES / example, "--steps", 50], ["--nproc-per-node", 2]
+    store = tmp_path / "store"
+    with local_cluster(tmp_path, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="") as cluster:
+        ftd = cluster.start_ftd("ftd", "--store", store, "--rdzv-id", "job", *two_ranks, *script)
+        torchrun = cluster.start("torchrun", [*TORCHRUN, *two_ranks, *script])
+        python = cluster.start("python", [sys.executable, *script])
+        cluster.wait_for("the example to finish", cluster.have_finished)
+
+    assert has_learned(figure_at_step_50(python))
+    assert figure_at_step_50(ftd) == pytest.approx(figure_at_step_50(python), abs=0.005)
+    assert figure_at_step_50(torchrun) == pytest.approx(figure_at_step_50(python), abs=0.005)
+    assert list(store.glob("job/checkpoints/step-*50-*/manifest.json"))
+
+
+def save_tiny_language_model(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, set_seed
+
+    symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    size = {"vocab_size": len(symbols), "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 64}
+    config = GPT2Config(bos_token_id=0, eos_token_id=0, **size, **no_dropout)
+    set_seed(0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_the_transformers_example_learns_the_same_through_a_preemption_and_a_resize(tmp_path):
+    save_tiny_language_model(tmp_path / "tiny")
+    script = [EXAMPLES / "hugging_face.py", "--model", tmp_path / "tiny", "--lr", 0.01]
+    job = ["--store", tmp_path / "store", "--rdzv-id", "job"]
+    variables = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+
+    def losses(*hosts):
+        logs = "".join(host.log.read_text() for host in hosts)
+        return [float(loss) for loss in re.findall(r"^step \d+: loss (.+)$", logs, re.MULTILINE)]
+
+    with local_cluster(tmp_path, **variables) as cluster:
+        first = cluster.start_ftd("first", *job, "--nproc-per-node", 2, *script, "--steps", 10**6)
+        cluster.wait_for("a few steps", lambda: losses(first))
+        first.is_down = True
+        first.process.terminate()
+        assert first.process.wait(120) == 75, first.last_words()
+        script += ["--steps", 10 * len(losses(first)) + 60]
+        second = cluster.start_ftd("second", *job, *script, "--output", tmp_path / "tuned")
+        python = cluster.start("python", [sys.executable, *script])
+        cluster.wait_for("the example to finish", cluster.have_finished)
+
+    assert losses(python)[-1] < 3.5  # a guess scores 5.5
+    assert losses(first, second) == pytest.approx(losses(python), abs=0.02)
+    assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+# Each stands in for Slurm's command of its name.
+SRUN = """#!/bin/bash
+while [[ $1 == -* ]]; do shift; done
+echo "$*" > srun.args
+[ -z "$CANCELLED" ] || kill -TERM $PPID
+exit "$CODE"
+"""
+SCONTROL = '#!/bin/bash\necho "$*" > scontrol.args\n'
+
+
+def run_batch_script(folder, code, cancelled=""):
+    """Returns its exit code, and what it asked of scontrol."""
+    for name, source in {"srun": SRUN, "scontrol": SCONTROL}.items():
+        (folder / name).write_text(source)
+        (folder / name).chmod(0o755)
+    path = f"{folder}:{Path(sys.executable).parent}:{os.defpath}"
+    env = {"PATH": path, "CODE": str(code), "CANCELLED": cancelled}
+    env |= {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "4"}
+    command = ["bash", EXAMPLES / "slurm.sbatch", "train.py"]
+    done = subprocess.run(command, cwd=folder, env=env, timeout=60)
+    return done.returncode, [path.read_text() for path in folder.glob("scontrol.args")]
+
+
+def parse_run_options(words):
+    parser = argparse.ArgumentParser()
+    run.configure(parser)
+    assert words[:2] == ["ftd", "run"]
+    return parser.parse_args(words[2:])
+
+
+@pytest.mark.parametrize(
+    ("code", "cancelled", "requeues"),
+    [(75, "", True), (75, "1", False), (0, "", False), (1, "", False)],
+)
+def test_the_slurm_script_requeues_only_a_job_that_was_asked_to_leave(
+    tmp_path, code, cancelled, requeues
+):
+    assert run_batch_script(tmp_path, code, cancelled) == (code, ["requeue 7\n"] * requeues)
+    options = parse_run_options((tmp_path / "srun.args").read_text().split())
+    assert (options.nnodes, options.rdzv_id) == ((1, 4), "7")
+
+
+@pytest.mark.parametrize(
+    ("stop", "outcome"), [(signal.SIGUSR1, (75, ["requeue 7\n"])), (signal.SIGKILL, (137, []))]
+)
+def test_the_slurm_script_asks_the_ledger_when_a_killed_launcher_hides_the_code(
+    tmp_path, stop, outcome
+):
+    job = ["--store", tmp_path / "ftd-store", "--rdzv-id", "7", "--signals-to-handle", "SIGUSR1"]
+    with local_cluster(tmp_path) as cluster:
+        host = cluster.start_ftd("n1", *job, "--no-python", "sh", "-c", "echo begun; sleep 600")
+        cluster.wait_for("the start", lambda: "begun\n" in host.log.read_text())
+        host.is_down = True
+        host.process.send_signal(stop)
+        host.process.wait(120)
+    assert run_batch_script(tmp_path, 137) == outcome
+
+
+def test_the_kubernetes_manifest_fits_ftds_options_and_exit_codes():
+    job = yaml.safe_load((EXAMPLES / "kubernetes.yaml").read_text())["spec"]
+    pod = job["template"]["spec"]
+    [container] = pod["containers"]
+    options = parse_run_options([*container["command"], *container["args"]])
+    assert options.nnodes[1] == job["parallelism"]
+    assert options.shutdown_timeout < pod["terminationGracePeriodSeconds"]
+    actions = {
+        code: rule["action"]
+        for rule in job["podFailurePolicy"]["rules"]
+        for code in rule.get("onExitCodes", {}).get("values", ())
+    }
+    assert actions == {STOPPED: "Ignore", FAILED: "FailJob", USAGE: "FailJob", DISMISSED: "FailJob"}

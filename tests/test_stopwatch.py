@@ -1,0 +1,106 @@
+import copy
+import io
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from trainer_hooks import stopwatch
+from trainer_hooks.stopwatch import BACKWARD, EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
+from trainer_hooks.waits import Waits
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[2], self[1](self[0](x)), use_reentrant=True)
+
+
+def layers():
+    return [torch.nn.Linear(4, 4) for _ in range(3)]
+
+
+def test_a_window_leaves_out_pauses_and_phases(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stopwatch._HostClock, "mark", lambda self: now[0])
+    monkeypatch.setattr(stopwatch, "WINDOW_S", 0)
+    watch = Stopwatch(3, None)
+
+    def spend(seconds):
+        now[0] += seconds
+
+    def batches():
+        spend(1)
+        yield {"x": torch.ones(2, 5), "names": ["ab", "cd"]}, 1.0
+
+    timings = []
+    for step in range(5):
+        watch.begin(OTHER)
+        for _ in watch.timed(batches()):
+            spend(100 if step == 2 else 2)
+            for part, seconds in ((BACKWARD, 3), (WAITING, 4), (EXCUSED, 50), (WAITING, 50)):
+                watch.switch(part)
+                spend(seconds)
+            watch.resume(OTHER)
+        spend(5)
+        timings.append(watch.end())
+    *early, timing = timings
+    assert early == [None] * 4
+    assert (timing.input_s, timing.forward_s, timing.backward_s, timing.other_s) == (1, 2, 3, 5)
+    assert (timing.rank, timing.step_s, timing.load) == (3, 15, 14)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Sequential, Checkpointed])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ddp_waits_only_after_its_last_gradient(group, kind, compiled):
+    model, watch, seen = DistributedDataParallel(kind(*layers())), Stopwatch(0, None), []
+    model.module[0].weight.register_post_accumulate_grad_hook(lambda _: seen.append(watch.part))
+
+    def step():
+        model(torch.ones(2, 4)).sum().backward()
+
+    with Waits(watch, [model], cuda=False):
+        watch.begin(FORWARD)
+        (torch.compile(step, backend="aot_eager") if compiled else step)()
+        dist.barrier()
+    assert watch._parts == [FORWARD, BACKWARD, WAITING, OTHER, WAITING, OTHER]
+    assert seen == [BACKWARD]
+
+
+def test_the_hooks_survive_copies_and_leave_nothing_behind(group):
+    model = DistributedDataParallel(torch.nn.Sequential(*layers()))
+    owners = (torch.autograd, dist, dist.Work, dist.ProcessGroup)
+    before = [dict(vars(owner)) for owner in owners]
+    watch = Stopwatch(0, None)
+    with Waits(watch, [model], cuda=True):
+        watch.begin(OTHER)
+        dist.all_reduce(torch.ones(1))
+        assert WAITING in watch._parts
+        torch.save(copy.deepcopy(model.module), io.BytesIO())
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_device_is_timed_without_being_waited_for():
+    watch, timing, deadline = Stopwatch(0, 0), None, time.monotonic() + 60
+    while timing is None and time.monotonic() < deadline:
+        watch.begin(FORWARD)
+        torch.cuda._sleep(100_000_000)
+        watch.switch(WAITING)
+        torch.cuda._sleep(200_000_000)
+        timing = watch.end()
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+    assert timing.forward_s == pytest.approx(timing.step_s / 3, rel=0.2)
