@@ -5,9 +5,33 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from ftd.errors import FtdError
+
+Contents = TypeVar("Contents")
 
 WRITE_PATIENCE_S = 2
 _writing = threading.Lock()  # a daemon that ends may find its last write still under way
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def load_versioned(path: str, kind: type[Contents], newest: int, what: str) -> Contents | None:
+    """None if there is no such file. `what` names what its removal would forget."""
+    try:
+        data = Path(path).read_bytes()
+        if msgspec.json.decode(data, type=_Versioned).format > newest:
+            raise FtdError(f"{path} was written by a newer ftd; upgrade, or remove it")
+        return msgspec.json.decode(data, type=kind)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise FtdError(f"cannot read {path} ({error}); remove it to forget {what}") from None
 
 
 def replace_durably(path: str, contents: Callable[[], bytes]) -> None:

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import msgspec
 import structlog
 import trio
 
-from ftd.durable import WRITE_PATIENCE_S, replace_durably
+from ftd.durable import WRITE_PATIENCE_S, load_versioned, replace_durably
 from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
 
@@ -24,15 +23,8 @@ class _State(msgspec.Struct):
 
 
 def _load(path: str) -> dict[str, Drain]:
-    try:
-        state = msgspec.json.decode(Path(path).read_bytes(), type=_State)
-    except FileNotFoundError:
-        return {}
-    except (OSError, msgspec.DecodeError) as error:
-        raise FtdError(f"cannot read {path} ({error}); remove it to forget drains") from None
-    if state.format > STATE_FORMAT:
-        raise FtdError(f"{path} was written by a newer ftd; upgrade, or remove it")
-    return {drain.host: drain for drain in state.drains}
+    state = load_versioned(path, _State, STATE_FORMAT, "drains")
+    return {drain.host: drain for drain in state.drains} if state else {}
 
 
 class DrainTable:

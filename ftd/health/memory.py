@@ -6,14 +6,9 @@ from pathlib import Path
 import msgspec
 
 from ftd.core.health.policy import MEMORY_FORMAT, Memory
-from ftd.durable import replace_durably
-from ftd.errors import FtdError
+from ftd.durable import load_versioned, replace_durably
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 def health_file_beside(state_file: str) -> str:
@@ -28,17 +23,7 @@ def boot_id() -> str:
 
 
 def load_memory(path: str) -> Memory | None:
-    try:
-        data = Path(path).read_bytes()
-        if msgspec.json.decode(data, type=_Versioned).format > MEMORY_FORMAT:
-            raise FtdError(f"{path} was written by a newer ftd; upgrade, or remove it")
-        return msgspec.json.decode(data, type=Memory)
-    except FileNotFoundError:
-        return None
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise FtdError(
-            f"cannot read {path} ({error}); remove it to forget this host's health verdicts"
-        ) from None
+    return load_versioned(path, Memory, MEMORY_FORMAT, "this host's health verdicts")
 
 
 def save_memory(path: str, memory: Memory) -> None:
