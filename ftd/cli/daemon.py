@@ -2,17 +2,14 @@
 
 import argparse
 import os
-import signal
 from typing import TYPE_CHECKING
 
 from ftd import exit_codes
+from ftd.protocol.signals import leave_signals_to_the_launcher
 from ftd.sockets import SOCKET_VARIABLE
 
 if TYPE_CHECKING:
     from ftd.daemon.config import Config
-
-# A scheduler sends these to every process of a job, which needs its daemon to save its state.
-_LEFT_TO_THE_LAUNCHER = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     if args.private:
-        for name in _LEFT_TO_THE_LAUNCHER:  # before the imports, which take a while
-            signal.signal(signal.Signals[name], signal.SIG_IGN)
+        leave_signals_to_the_launcher()  # before the imports, which take a while
 
     import trio
 

@@ -306,10 +306,7 @@ class Coordinator:
         return None
 
     def _is_finished(self, roll: RollCall) -> bool:
-        number = self._generation.number
-        done = [
-            r for r in roll.present if (r.facts.generation, r.facts.trainers) == (number, "done")
-        ]
+        done = [r for r in roll.present if r.facts.is_done(self._generation.number)]
         return len(done) == len(self._generation.members) or self.finishers.everybody
 
     def _missing(self, roll: RollCall) -> list[Member]:
@@ -340,7 +337,7 @@ class Coordinator:
             full or self._arrivals.settled(now) or self._halting.halt is not None
         )
         progress = {report.member.nonce: report.progress for report in roll.present}
-        finishing = any(r.facts.trainers == "done" and self._has_stopped(r) for r in roll.present)
+        finishing = any(r.facts.is_done(self._generation.number) for r in roll.present)
         changing = leaving_for >= 0 or growing
         self._halting.update(
             (changing or self._errands.wants_snapshot) and not finishing,

@@ -9,7 +9,7 @@ from ftd.core.blame import has_answered, name_hang, sightings
 from ftd.core.ejection import Allowance, broken_hosts, health_cause, still_out
 from ftd.core.hangs import HangWatch
 from ftd.core.incidents import describe
-from ftd.core.membership import is_resting
+from ftd.core.membership import can_join, is_resting
 from ftd.core.stragglers import Straggler, Stragglers
 from ftd.core.succession import RollCall
 from ftd.protocol.job import Findings, Report
@@ -94,9 +94,7 @@ class Detectors:
             alerts += self._eject_for_hang(roll, allowance)
             alerts += self._eject_unfit(unfit, allowance) + self._eject_slow(roll, allowance)
         self._alert(alerts)
-        spares = sum(
-            r.eligible and r.facts.warm and not (r.leave or is_resting(r)) for r in roll.candidates
-        )
+        spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
         before, shown = self.findings.alerts, tuple(self._alerts.values())[:MAX_ALERTS]
         self.findings = Findings(shown, self._stragglers.slowest, spares, self._watch.spells)
         # Launchers print each new note, so it holds the newest alerts alone.
@@ -172,7 +170,7 @@ class Detectors:
         reports = {report.member.name: report for report in staying}
         named = [s for s in self._stragglers.named if s.host in reports]
         reasons = {s.host: self._why_keep(roll, s, reports[s.host]) for s in named}
-        able = [s for s in named if s.host in reasons and reasons[s.host] is None]
+        able = [s for s in named if reasons[s.host] is None]
 
         def nonces(hosts: list[str]) -> list[str]:
             return [reports[host].member.nonce for host in hosts]

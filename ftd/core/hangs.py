@@ -132,6 +132,6 @@ def _longer(spell: Spell, known: Spell | None) -> Spell:
 
 
 def _stage(report: Report) -> Stage:
-    if report.facts.trainers == "done" and report.facts.generation == report.generation:
+    if report.facts.is_done(report.generation):
         return "left"
     return report.progress.stage if report.progress else "start"

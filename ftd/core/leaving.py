@@ -56,5 +56,5 @@ class Finishers:
         if roll.hooked and not any(s.final and s.generation == self._number for s in newest):
             return
         for report in roll.present:
-            if (report.facts.generation, report.facts.trainers) == (self._number, "done"):
+            if report.facts.is_done(self._number):
                 self._bits |= 1 << self._places[report.member.nonce]

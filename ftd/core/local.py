@@ -52,7 +52,7 @@ class LocalTrainers:
             return
         self._summed_for = facts, halt
         current = facts.generation == self.generation
-        self.done = current and facts.trainers == "done"
+        self.done = facts.is_done(self.generation)
         ranks = list(self._ranks.values())
         halt_id, halt_at = "", None
         if halt is not None:

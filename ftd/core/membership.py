@@ -17,6 +17,10 @@ def launch_order(member: Member) -> tuple[bool, int, list[str | int]]:
     return member.node_rank is None, member.node_rank or 0, natural_key(member.name)
 
 
+def can_join(spare: Report) -> bool:
+    return spare.eligible and spare.facts.warm and spare.leave is None
+
+
 def is_resting(spare: Report) -> bool:
     return spare.cooling or spare.unfit is not None
 
@@ -28,8 +32,11 @@ def pick(settings: Settings, staying: Sequence[Member], spares: Iterable[Report]
     nonces = {member.nonce for member in chosen}
     least, most = settings.nnodes
     for spare in sorted(spares, key=lambda r: (is_resting(r), launch_order(r.member))):
-        fit = spare.eligible and spare.facts.warm and spare.leave is None
-        if not fit or spare.member.name in names or nonces.intersection(spare.unreachable):
+        if (
+            not can_join(spare)
+            or spare.member.name in names
+            or nonces.intersection(spare.unreachable)
+        ):
             continue
         # A host that is resting is still better than no training.
         needless = is_resting(spare) and len(_trim(settings, chosen)) >= least

@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import os
-import signal
 import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
+
+from ftd.protocol.signals import leave_signals_to_the_launcher
 
 
 def count_devices(kind: str) -> int:
@@ -52,8 +53,7 @@ def place_logs(options: str, environments: list[dict[str, str]]) -> dict[str, An
 
 
 def main() -> None:
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
-        signal.signal(signal.Signals[name], signal.SIG_IGN)  # it ends with its launcher
+    leave_signals_to_the_launcher()
     answerers: dict[str, Any] = {
         f.__name__: f for f in (count_devices, near_cpus, load_logs_plugin, place_logs)
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import trio
 from msgspec import Struct
 
+from ftd.core.snapshots import SLOWEST_TRANSFER
 from ftd.launcher.buffers import Buffers, HeldFile
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.secure import SecureChannel
@@ -53,7 +54,7 @@ async def _receive_blocks(
 
 
 async def send_replica(channel: SecureChannel, replica: Replica, file: HeldFile) -> None:
-    with trio.fail_after(STALL_S + SLOT_WAIT_S + file.info.size / 50e6):
+    with trio.fail_after(STALL_S + SLOT_WAIT_S + file.info.size / SLOWEST_TRANSFER):
         await channel.send(replica)
         wanted = await channel.receive(bool)
     if wanted:
@@ -62,7 +63,7 @@ async def send_replica(channel: SecureChannel, replica: Replica, file: HeldFile)
 
 async def accept_replica(channel: SecureChannel, replica: Replica, buffers: Buffers) -> None:
     size, slot = replica.info.size, None
-    with trio.move_on_after(SLOT_WAIT_S + size / 50e6):
+    with trio.move_on_after(SLOT_WAIT_S + size / SLOWEST_TRANSFER):
         slot = await buffers.lease(replica.lane, size, slack=REPLICA_SLACK)
     if slot is None:
         await channel.send(False)

@@ -102,6 +102,9 @@ class HostFacts(Struct, frozen=True, tag=True):
     stacks: Stacks | None = None
     exited: tuple[int, ...] = ()  # ranks that have exited with 0, in order
 
+    def is_done(self, generation: int) -> bool:
+        return self.trainers == "done" and self.generation == generation
+
 
 class Halt(Struct, frozen=True):
     """Brings all ranks to one boundary: first they hold, then they finish the highest step."""

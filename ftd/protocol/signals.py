@@ -32,6 +32,12 @@ def trainer_notices() -> set[signal.Signals]:
     return notices(os.environ.get(SIGNALS_VARIABLE, "").split(","))
 
 
+def leave_signals_to_the_launcher() -> None:
+    """For its helpers: a scheduler signals them too, and the job needs them to save its state."""
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+
+
 def survived(signals: Iterable[signal.Signals]) -> frozenset[signal.Signals]:
     """Those that this process handles or ignores."""
     fatal = (signal.SIG_DFL, signal.default_int_handler)

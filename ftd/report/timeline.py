@@ -159,7 +159,7 @@ class Timeline:
     def _end(self, ended: Ended, now: float) -> None:
         stint = self.stints[-1]
         stint.end, stint.sequel = now, "failure" if ended.outcome == "failed" else "end"
-        if ended.reached:  # older ledgers do not say
+        if ended.reached:  # not every ending says
             stint.last = Point(max(now - ended.idle_s, stint.start), ended.reached)
         self.endings.append((now, ended))
         self._seat({}, now)
