@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cli.support import new_shell
 from tests.s3_server import s3_server
 
 
@@ -7,3 +8,9 @@ from tests.s3_server import s3_server
 def seaweed(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("seaweed")) as server:
         yield server
+
+
+@pytest.fixture
+def shell():
+    with new_shell() as shell:
+        yield shell

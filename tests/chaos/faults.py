@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.chaos.hosts import NAMES, send
+from tests.chaos.hosts import NAMES
 from tests.e2e.cluster import is_running
+from tests.e2e.signalling import send
 
 FEWEST_HOSTS = 4  # below this, a preempted host is replaced
 

@@ -3,14 +3,12 @@
 import json
 import signal
 import threading
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-import psutil
-
 from tests.e2e.cluster import Cluster
 from tests.e2e.network import Network
+from tests.e2e.signalling import send
 from tests.s3_server import FaultyProxy, serving
 
 NAMES = "abcde"
@@ -28,11 +26,7 @@ class Hosts(Cluster):
         return f" (the logs are in {self.folder})"
 
     def wait(self, condition, what, patience=PATIENCE_S, poll_s=0.1):
-        deadline = time.monotonic() + patience
-        while not (result := condition()):
-            assert time.monotonic() < deadline, f"timed out waiting for {what}{self.logs()}"
-            time.sleep(poll_s)
-        return result
+        return super().wait(condition, what, patience, poll_s)
 
     def stop(self, name):
         """Stops every process of the host, also one that was just being forked."""
@@ -52,12 +46,6 @@ class Hosts(Cluster):
         self.wait(
             lambda: not self.network.processes(name), f"the processes of {name} to end", patience
         )
-
-
-def send(processes, number):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 @contextmanager

@@ -1,13 +1,6 @@
 import pytest
 
 from tests.cli.stored_jobs import stored_job
-from tests.cli.support import new_shell
-
-
-@pytest.fixture
-def shell():
-    with new_shell() as shell:
-        yield shell
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from ftd.cli.client import NoAnswer, ask
 from ftd.protocol.control import Status, StatusRequest
 
@@ -154,3 +156,9 @@ def cluster(shell, size):
     hosts = [first, *(ClusterHost(shell, f"n{index}", first) for index in range(2, size + 1))]
     until(lambda: all(host.sees(other.name) for host in hosts for other in hosts))
     return hosts
+
+
+def has_ended(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True

@@ -5,9 +5,8 @@ import json
 import os
 import shutil
 import threading
-from contextlib import closing, suppress
+from contextlib import closing
 
-import psutil
 import pytest
 import trio
 
@@ -17,7 +16,7 @@ from ftd.protocol.control import DrainAccepted, DrainRequest
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
 from ftd.protocol.records import Cause, Ended, Generation, Noticed
-from tests.cli.support import ROOT, until
+from tests.cli.support import ROOT, has_ended, until
 from tests.daemon.support import Service, launcher_hello, ledger_news
 
 TEXT = "$(touch injected); `touch injected` \x1b[2J\n\0"
@@ -82,12 +81,7 @@ async def test_a_command_that_hangs_or_fails_is_counted_and_the_next_runs(nurser
     await eventually(lambda: command.results["ok"])
     assert +command.results == {"timeout": 1, "failed": 1, "ok": 1}
 
-    def has_ended():
-        with suppress(psutil.NoSuchProcess):
-            return psutil.Process(int((tmp_path / "pid").read_text())).status() == "zombie"
-        return True
-
-    await eventually(has_ended)
+    await eventually(lambda: has_ended(int((tmp_path / "pid").read_text())))
     command.config = IncidentsConfig((str(tmp_path / "absent"),))
     command.report(notice())
     await eventually(lambda: command.results["failed"] == 2)

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from tests.e2e import workload
+from tests.e2e.signalling import send
 
 FTD = [sys.executable, "-m", "ftd"]
 TRAIN = Path(__file__).with_name("train.py")
@@ -101,9 +102,7 @@ class Cluster:
     def signal(self, names, *numbers):
         processes = [process for name in names for process in self.tree(name)]
         for number in numbers:
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
+            send(processes, number)
 
     def kill(self, *names):
         self.signal(names, signal.SIGSTOP, signal.SIGKILL)
@@ -162,11 +161,11 @@ class Cluster:
     def generation(self):
         return max((event["generation"] for event in self.events("started")), default=0)
 
-    def wait(self, condition, what):
-        deadline = time.monotonic() + PATIENCE_S
+    def wait(self, condition, what, patience=PATIENCE_S, poll_s=0.05):
+        deadline = time.monotonic() + patience
         while not (result := condition()):
             assert time.monotonic() < deadline, f"timed out waiting for {what}{self.logs()}"
-            time.sleep(0.05)
+            time.sleep(poll_s)
         return result
 
     def wait_for_output(self, name, text):
@@ -213,9 +212,13 @@ class Cluster:
         for start in range(0, len(stream), workload.SAMPLES):
             epoch = stream[start : start + workload.SAMPLES]
             assert len(set(epoch)) == len(epoch), "an epoch saw a sample twice"
-        for key, expected in workload.replay(batches).items():
-            assert (final["weights"][key] - expected).abs().max() < 1e-9, key
-        return final
+        errors = {
+            key: (final["weights"][key] - expected).abs().max().item()
+            for key, expected in workload.replay(batches).items()
+        }
+        for key, error in errors.items():
+            assert error < 1e-9, key
+        return final | {"weight_error": max(errors.values())}
 
     def _surviving_batches(self, steps):
         by_step = defaultdict(lambda: defaultdict(list))

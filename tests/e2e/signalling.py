@@ -5,12 +5,16 @@ from contextlib import suppress
 import psutil
 
 
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def signal_all_but_launchers(cluster, names, number):
     """Leaves first, which is the order that gives a launcher the least warning."""
     for name in names:
-        for process in reversed(cluster.tree(name)[1:]):
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        send(reversed(cluster.tree(name)[1:]), number)
 
 
 def signal_launchers(cluster, names, number):

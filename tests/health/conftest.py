@@ -1,6 +1,5 @@
 import pytest
 
-from tests.cli.support import new_shell
 from tests.health.driver import Driver, build
 
 
@@ -12,9 +11,3 @@ def library(tmp_path_factory):
 @pytest.fixture
 def driver(library, tmp_path):
     return Driver(library, tmp_path / "driver")
-
-
-@pytest.fixture
-def shell():
-    with new_shell() as shell:
-        yield shell

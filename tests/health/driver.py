@@ -13,9 +13,9 @@ import subprocess
 from pathlib import Path
 
 SOURCE = Path(__file__).with_name("driver.c")
-NOT_SUPPORTED, NO_PERMISSION, NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED = 3, 4, 9, 15, 16
+NOT_SUPPORTED, NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED = 3, 9, 15, 16
 VERSION_MISMATCH, UNKNOWN = 18, 999
-POWER_CAP, SOFTWARE_THERMAL, HARDWARE_THERMAL = 0x4, 0x20, 0x48
+HARDWARE_THERMAL = 0x48
 HEALTHY = {
     "temperature": 55,
     "slowdown_temperature": 90,

@@ -8,15 +8,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.cli.support import assert_fails, finish, until
+from tests.cli.support import assert_fails, finish, has_ended, until
 from tests.health import driver as nvml
 from tests.health.support import WatchedHost, set_port
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def remembered(host):
@@ -47,7 +41,7 @@ def test_only_the_fatal_xid_condemns_and_that_lasts_until_an_undrain(shell, driv
     until(lambda: remembered(host).get("verdicts"))
     (probe,) = host.children()
     host.kill()
-    until(lambda: is_gone(probe))
+    until(lambda: has_ended(probe.pid))
     (host.folder / "state.health").write_text(json.dumps(remembered(host) | {"boot": "earlier"}))
     driver.set(3, ecc_uncorrected=2)  # no rise, as the baseline is of another boot
     host.start().polls_again()
@@ -72,7 +66,7 @@ def test_events_do_not_wait_for_a_poll(shell, driver):
     until(lambda: "Xid 119" in host.health.gpus[3].reason)
     (probe,) = host.children()
     host.kill()
-    until(lambda: is_gone(probe))
+    until(lambda: has_ended(probe.pid))
 
 
 def test_a_driver_that_hangs_errs_or_crashes_is_not_healthy(shell, driver):

@@ -2,7 +2,6 @@
 
 import re
 
-import psutil
 import pytest
 
 from ftd.core.health.readings import Gpu, GpuReading, Survey
@@ -12,7 +11,7 @@ from ftd.errors import FtdError
 from ftd.health.commands import KEPT_BYTES, run_check
 from ftd.health.settings import CheckCommand, HealthConfig
 from ftd.health.visible import used_gpus
-from tests.cli.support import ROOT, until
+from tests.cli.support import ROOT, has_ended, until
 
 A, B, C = "GPU-aa11", "GPU-aa22", "GPU-cc33"
 GPUS = [Gpu(0, A, "H100"), Gpu(1, B, "H100"), Gpu(2, C, "H100", migs=("MIG-1f", "MIG-2f"))]
@@ -72,13 +71,7 @@ async def test_what_a_check_leaves_behind_neither_holds_it_up_nor_lives_on():
     failure, pid = await shell_check("sleep 600 & echo $!", timeout=500)
     assert failure == ""
 
-    def has_ended():
-        try:
-            return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    until(has_ended)
+    until(lambda: has_ended(int(pid)))
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
-import subprocess
 
 import pytest
 
-from tests.e2e.network import Network, free_port, ip
+from tests.e2e.network import Network, free_port, ip, require_namespaces
 from tests.torchrun.support import FTD_RUN, write
 
 # Sums the ranks, then waits for the file `finish` if it is told to.
@@ -50,12 +48,8 @@ def all_finish(cluster):
 
 @pytest.fixture
 def network():
-    if os.geteuid() or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and iproute2")
-    try:
-        network = Network()
-    except subprocess.CalledProcessError:
-        pytest.skip("network namespaces are not allowed here")
+    require_namespaces()
+    network = Network()
     yield network
     network.close()
 
