@@ -23,8 +23,8 @@ lint: .venv/.ready
 
 bench: .venv/.ready
 	scripts/install-seaweedfs
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/checkpoints.py; first=$$?; \
+	$(BIN)/python benchmarks/recovery.py && exit $$first
 
 package:
 	PYTHON=$(PYTHON) packaging/build
