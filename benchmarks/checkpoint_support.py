@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from ftd.protocol.blocking import BlockingChannel
+from ftd.cli.client import ask
 from ftd.protocol.control import Status, StatusRequest
 
 PARAMETERS = 100  # with Adam's two moments, 300 large tensors
@@ -93,9 +93,7 @@ def await_job(daemon_socket: str, field: str, step: int, poll_s: float = 0.05) -
     """Waits until that field of the job's status, such as `snapshot_step`, is `step`."""
 
     def has_reached() -> bool:
-        with closing(BlockingChannel.connect(daemon_socket)) as channel:
-            channel.send(StatusRequest())
-            (job,) = channel.receive(Status, timeout=60).jobs
+        (job,) = ask(daemon_socket, StatusRequest(), Status, timeout=60).jobs
         return getattr(job, field) == step
 
     wait_for(f"{field} of {step}", has_reached, poll_s)

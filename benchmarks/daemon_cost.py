@@ -87,7 +87,7 @@ class Host:
     def join(self, ranks: int) -> None:
         arguments = ["--nnodes", "2", "--nproc-per-node", str(ranks), "--rdzv-id", "cost"]
         arguments += ["--store", str(self._folder / "store"), "--node-name", self._name]
-        arguments += ["--local-addr", "127.0.0.1", str(TRAINER), str(self._folder / "finish")]
+        arguments += ["--local-addr", "127.0.0.1", str(TRAINER)]
         self._start("run", arguments, {"OMP_NUM_THREADS": "1"})
 
     def status(self) -> Status | None:

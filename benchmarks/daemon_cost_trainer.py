@@ -1,8 +1,6 @@
-"""A job whose steps take a second and next to no CPU, until the file that it is given appears."""
+"""A job whose steps take a second and next to no CPU."""
 
-import sys
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,6 +16,4 @@ with supervise({"model": model, "optimizer": optimizer}) as run:
         model(torch.ones(8)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if Path(sys.argv[1]).exists():
-            run.stop()
 dist.destroy_process_group()
