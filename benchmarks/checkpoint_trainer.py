@@ -87,6 +87,29 @@ def overhead(job):
             left_at = clock()
 
 
+def cadence(job):
+    """On the default cadence, the time between steps over whole periods of snapshots."""
+    state = State(job.size, job.device)
+    bare_copy = state.bare_copy()
+    copy_s = min(state.timed(bare_copy) for _ in range(3))
+    del bare_copy
+    snapshots, spent = 0, defaultdict(float)
+    with supervise(state.entries) as run:
+        left_at = state.clock()
+        for _ in run.steps(NEVER):
+            boundary_s = state.clock() - left_at
+            took_snapshot = boundary_s > copy_s / 2  # nothing else takes so long
+            spent["snapshots" if took_snapshot else "others"] += boundary_s
+            snapshots += took_snapshot
+            if took_snapshot and snapshots == WARM_UP_SNAPSHOTS:
+                spent.clear()
+            if snapshots == WARM_UP_SNAPSHOTS + 3 * job.repeats:
+                spent["whole"] = sum(spent.values())
+                publish(job, {name: [total] for name, total in spent.items()})
+            spent["steps"] += state.timed(state.step)
+            left_at = state.clock()
+
+
 def durable(job, state: State, reference):
     """Takes turns between a checkpoint and `reference`, which stores the same bytes."""
     times, resumed_at, every = defaultdict(list), {}, WARM_UP_SNAPSHOTS + 1
@@ -269,7 +292,7 @@ def publish(job, measurements) -> None:
 
 
 if __name__ == "__main__":
-    parts = [blocked, overhead, directory, s3, restore, memory, growth, rivals]
+    parts = [blocked, overhead, cadence, directory, s3, restore, memory, growth, rivals]
     job = SimpleNamespace(**json.loads(sys.argv[2]))
     job.scratch = Path(job.scratch)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -22,7 +22,17 @@ from ftd.errors import FtdError
 
 TRAINER = Path(__file__).with_name("checkpoint_trainer.py")
 SLOTS = 3
-PARTS = ("blocked", "overhead", "directory", "s3", "restore", "memory", "growth", "rivals")
+PARTS = (
+    "blocked",
+    "overhead",
+    "cadence",
+    "directory",
+    "s3",
+    "restore",
+    "memory",
+    "growth",
+    "rivals",
+)
 CUDA_PARTS = ("blocked", "overhead", "rivals")
 
 Figures = dict[str, float]
@@ -56,6 +66,11 @@ class Comparisons(Report):
         verdict = self.verdict("at most 0.5 ms", got["extra"] <= 0.5e-3)
         measure, reference = "Added to other steps", "the step, unsupervised"
         self.add(measure, seconds(got["extra"]), reference, seconds(got["twin"]), "", verdict)
+
+    def cadence(self, got: Figures) -> None:
+        whole = ("the training time", got["whole"])
+        self.compare("Snapshots, on the default cadence", got["snapshots"], *whole, 0.01)
+        self.compare("All other boundaries of that run", got["others"], *whole)
 
     def directory(self, got: Figures) -> None:
         self._durable("in a directory", got, "write and `fsync`", 1.25)
