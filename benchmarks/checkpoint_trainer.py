@@ -98,7 +98,8 @@ def cadence(job):
         left_at = state.clock()
         for _ in run.steps(NEVER):
             boundary_s = state.clock() - left_at
-            took_snapshot = boundary_s > copy_s / 2  # nothing else takes so long
+            # Sound only where a copy far outlasts a plain boundary: not with a few MiB of state.
+            took_snapshot = boundary_s > copy_s / 2
             spent["snapshots" if took_snapshot else "others"] += boundary_s
             snapshots += took_snapshot
             if took_snapshot and snapshots == WARM_UP_SNAPSHOTS:
