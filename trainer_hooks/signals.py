@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ftd.protocol.console import outlive_console
 from ftd.protocol.signals import child_set_ups, shield_loader_workers, trainer_notices
 
 # A scheduler signals processes one by one. After this long, the signal was for this one alone.
@@ -25,6 +26,7 @@ class SignalShield:
         self._heard = False
 
     def open(self) -> None:
+        outlive_console()  # a program of the user's may have started this trainer
         if threading.current_thread() is not threading.main_thread():
             return  # Python lets no other thread set a handler
         shield_loader_workers()

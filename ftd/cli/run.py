@@ -21,7 +21,9 @@ def execute(args: argparse.Namespace) -> int:
     from ftd.cli.run_plan import plan
     from ftd.launcher.announcer import say
     from ftd.launcher.launch import launch
+    from ftd.protocol.console import outlive_console
 
+    outlive_console()
     with ExitStack() as held:
         options, notices = plan(args, held)
         for notice in notices:

@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from types import TracebackType
 
+from ftd.protocol.console import outlive_console
 from ftd.protocol.open_files import flush_files
 from ftd.protocol.signals import shield_loader_workers
 
@@ -47,6 +48,7 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
     sys.orig_argv[:] = [sys.executable, "-u", *["-m"] * (kind == "module"), *command]
     sys.path[:0] = first_path(kind, command[0])
     shield_loader_workers()
+    outlive_console()
     try:
         if kind == "module":
             sys.argv[0] = "-m"  # until its packages have been imported

@@ -61,7 +61,7 @@ class Cluster:
     def socket(self, name):
         return f"{self._temporary.name}/{name}.sock"
 
-    def spawn(self, command, log):
+    def spawn(self, command, log, pass_fds=()):
         with (self.folder / f"{log}.log").open("a") as output:
             process = psutil.Popen(
                 command,
@@ -70,6 +70,7 @@ class Cluster:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                pass_fds=pass_fds,
             )
         self._started.append(process)
         return process
