@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ftd.protocol.job import WINDOW_S, WINDOW_STEPS, Timing
+from trainer_hooks.fuse import Fuse
 
 INPUT, FORWARD, BACKWARD, OTHER, WAITING, EXCUSED = range(6)
 KEPT_SHARE = 0.8  # of a window's steps: the longest are dropped, as one-off pauses
@@ -36,7 +37,6 @@ class _DeviceClock:
     def __init__(self, device: int) -> None:
         self._device = device
         self._idle: list[torch.cuda.Event] = []
-        self.begin()
 
     def begin(self) -> None:
         self._stream = torch.cuda.current_stream(self._device)
@@ -57,6 +57,8 @@ class _DeviceClock:
 
 
 class Stopwatch:
+    """None of its methods raises: an error blows its `fuse`, and no timing follows."""
+
     def __init__(self, rank: int, device: int | None) -> None:
         self.part = OTHER
         self._rank = rank
@@ -68,8 +70,13 @@ class Stopwatch:
         self._window: list[list[float]] = []  # each step's seconds by part, and its load last
         self._window_began = time.monotonic()
         self._serial = 0
+        self.fuse = Fuse(rank, "no longer times its steps, so stragglers may go unnamed")
+        self.begin = self.fuse.guard(self._begin, None)
+        self.end = self.fuse.guard(self._end, None)
+        self._mark = self.fuse.guard(self._clock.mark, None)
+        self._weigh = self.fuse.guard(_elements, 0)
 
-    def begin(self, part: int) -> None:
+    def _begin(self, part: int) -> None:
         self._clock.begin()
         self._marks, self._parts, self._load, self.part = [self._clock.mark()], [part], 0, part
 
@@ -82,7 +89,7 @@ class Stopwatch:
 
     def resume(self, part: int) -> None:
         wanted = part != self.part and 0 < len(self._marks) < MAX_MARKS
-        if wanted and (mark := self._clock.mark()) is not None:
+        if wanted and (mark := self._mark()) is not None:
             self._marks.append(mark)
             self._parts.append(part)
         self.part = part
@@ -90,13 +97,13 @@ class Stopwatch:
     def timed(self, batches: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
         self.switch(INPUT)
         for pair in batches:
-            self._load += _elements(pair[0], depth=3)
+            self._load += self._weigh(pair[0], depth=3)
             self.switch(FORWARD)
             yield pair
             self.switch(INPUT)
         self.switch(OTHER)
 
-    def end(self) -> Timing | None:
+    def _end(self) -> Timing | None:
         """Returns a timing when a window is full."""
         if self._marks:
             self._pending.append(([*self._marks, self._clock.mark()], self._parts, self._load))

@@ -2,7 +2,8 @@
 
 torch has no hook for either, so its functions are wrapped while a `supervise` block lasts.
 One that a release lacks is skipped: its wait then counts as work on the ranks that wait, which
-can hide a straggler but not make one.
+can hide a straggler but not make one. All else that is asked of torch is behind the stopwatch's
+fuse.
 """
 
 import functools
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
+from ftd.protocol.console import say
 from trainer_hooks.state.compiling import uncompiled
 from trainer_hooks.stopwatch import BACKWARD, OTHER, WAITING, Stopwatch
 
@@ -41,16 +43,28 @@ class Waits(ExitStack):
     def __init__(self, watch: Stopwatch, modules: Sequence[torch.nn.Module], cuda: bool) -> None:
         super().__init__()
         self._watch = watch
-        self._switch, self._resume = uncompiled(watch.switch), uncompiled(watch.resume)
+        self._switch, self._resume = watch.switch, watch.resume
         self._trainer = threading.get_ident()
         self._queued = False
+        self._lacking: list[str] = []
+        self._in_backward = watch.fuse.guard(_in_backward, False)
+        self._on_gradients_done = watch.fuse.guard(self._gradients_done, None)
+        watch.fuse.guard(self._hook, None)(modules, cuda)
+        if self._lacking:
+            names = ", ".join(self._lacking)
+            say(f"rank {watch.fuse.rank} counts waits in {names} as work: this torch lacks them")
+
+    def _hook(self, modules: Sequence[torch.nn.Module], cuda: bool) -> None:
+        self._switch, self._resume = uncompiled(self._switch), uncompiled(self._resume)
+        self._in_backward = uncompiled(self._in_backward)
         self._replace(torch.autograd, "backward", self._as_backward)
         self._replace(dist.Work, "wait", self._as_wait)
         self._replace(dist, "_broadcast_coalesced", self._as_wait)  # DDP's buffers
         for module, owner, names in _STREAM_WAITS if cuda else ():
-            for name in names:
-                self._replace(getattr(sys.modules.get(module), owner, None), name, self._as_wait)
-        hook = unserializable_hook(uncompiled(lambda gradient: self._gradient_came()))
+            for name in names if module in sys.modules else ():
+                self._replace(getattr(sys.modules[module], owner, None), name, self._as_wait)
+        came = self._watch.fuse.guard(self._gradient_came, None)
+        hook = unserializable_hook(uncompiled(lambda gradient: came()))
         wrappers = (m for root in modules for m in root.modules())
         for wrapper in (m for m in wrappers if isinstance(m, DistributedDataParallel)):
             trained = [p for p in wrapper.parameters() if p.requires_grad]
@@ -60,15 +74,16 @@ class Waits(ExitStack):
     def _replace(
         self, owner: object, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     ) -> None:
-        if (original := getattr(owner, "__dict__", {}).get(name)) is not None:
-            function = getattr(owner, name)
-            setattr(owner, name, uncompiled(functools.wraps(function)(wrap(function)), False))
-            self.callback(setattr, owner, name, original)
+        if (original := getattr(owner, "__dict__", {}).get(name)) is None:
+            self._lacking.append(name)
+            return
+        function = getattr(owner, name)
+        setattr(owner, name, uncompiled(functools.wraps(function)(wrap(function)), False))
+        self.callback(setattr, owner, name, original)
 
     def _as_wait(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def waiting(*arguments: Any, **options: Any) -> Any:
-            in_backward = torch._C._current_graph_task_id() != -1
-            if threading.get_ident() != self._trainer and not in_backward:
+            if threading.get_ident() != self._trainer and not self._in_backward():
                 return function(*arguments, **options)
             before = self._switch(WAITING)
             try:
@@ -81,7 +96,7 @@ class Waits(ExitStack):
     def _as_backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def backward(*arguments: Any, **options: Any) -> Any:
             # Reentrant checkpointing runs one backward pass inside another.
-            if torch._C._current_graph_task_id() != -1 or threading.get_ident() != self._trainer:
+            if self._in_backward() or threading.get_ident() != self._trainer:
                 return function(*arguments, **options)
             self._queued = False
             self._switch(BACKWARD)
@@ -96,7 +111,7 @@ class Waits(ExitStack):
         """DDP waits in a callback that it queues after its last gradient, so ours runs first."""
         if not self._queued and self._watch.part == BACKWARD:
             self._queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._gradients_done)
+            torch.autograd.Variable._execution_engine.queue_callback(self._on_gradients_done)
 
     def _gradients_done(self) -> None:
         # An inner pass ends inside a node of the outer one, whose gradients are still to come.
@@ -104,3 +119,7 @@ class Waits(ExitStack):
             self._switch(WAITING)
         else:
             self._queued = False
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -2,7 +2,6 @@
 
 import ctypes
 import operator
-import sys
 import threading
 import time
 from collections import deque
@@ -13,12 +12,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ftd.protocol.console import say
 from ftd.protocol.job import Progress, Sighting
 from ftd.protocol.stacks import MAX_FRAMES, frame_text, own_frame
+from trainer_hooks.fuse import Fuse
+from trainer_hooks.prompts import is_at_prompt
+from trainer_hooks.state.frames import current_frames
 
 STALLED_S = 1.0
 STALLED_STEPS = 2
 MAX_GROUPS = 32
+PROMPT_LOOK_S = 0.5
 REST_S = 0.4  # after a sign of work
 # A thread that only waits for the GIL uses some CPU too, at times much in a virtual machine. One
 # false sign in ten seconds would hide a hang for good, so it takes several close together.
@@ -37,7 +41,15 @@ class Witness:
         self._position: object = None
         self._signs: object = None
         self._runs: deque[bool] = deque(maxlen=RECENT_LOOKS)
-        self._next_look = 0.0
+        self._next_look = self._next_prompt_look = 0.0
+        self._has_prompted = False
+        self._threads = Fuse(rank, "no longer reads its own stack").guard(current_frames, {})
+        self._collectives = Fuse(
+            rank, "no longer counts its collectives, so a hang may name no rank"
+        ).guard(_collectives_begun, ())
+        self._allocations = Fuse(
+            rank, "no longer takes allocations on the device for a sign of work"
+        ).guard(partial(_allocations, device), 0)
 
     def look(self, progress: Progress) -> dict[str, Any]:
         """Returns changes to the progress."""
@@ -46,10 +58,17 @@ class Witness:
             self._position, self._signs = (progress.step, progress.stage), None
             self._runs.clear()
             self._next_look = now + max(STALLED_S, STALLED_STEPS * progress.step_s)
-            return {"sightings": ()} if progress.sightings else {}
+            self._next_prompt_look = now + PROMPT_LOOK_S
+            is_marked = progress.sightings or progress.at_prompt
+            return {"sightings": (), "at_prompt": False} if is_marked else {}
+        # However long steps are, as --hang-timeout may be less than the wait for a first look.
+        if now >= self._next_prompt_look:
+            self._next_prompt_look = now + PROMPT_LOOK_S
+            if self._is_at_prompt() != progress.at_prompt:
+                return {"at_prompt": not progress.at_prompt}
         if now < self._next_look:
             return {}
-        frames, collectives = self._frames(), _collectives_begun()
+        frames, collectives = self._frames(), self._collectives()
         sightings = (Sighting(self._rank, collectives, own_frame(frames)),)
         if not progress.sightings:
             # Sent first, as a rank that waits inside the allocator would block the next look.
@@ -60,20 +79,22 @@ class Witness:
             self._next_look = now + REST_S
         return {"sightings": sightings, "work": progress.work + works}
 
+    def _is_at_prompt(self) -> bool:
+        """In any thread: on CUDA, autograd's own run the backward hooks."""
+        found = any(map(is_at_prompt, self._threads().values()))
+        if found and not self._has_prompted:
+            self._has_prompted = True
+            say(f"rank {self._rank} is at a debugger's prompt; the hang watch rests meanwhile")
+        return found
+
     def _frames(self) -> list[str]:
         frames: list[str] = []
-        frame = sys._current_frames().get(self._thread)
+        frame = self._threads().get(self._thread)
         while frame is not None and len(frames) < 4 * MAX_FRAMES:
             code = frame.f_code
             frames.append(frame_text(code.co_filename, frame.f_lineno or 0, code.co_name))
             frame = frame.f_back
         return frames[::-1]
-
-    def _allocations(self) -> int:
-        if self._device is None:
-            return 0
-        statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return int(statistics.get("allocation", {}).get("all", {}).get("allocated", 0))
 
     def _computes(self) -> bool:
         """Whether it keeps running without the GIL, as in long ops but not in a spin loop.
@@ -94,9 +115,16 @@ class Witness:
         return bool(after - before > _RUN_S)
 
 
+def _allocations(device: int | None) -> int:
+    if device is None:
+        return 0
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    return int(statistics.get("allocation", {}).get("all", {}).get("allocated", 0))
+
+
 def _collectives_begun() -> tuple[tuple[str, int], ...]:
     counts = []
     for group, name in list(dist.distributed_c10d._world.pg_names.items())[:MAX_GROUPS]:
-        with suppress(RuntimeError, AttributeError):  # not every backend counts
+        with suppress(RuntimeError):  # not every backend counts
             counts.append((name, group._get_sequence_number_for_group()))  # type: ignore[attr-defined]
     return tuple(counts)

@@ -75,6 +75,9 @@ class HangWatch:
 
     def update(self, reports: Sequence[Report], step_s: float, now: float) -> float:
         """Returns the seconds left until the job counts as hung."""
+        if any(report.progress and report.progress.at_prompt for report in reports):
+            self.restart(now)
+            return float("inf")
         steps = [report.progress.step for report in reports if report.progress]
         stage = most_patient(map(_stage, reports))
         floor, reached = min(steps, default=self._floor), max(steps, default=self._reached)

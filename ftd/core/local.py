@@ -81,6 +81,7 @@ class LocalTrainers:
             work=sum(p.work for p in ranks),
             sightings=tuple(sighting for p in ranks for sighting in p.sightings),
             timing=self._slowest(),
+            at_prompt=any(p.at_prompt for p in ranks),
         )
 
     @property

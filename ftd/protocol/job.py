@@ -165,6 +165,7 @@ class Progress(Struct, frozen=True):
     work: int = 0  # rises while a stalled rank visibly works
     sightings: tuple[Sighting, ...] = ()
     timing: Timing | None = None  # of a host's slowest rank
+    at_prompt: bool = False  # a debugger waits for a person
 
 
 ErrandKind = Literal["checkpoint", "stop", "stacks"]

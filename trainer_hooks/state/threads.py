@@ -1,9 +1,10 @@
 """Tells, from another thread, when the training thread is clear of an operation."""
 
-import sys
 import threading
 import time
 from pathlib import Path
+
+from trainer_hooks.state.frames import current_frames
 
 _POLL_S = 0.001
 _ASLEEP_POLLS = 5
@@ -30,7 +31,7 @@ def outlast_current_operation(thread: threading.Thread, timeout: float) -> bool:
 
 
 def _position(thread: threading.Thread) -> tuple[int, int] | None:
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = current_frames().get(thread.ident or 0)
     # Autograd's own work writes gradients only, and a hook would show as a frame above this.
     if frame is None or frame.f_code.co_name == "_engine_run_backward":
         return None
