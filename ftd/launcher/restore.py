@@ -1,13 +1,16 @@
 """Gets a restore point's bytes for the trainers: from this host, a peer or the store.
 
 Only the blocks that a trainer asks for are moved, and each is verified before it is handed over.
+A source that is merely silent says nothing about its copy, so it is tried again, in turn with the
+others.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
-from typing import TypeVar
 
 import trio
 
@@ -15,10 +18,11 @@ from ftd.launcher.buffers import Buffers, HeldFile
 from ftd.launcher.hashing import is_intact
 from ftd.launcher.links import Links
 from ftd.launcher.memory import OutOfMemory, Region
-from ftd.launcher.transfer import Fetch, describe, fetch_blocks
+from ftd.launcher.transfer import Fetch, NotHeld, describe, fetch_blocks
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job import FailureKind
 from ftd.protocol.records import Generation, Holder, Restore
+from ftd.protocol.secure import Absent, OtherVersion
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, shared_file
 from ftd.protocol.trainer import RestorePoint
 from ftd.store.base import Corrupt, Store, StoreError
@@ -27,9 +31,13 @@ from ftd.store.digests import block_count
 from ftd.store.manifest import Manifest
 from ftd.store.opening import open_store
 
-T = TypeVar("T")
-PEERS_TRIED = 3
+PEERS_BEFORE_STORE = 3
 RETRY_S = 1
+# The coordinator puts out a member that stays silent, which ends this restore. Nobody watches a
+# holder that is no member, such as a host on its way out.
+OUTSIDER_S = 15.0
+_PASSING = (Disconnected, trio.TooSlowError, StoreError)
+_FOR_GOOD = (Corrupt, Absent, OtherVersion, NotHeld)
 
 
 class Unrestorable(Exception):
@@ -47,13 +55,26 @@ class _Copy:
     verified: set[int] = field(default_factory=set)
 
 
+@dataclass(eq=False)
+class _Source:
+    """A place that may have copies. How it fares with one file decides its turn for the next."""
+
+    name: str
+    patience: float
+    failing_since: float | None = None
+    retry_at: float = 0
+
+
+_Turn = tuple[_Source, Callable[[], Awaitable[_Copy]]]
+
+
 @dataclass
 class _Reading:
-    sources: Iterator[Callable[[], Awaitable[_Copy]]]
+    queue: deque[_Turn]  # the first is in use
     copy: _Copy | None = None
     served: FileInfo | None = None
     wanted: set[int] = field(default_factory=set)
-    problems: list[tuple[bool, str]] = field(default_factory=list)  # whether each is for good
+    problems: dict[_Source, tuple[FailureKind, str]] = field(default_factory=dict)
     lock: trio.Lock = field(default_factory=trio.Lock)
 
 
@@ -72,7 +93,16 @@ class Restorer:
         self._me, self._say = me, say
         self._released = False
         self._buffers, self._links = buffers, links
-        self._store, self._store_timeout = store, store_timeout
+        self._store = store
+        names = {member.nonce: member.name for member in generation.members}
+        self._peers = {
+            holder.nonce: _Source(f"host {names[holder.nonce]}", store_timeout)
+            if holder.nonce in names
+            else _Source(f"the host at {holder.address[0]}", OUTSIDER_S)
+            for holder in (self._restore.holders if self._restore else ())
+        }
+        self._in_store = _Source("the store", store_timeout)
+        self._said: set[str] = set()
         self._manifest: Manifest | None = None
         self._manifest_lock = trio.Lock()
         self._readings: dict[str, _Reading] = {}
@@ -88,9 +118,9 @@ class Restorer:
         layout, ranks = restore.layout, {r for holder in restore.holders for r in holder.ranks}
         if layout is None:
             try:
-                manifest = await self._read_manifest(restore)
-            except Corrupt as error:
-                raise Unrestorable("corrupt", str(error)) from None
+                manifest = await self._await_manifest(restore)
+            except StoreError as error:
+                raise Unrestorable(_blame(error), str(error)) from None
             layout, names = manifest.layout, {file.info.name for file in manifest.files}
             ranks = {rank for rank in range(layout.world_size) if rank_file(rank) in names}
         return RestorePoint(restore.snapshot.step, layout, tuple(sorted(ranks)))
@@ -114,38 +144,42 @@ class Restorer:
             self._readings[name] = _Reading(self._sources(self._restore, name))
         reading = self._readings[name]
         async with reading.lock:
-            while True:
+            while reading.queue:
+                source, open_copy = reading.queue[0]
                 try:
-                    copy = reading.copy = reading.copy or await self._next_copy(reading, name)
-                    reading.wanted |= _blocks(ranges, copy.file.info.size)
-                    if missing := sorted(reading.wanted - copy.verified):
-                        await copy.load(missing)
-                        copy.verified.update(missing)
-                except (Corrupt, Disconnected, trio.TooSlowError) as error:
-                    reading.copy = None
-                    reading.problems.append((isinstance(error, Corrupt), str(error) or "timed out"))
+                    if reading.copy is None:
+                        await trio.sleep_until(source.retry_at)
+                        reading.copy = await open_copy()
+                    file = await _fill(reading, reading.copy, ranges)
+                except _PASSING as error:
+                    reading.copy, reading.problems[source] = None, (_blame(error), _reason(error))
+                    reading.queue.rotate(-1)
+                    if not self._deserves_retry(source, error):
+                        reading.queue.pop()
+                    if reading.queue and reading.queue[0][0] is source:
+                        self._say_once(f"waiting for {source.name}", error)
+                    elif reading.queue:
+                        self._say_once(f"trying another copy, as {source.name} gave none", error)
                 except OutOfMemory as error:
                     raise Unrestorable("host", str(error)) from None
                 else:
-                    reading.served = copy.file.info
-                    return copy.file
+                    source.failing_since = None
+                    return file
+            raise _verdict(name, reading.problems.values())
 
-    async def _next_copy(self, reading: _Reading, name: str) -> _Copy:
-        source = next(reading.sources, None)
-        if source is None:
-            damaged = all(for_good for for_good, _ in reading.problems)
-            reasons = "; ".join(reason for _, reason in reading.problems) or "nobody holds it"
-            raise Unrestorable("corrupt" if damaged else "follow_on", f"{name}: {reasons}")
-        if reading.problems:
-            self._say(f"trying another copy of {name}: {reading.problems[-1][1]}")
-        copy = await source()
-        if reading.served not in (None, copy.file.info):
-            raise Disconnected("that copy differs from the one whose restore has begun")
-        return copy
+    def _deserves_retry(self, source: _Source, error: Exception) -> bool:
+        if isinstance(error, _FOR_GOOD):
+            return False
+        now = trio.current_time()
+        source.failing_since, source.retry_at = source.failing_since or now, now + RETRY_S
+        return now - source.failing_since < source.patience
 
-    def _sources(self, restore: Restore, name: str) -> Iterator[Callable[[], Awaitable[_Copy]]]:
-        if (file := self._buffers.file(restore.snapshot, name)) is not None:
-            yield lambda: self._from_memory(restore, file)
+    def _say_once(self, what: str, error: Exception) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            self._say(f"{what}: {_reason(error)}")
+
+    def _sources(self, restore: Restore, name: str) -> deque[_Turn]:
         is_shared = name.startswith(shared_file(0).partition("-")[0])
         holders = [
             holder
@@ -156,10 +190,16 @@ class Restorer:
         if holders and name != shared_file(0):  # whose module buffers are best taken from rank 0
             first = hash((self._me, name)) % len(holders)
             holders = holders[first:] + holders[:first]
-        for holder in holders[:PEERS_TRIED]:
-            yield lambda holder=holder: self._from_peer(restore, holder, name)  # type: ignore[misc]
+        sources: list[_Turn] = [
+            (self._peers[holder.nonce], partial(self._from_peer, restore, holder, name))
+            for holder in holders
+        ]
         if restore.folder:
-            yield lambda: self._from_store(restore, name)
+            stored = self._in_store, partial(self._from_store, restore, name)
+            sources.insert(PEERS_BEFORE_STORE, stored)
+        if (file := self._buffers.file(restore.snapshot, name)) is not None:
+            sources.insert(0, (_Source("this host", 0), partial(self._from_memory, restore, file)))
+        return deque(sorted(sources, key=lambda pair: pair[0].failing_since is not None))
 
     async def _from_memory(self, restore: Restore, file: HeldFile) -> _Copy:
         async def verify(blocks: Sequence[int]) -> None:
@@ -191,40 +231,34 @@ class Restorer:
 
         async def load(blocks: Sequence[int]) -> None:
             await _reserve(file, blocks)
-            await self._patiently(
-                restore, lambda store: read_blocks(store, restore.folder, info, blocks, file.view)
-            )
+            async with self._open(restore) as store:
+                await read_blocks(store, restore.folder, info, blocks, file.view)
 
         return _Copy(file, load)
 
     async def _read_manifest(self, restore: Restore) -> Manifest:
         async with self._manifest_lock:
             if self._manifest is None:
-                manifest = await self._patiently(
-                    restore, lambda s: read_manifest(s, restore.folder)
-                )
+                async with self._open(restore) as store:
+                    manifest = await read_manifest(store, restore.folder)
                 held, wanted = manifest.snapshot, restore.snapshot
                 if held.step != wanted.step or not (restore.origin or held == wanted):
                     raise Corrupt(f"{restore.folder} holds another snapshot than was committed")
                 self._manifest = manifest
             return self._manifest
 
-    async def _patiently(self, restore: Restore, read: Callable[[Store], Awaitable[T]]) -> T:
-        """A store that is down says nothing about a checkpoint, so it is no reason to go back."""
-        deadline, said = trio.current_time() + self._store_timeout, False
+    async def _await_manifest(self, restore: Restore) -> Manifest:
         while True:
             try:
-                async with self._open(restore) as store:
-                    return await read(store)
-            except Corrupt:
-                raise
+                manifest = await self._read_manifest(restore)
             except StoreError as error:
-                if trio.current_time() > deadline:
-                    raise Unrestorable("host", str(error)) from None
-                if not said:
-                    said = True
-                    self._say(f"waiting for the store: {error}")
-            await trio.sleep(RETRY_S)
+                if not self._deserves_retry(self._in_store, error):
+                    raise
+                self._say_once("waiting for the store", error)
+                await trio.sleep(RETRY_S)
+            else:
+                self._in_store.failing_since = None
+                return manifest
 
     @asynccontextmanager
     async def _open(self, restore: Restore) -> AsyncIterator[Store]:
@@ -233,6 +267,37 @@ class Restorer:
                 yield store
         else:
             yield self._store
+
+
+async def _fill(
+    reading: _Reading, copy: _Copy, ranges: Iterable[tuple[int, int]] | None
+) -> HeldFile:
+    if reading.served not in (None, copy.file.info):
+        raise NotHeld("that copy differs from the one whose restore has begun")
+    reading.wanted |= _blocks(ranges, copy.file.info.size)
+    if missing := sorted(reading.wanted - copy.verified):
+        await copy.load(missing)
+        copy.verified.update(missing)
+    reading.served = copy.file.info
+    return copy.file
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or "timed out"
+
+
+def _blame(error: Exception) -> FailureKind:
+    if isinstance(error, Corrupt):
+        return "corrupt"
+    return "host" if isinstance(error, StoreError) else "follow_on"
+
+
+def _verdict(name: str, problems: Iterable[tuple[FailureKind, str]]) -> Unrestorable:
+    """The restore point is condemned only if every copy is damaged."""
+    kinds = {reason: kind for kind, reason in problems}
+    gravest: tuple[FailureKind, ...] = ("host", "follow_on")
+    kind: FailureKind = next((each for each in gravest if each in kinds.values()), "corrupt")
+    return Unrestorable(kind, f"{name}: {'; '.join(kinds) or 'nobody holds it'}")
 
 
 def _blocks(ranges: Iterable[tuple[int, int]] | None, size: int) -> set[int]:

@@ -19,6 +19,10 @@ SLOT_WAIT_S = 5
 REPLICA_SLACK = 1 << 16
 
 
+class NotHeld(Disconnected):
+    """The launcher answered, but has no such copy."""
+
+
 class Replica(Struct, frozen=True, tag=True):
     """Answered by whether to send the blocks."""
 
@@ -92,7 +96,7 @@ async def describe(channel: SecureChannel, fetch: Fetch) -> FileInfo:
         await channel.send(fetch)
         info: FileInfo | None = await channel.receive(FileInfo | None)
     if info is None:
-        raise Disconnected("it no longer holds the file")
+        raise NotHeld("it no longer holds the file")
     return info
 
 
