@@ -9,11 +9,15 @@ from contextlib import suppress
 
 import psutil
 
+from ftd.launcher.janitors import Janitor, janitor
+from ftd.protocol.console import say
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
-# A process that SIGKILL has not ended by then is blocked in the kernel, as on a failed GPU.
-KILL_TIMEOUT_S = 30.0
+LAST_SWEEP_S = 30.0  # for a process that is leaving, and so has nothing to wait for
+SWEEP_S = 2.0
+TIDY_S = 5.0
 _KNOWN_PATIENCE_S = 0.5
 
 
@@ -40,7 +44,7 @@ def show_stacks_to(launcher: int) -> None:
 
 
 def kill_known_first(children: Collection[int]) -> list[int]:
-    """As `kill_descendants`, but reads all of /proc only if someone is left after these.
+    """One sweep between two starts. It reads all of /proc only if someone is left after these.
 
     None of `children` may have been reaped, or its id could be another process's by now.
     """
@@ -59,23 +63,41 @@ def kill_known_first(children: Collection[int]) -> list[int]:
             time.sleep(0.001)
         else:
             break
-    return kill_descendants()
+    return kill_descendants(timeout=SWEEP_S, awaited=[Janitor.TRACKER])
 
 
-def kill_descendants(spare: Container[int] = (), timeout: float = KILL_TIMEOUT_S) -> list[int]:
-    """Kills and reaps all but the children in `spare`. Returns those that would not die."""
-    deadline, me = time.monotonic() + timeout, psutil.Process()
-    pause = 0.002
-    # Killing a child makes its children ours, so no process is ever signalled by a stale id.
-    while children := [child.pid for child in me.children() if child.pid not in spare]:
-        if time.monotonic() > deadline:
-            return children
-        for pid in children:
+def kill_descendants(
+    spare: Container[int] = (),
+    timeout: float = LAST_SWEEP_S,
+    awaited: Container[Janitor] = tuple(Janitor),
+) -> list[int]:
+    """Kills and reaps all but the children in `spare`. Returns those that have yet to die.
+
+    Janitors are left to end by themselves, the `awaited` ones within TIDY_S of all the others.
+    """
+    me, pause = psutil.Process(), 0.002
+    deadline, tidy_by = time.monotonic() + timeout, time.monotonic() + TIDY_S
+    roles: dict[psutil.Process, Janitor | None] = {}
+    while True:
+        # Killing a child makes its children ours, so no process is ever signalled by a stale id.
+        children = [child for child in me.children() if child.pid not in spare]
+        roles = {child: roles[child] if child in roles else janitor(child) for child in children}
+        doomed = [child.pid for child, role in roles.items() if role is None]
+        tidying = [child for child, role in roles.items() if role and role in awaited]
+        now = time.monotonic()
+        if (doomed and now > deadline) or not (doomed or tidying):
+            return doomed
+        if doomed:
+            tidy_by = now + TIDY_S
+        elif now > tidy_by:
+            say(f"killing process {tidying[0].pid}, which has not freed a trainer's shared memory")
+            roles.update(dict.fromkeys(tidying))
+            deadline = now + timeout
+        for pid in doomed:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
-        for pid in children:
+        for child in children:
             with suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
-    return []
+                os.waitpid(child.pid, os.WNOHANG)

@@ -62,4 +62,4 @@ class Kill(Message, frozen=True):
 
 
 class Killed(Message, frozen=True):
-    stuck: tuple[int, ...]
+    stuck: tuple[int, ...]  # those that have yet to die, for which the launcher asks again

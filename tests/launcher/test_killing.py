@@ -11,7 +11,7 @@ descendants.adopt_orphans()
 child = subprocess.Popen(["sh", "-c", sys.argv[1]], stdout=subprocess.PIPE)
 pids = {child.pid, int(child.stdout.readline())}
 scans, scan = [], descendants.kill_descendants
-descendants.kill_descendants = lambda: scans.append(1) or scan()
+descendants.kill_descendants = lambda **options: scans.append(1) or scan(**options)
 print(descendants.kill_known_first([child.pid]), any(map(psutil.pid_exists, pids)), len(scans))
 """
 
