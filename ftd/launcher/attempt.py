@@ -14,7 +14,7 @@ from ftd.cell import Pulse
 from ftd.core import timing
 from ftd.core.restarts import blame_order
 from ftd.launcher.buffers import SLOTS, replica_lane
-from ftd.launcher.grace import ask_to_end
+from ftd.launcher.grace import Grace
 from ftd.launcher.host import Host
 from ftd.launcher.memory import OutOfMemory
 from ftd.launcher.restore import Restorer
@@ -69,6 +69,7 @@ class Attempt:
             host.settings.store_timeout,
             host.say,
         )
+        self._grace = Grace(lambda: host.processes.trainers.values(), host.say)
 
     async def run(self, store_socket: socket.socket | None) -> None:
         host, number = self._host, self.generation.number
@@ -114,6 +115,7 @@ class Attempt:
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_unasked)
+            nursery.start_soon(self._grace.saves.keep_track, lambda: not self._trainers)
             await host.orders.until(lambda orders: (orders.generation, orders.trainers) != running)
             nursery.cancel_scope.cancel()
         return host.orders.value
@@ -125,10 +127,7 @@ class Attempt:
         self._in_grace = True
         seconds = GRACE_S if host.shutdown_timeout is None else host.shutdown_timeout
         number = signal.Signals.__members__.get(name, signal.SIGTERM)
-        with trio.move_on_after(seconds) as grace:
-            await ask_to_end(host.processes.trainers.values(), number)
-        if grace.cancelled_caught:
-            host.say(f"trainers outlasted the --shutdown-timeout of {seconds:g} s; killing them")
+        await self._grace.give(number, seconds)
 
     def _any(self, condition: Callable[[TrainerLink], object]) -> bool:
         return any(map(condition, self._trainers.values()))

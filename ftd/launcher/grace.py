@@ -3,21 +3,53 @@
 import os
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import trio
 
+from ftd.launcher.janitors import janitor
+from ftd.launcher.saves import Saves
+
 POLL_S = 0.02
 
 
-async def ask_to_end(trainers: Iterable[psutil.Process], number: signal.Signals) -> None:
-    """Returns once all that were signalled have ended. The caller sets the deadline."""
-    async with trio.open_nursery() as nursery:
-        for trainer in trainers:
-            nursery.start_soon(_ask, trainer, number)
+class Grace:
+    """For one generation's trainers."""
+
+    def __init__(
+        self, trainers: Callable[[], Iterable[psutil.Process]], say: Callable[[str], None]
+    ) -> None:
+        self.saves = Saves(trainers, say)
+        self._trainers, self._say = trainers, say
+
+    async def give(self, number: signal.Signals, seconds: float) -> None:
+        """Returns once the trainers have ended, or are to be killed as `seconds` have passed."""
+        deadline = trio.current_time() + seconds
+        # A handler may save too, and must be left the time.
+        handled = any(_handles(trainer, number) for trainer in self._trainers())
+        await self.saves.outlast(seconds / 2 if handled else seconds)
+        with trio.move_on_at(deadline) as grace:
+            async with trio.open_nursery() as nursery:
+                for trainer in self._trainers():
+                    nursery.start_soon(_ask, trainer, number)
+        if grace.cancelled_caught:
+            self._say(f"trainers outlasted the --shutdown-timeout of {seconds:g} s; killing them")
+
+
+def _handles(trainer: psutil.Process, number: signal.Signals) -> bool:
+    """Python always catches SIGINT, and a loader's workers SIGTERM, only to die of them."""
+    numbers = {number, signal.SIGTERM} - {signal.SIGINT}
+    with suppress(psutil.Error):
+        family = [trainer, *([] if _is_python(trainer) else trainer.children(recursive=True))]
+        return any(_is_in("SigCgt", process, each) for process in family for each in numbers)
+    return False
+
+
+def _is_python(process: psutil.Process) -> bool:
+    return "python" in os.path.basename(process.exe())
 
 
 async def _ask(trainer: psutil.Process, number: signal.Signals) -> None:
@@ -41,11 +73,17 @@ def _send(trainer: psutil.Process, number: signal.Signals) -> bool:
         number = signal.SIGTERM  # the script has no use for the warning, but may have for this
     # A script with a handler needs its loader's workers in order to finish the step. A shell, or
     # a script without a handler, passes nothing on to the children that may have one.
-    is_python = "python" in os.path.basename(trainer.exe())
-    if (is_python and _is_in("SigCgt", trainer, number)) or os.getpgid(trainer.pid) != trainer.pid:
+    has_handler = _is_python(trainer) and _is_in("SigCgt", trainer, number)
+    if has_handler or os.getpgid(trainer.pid) != trainer.pid:
         trainer.send_signal(number)
         return False
-    os.killpg(trainer.pid, number)
+    if not any(map(janitor, family)):
+        os.killpg(trainer.pid, number)
+        return True
+    for process in family:
+        with suppress(psutil.Error, ProcessLookupError):
+            if not janitor(process) and os.getpgid(process.pid) == trainer.pid:
+                process.send_signal(number)
     return True
 
 
