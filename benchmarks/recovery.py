@@ -60,13 +60,14 @@ class Results:
 
 
 def run_trial(results: Results, system: str, names: list[str], trial: int) -> None:
-    """One job suffers all the faults, unless one of them ends it."""
+    """One job suffers all the faults, unless one of them ends it or needs another set-up."""
     waiting = [name for name in names if results.count(f"{system}/{name}") < trial]
     failures = 0
     while waiting:
         try:
-            with new_job(system) as job:
-                while waiting:
+            setup_s = FAULTS[waiting[0]].setup_s
+            with new_job(system, setup_s=setup_s) as job:
+                while waiting and FAULTS[waiting[0]].setup_s == setup_s:
                     result = suffer(job, FAULTS[waiting[0]])
                     results.add(f"{system}/{(name := waiting.pop(0))}", result)
                     failures = 0

@@ -8,7 +8,7 @@ from statistics import median
 from recovery_faults import FAULTS, SYSTEMS
 from recovery_tables import Cells, trials_of, values
 
-ORDER = ("trainer", "host", "coordinator", "frozen", "hang", "slow", "join", "drain")
+ORDER = ("trainer", "host", "setup", "coordinator", "frozen", "hang", "slow", "join", "drain")
 COLOURS = {"ftd": "#0b62c4", "torchrun": "#b35900", "torchft": "#5c6670"}
 TICKS_S = (0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50)
 WIDTH, LEFT, RIGHT, TOP, ROW, GAP, BOTTOM = 880, 260, 110, 72, 18, 14, 30

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 from recovery_jobs import HOSTS, RENDEZVOUS_HOST, Job
-from recovery_workload import STEP_S
+from recovery_workload import LONG_SETUP_S, STEP_S
 
 from ftd.demo.journal import Step
 from ftd.errors import FtdError
@@ -38,6 +38,11 @@ class Fault(NamedTuple):
     victim: int = -1  # by rank, among the hosts but the rendezvous's
     is_planned: bool = False
     others_limit_s: float = LIMIT_S
+    setup_s: float = 0  # that the script takes at each start
+
+
+def _kill_host(job: Job, victim: Step) -> float:
+    return job.cut_power(victim.host)
 
 
 def _kill_rendezvous(job: Job, _: Step) -> float:
@@ -52,8 +57,8 @@ def _slow(part: str) -> Callable[[Job, Step], None]:
     return lambda job, victim: job.delay(victim, part, 4 * STEP_S)
 
 
-# In an order that lets one job suffer them all. Slow hosts differ in rank, as ftd blames the
-# script if one rank is slow on two hosts.
+# In an order that lets one job suffer all that share a set-up. Slow hosts differ in rank, as ftd
+# blames the script if one rank is slow on two hosts.
 FAULTS = {
     "trainer": Fault("Trainer killed", lambda job, victim: psutil.Process(victim.pid).kill()),
     "hang": Fault("Trainer hangs", lambda job, victim: job.delay(victim, "forward", 10**6)),
@@ -66,12 +71,13 @@ FAULTS = {
         ("ftd",),
         is_planned=True,
     ),
-    "host": Fault("Host killed", lambda job, victim: job.cut_power(victim.host)),
+    "host": Fault("Host killed", _kill_host),
     "join": Fault("Host joins", lambda job, _: job.add_host(), hosts=HOSTS - 1, is_planned=True),
     "frozen": Fault("Host frozen", lambda job, victim: job.strike(victim.host, signal.SIGSTOP)),
     "coordinator": Fault(
         "Rendezvous host killed", _kill_rendezvous, hosts=HOSTS - 1, others_limit_s=SHORT_LIMIT_S
     ),
+    "setup": Fault(f"Host killed, {LONG_SETUP_S} s set-up", _kill_host, setup_s=LONG_SETUP_S),
     "unmodified": Fault("No hooks: rank 0's host killed", _kill_rendezvous, ("unmodified",)),
 }
 

@@ -57,12 +57,19 @@ class Job:
     """`system` is ftd, torchrun, torchft, or "unmodified": ftd with torchrun's script."""
 
     def __init__(
-        self, system: str, cluster: Cluster, folder: Path, port: int, size: int, ballast_mib: int
+        self,
+        system: str,
+        cluster: Cluster,
+        folder: Path,
+        port: int,
+        size: int,
+        ballast_mib: int,
+        setup_s: float,
     ) -> None:
         self.system, self.cluster, self.folder, self.size = system, cluster, folder, size
         self.journal = Journal(folder / "steps.jsonl")
         self.hosts: list[str] = []  # those that are meant to train
-        self._port, self._ballast_mib = port, ballast_mib
+        self._port, self._ballast_mib, self._setup_s = port, ballast_mib, setup_s
         self._style = {"ftd": "hooks", "torchft": "torchft"}.get(system, "plain")
         if system == "torchft":
             bind = ["--bind", f"{LOOPBACK}:{port}"]
@@ -79,7 +86,7 @@ class Job:
         self.hosts.append(name)
         options = ["--nnodes", f"{self.size // 2}:{self.size}", "--nproc-per-node", 1]
         options += ["--rdzv-id", "recovery"]
-        script = [TRAINER, self._style, name, self.folder, self._ballast_mib]
+        script = [TRAINER, self._style, name, self.folder, self._ballast_mib, self._setup_s]
         if self.is_ftds:
             self.cluster.start_ftd(name, *options, "--store", self.folder, *script)
         elif self.system == "torchft":
@@ -131,7 +138,8 @@ class Job:
             halfway = step > SAVE_EVERY and 0 <= step % SAVE_EVERY - SAVE_EVERY / 2 < 3
             return world if halfway or self._style != "plain" else []
 
-        return self.cluster.wait_for(f"{len(self.hosts)} hosts to train", steady, SETTLING_S)
+        limit_s = SETTLING_S + len(self.hosts) * self._setup_s  # each may join on its own
+        return self.cluster.wait_for(f"{len(self.hosts)} hosts to train", steady, limit_s)
 
     def delay(self, trainer: Step, part: str, seconds: float) -> None:
         (draft := self.folder / "draft").write_text(json.dumps(seconds))
@@ -151,7 +159,9 @@ class Job:
 
 
 @contextmanager
-def new_job(system: str, size: int = HOSTS, ballast_mib: int = 0) -> Iterator[Job]:
+def new_job(
+    system: str, size: int = HOSTS, ballast_mib: int = 0, setup_s: float = 0
+) -> Iterator[Job]:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="ftd-recovery-") as folder:
@@ -162,4 +172,4 @@ def new_job(system: str, size: int = HOSTS, ballast_mib: int = 0) -> Iterator[Jo
             variables["TORCHFT_LIGHTHOUSE"] = f"http://{LOOPBACK}:{port}"
             variables["TORCHFT_USE_OTEL"] = "false"
         with local_cluster(Path(folder), **variables) as cluster:
-            yield Job(system, cluster, Path(folder), port, size, ballast_mib)
+            yield Job(system, cluster, Path(folder), port, size, ballast_mib, setup_s)

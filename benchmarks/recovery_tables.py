@@ -12,6 +12,7 @@ Cells = dict[str, list[dict]]
 TIMES_SOONER = {"trainer": 25, "host": 25, "frozen": 6, "unmodified": 10}  # than torchrun
 NO_LATER_THAN_TORCHFT = ("trainer", "host")
 WITHIN_S = {"join": 1, "drain": 1, "hang": 15, "slow": 15, "slow-input": 15, "slow-backward": 15}
+BEYOND_SETUP_S = 1
 NOTICE_STEPS, GOODPUT, COPIES = 100, 0.95, 3
 
 
@@ -61,6 +62,9 @@ def _targets(cells: Cells, name: str) -> str:
         verdicts.append(verdict("no later than torchft", ours <= torchft))
     if ours and name in WITHIN_S:
         verdicts.append(verdict(f"{WITHIN_S[name]} s", ours < WITHIN_S[name]))
+    if ours and (setup_s := FAULTS[name].setup_s):
+        is_met = ours - setup_s < BEYOND_SETUP_S
+        verdicts.append(verdict(f"the set-up and {BEYOND_SETUP_S} s", is_met))
     return "; ".join(verdicts)
 
 

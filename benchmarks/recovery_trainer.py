@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-STYLE, HOST, FOLDER, BALLAST_MIB = sys.argv[1:]
+STYLE, HOST, FOLDER, BALLAST_MIB, SETUP_S = sys.argv[1:]
 
 
 def mark(stage: str) -> None:
@@ -53,6 +53,7 @@ class Activation(nn.GELU):
 
 
 def build():
+    time.sleep(float(SETUP_S))  # stands in for loading data and building a large model
     torch.manual_seed(0)
     dataset = TensorDataset(torch.randn(SAMPLES, FEATURES), torch.randn(SAMPLES, 1))
     network = nn.Sequential(nn.Linear(FEATURES, 128), Activation(), nn.Linear(128, 1))

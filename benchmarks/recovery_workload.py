@@ -1,5 +1,6 @@
 """What the recovery benchmark and its trainer agree on."""
 
 STEP_S = 0.05
+LONG_SETUP_S = 15
 SAVE_EVERY = 50  # steps, for the script without hooks
 BALLAST_TENSORS = 256

@@ -44,3 +44,13 @@ def test_a_slow_or_failed_or_unfinished_run_fails(tmp_path):
     ]:
         done = report(tmp_path, {"ftd/host": ours, **rivals()}, "--trials", "3")
         assert (done.returncode, complaint in done.stdout) == (1, True), done.stdout + done.stderr
+
+
+def test_a_long_set_up_is_shown_beside_the_rivals_and_is_not_held_against_ftd(tmp_path):
+    others = {"torchrun/setup": trials(25), "torchft/setup": trials(1)}
+    for ours, code, verdict in [(15.3, 0, "met"), (16.5, 1, "**missed**")]:
+        cells = {"ftd/setup": trials(ours), **others}
+        done = report(tmp_path, cells, "--faults", "setup", "--trials", "1")
+        assert done.returncode == code, done.stdout + done.stderr
+        assert f"| Host killed, 15 s set-up | {ours:.2f} | 25.00 | 1.00 |" in done.stdout
+        assert f"| the set-up and 1 s: {verdict} |" in done.stdout
