@@ -10,6 +10,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from tests.chaos.hosts import Pace
 from tests.chaos.storm import run_storm
 from tests.s3_server import s3_server
 
@@ -19,7 +20,18 @@ def main():
     parser.add_argument("--faults", type=int, default=50, help="for each job (default: 50)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--parallel", nargs="+", choices=["ddp", "fsdp"], default=["ddp", "fsdp"])
+    for option, kind, meaning in [
+        ("--setup", float, "seconds that the script takes to start"),
+        ("--uneven", float, "each rank's step takes up to this many seconds more"),
+        ("--late", float, "seconds by which a rank is late at a boundary"),
+        ("--late-every", int, "steps between such boundaries"),
+    ]:
+        parser.add_argument(option, type=kind, help=f"{meaning} (default: %(default)s)")
+    parser.set_defaults(**Pace()._asdict())
     args = parser.parse_args()
+    pace = Pace(args.setup, args.uneven, args.late, args.late_every)
+    if min(pace) < 0 or pace.late_every == 0:
+        parser.error("times cannot be negative, and --late-every must be at least 1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     root, outcomes = Path(tempfile.mkdtemp(prefix="ftd-chaos-")), []
     print(f"Logs are in {root}, and stay there after a failure.", flush=True)
@@ -29,7 +41,7 @@ def main():
                 folder = root / f"{parallel}-{seed}"
                 folder.mkdir()
                 tell = partial(say, folder.name)
-                outcomes.append(run_storm(folder, server, parallel, seed, args.faults, tell))
+                outcomes.append(run_storm(folder, server, parallel, seed, args.faults, pace, tell))
                 tell(f"passed, with weights within {outcomes[-1].weight_error:.1e}")
     shutil.rmtree(root)
     print(summary(outcomes))
@@ -52,6 +64,8 @@ def summary(outcomes):
         ("inside a recovery", sum(outcome.in_recovery for outcome in outcomes)),
         ("generations", sum(outcome.generations for outcome in outcomes)),
         ("steps", sum(outcome.steps for outcome in outcomes)),
+        ("late boundaries", sum(outcome.late for outcome in outcomes)),
+        ("waits ended by undrain", sum(outcome.pardons for outcome in outcomes)),
         ("largest weight error", f"{max(outcome.weight_error for outcome in outcomes):.1e}"),
         ("most held, first -> last", ""),
         *((f"  {' '.join(key)}", f"{first[key]} -> {last[key]}") for key in sorted(first | last)),

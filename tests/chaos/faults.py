@@ -92,7 +92,8 @@ def partition(hosts, dice, *names):
 
 def drain(hosts, dice, name):
     yield
-    hosts.ftd("drain", name, "--timeout", 100, via=name)
+    timeout = 100 + hosts.pace.slack_s  # it waits for a start-up to end
+    hosts.ftd("drain", name, "--timeout", timeout, via=name, patience=timeout + 20)
     hosts.ftd("undrain", name, via=name)
 
 

@@ -5,28 +5,54 @@ import signal
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
+from tests.cli.support import status_at
 from tests.e2e.cluster import Cluster
 from tests.e2e.network import Network
 from tests.e2e.signalling import send
 from tests.s3_server import FaultyProxy, serving
 
 NAMES = "abcde"
+PERSIST_EVERY = 15
 PATIENCE_S = 300  # several hosts may have to start at once, on a busy machine
 STORE_PORT = 9000  # on each host's own loopback
 
 
+class Pace(NamedTuple):
+    """How the script differs from one that starts at once and keeps in step. See e2e/train.py."""
+
+    setup: float = 2
+    uneven: float = 0.05
+    late: float = 3
+    late_every: int = 2 * PERSIST_EVERY
+
+    @property
+    def arguments(self):
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self._asdict().items()]
+
+    @property
+    def slack_s(self):
+        """What a wait must allow besides: each fault of a wave may cause two more start-ups."""
+        return 10 * (self.setup + self.late)
+
+
 class Hosts(Cluster):
-    def __init__(self, folder, server):
+    def __init__(self, folder, server, pace):
         super().__init__(folder)
-        self.server, self.proxies = server, {}
+        self.server, self.pace, self.proxies = server, pace, {}
         self.journal = Journal(folder / "events.jsonl")
 
     def logs(self):
         return f" (the logs are in {self.folder})"
 
-    def wait(self, condition, what, patience=PATIENCE_S, poll_s=0.1):
-        return super().wait(condition, what, patience, poll_s)
+    def wait(self, condition, what, patience=None, poll_s=0.1):
+        return super().wait(condition, what, patience or PATIENCE_S + self.pace.slack_s, poll_s)
+
+    def sits_out(self, name):
+        """Whether the job holds failures against the host, and makes it wait."""
+        status = status_at(self.socket(name))
+        return bool(status) and any("ftd undrain" in job.note for job in status.jobs)
 
     def stop(self, name):
         """Stops every process of the host, also one that was just being forked."""
@@ -49,9 +75,9 @@ class Hosts(Cluster):
 
 
 @contextmanager
-def open_hosts(folder, server):
+def open_hosts(folder, server, pace):
     with ExitStack() as stack:
-        hosts = Hosts(folder, server)
+        hosts = Hosts(folder, server, pace)
         network = hosts.network = Network()
         stack.callback(network.close)
         stack.callback(hosts.close)

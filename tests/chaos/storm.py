@@ -7,13 +7,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ftd.core import timing
 from tests.chaos import leaks
 from tests.chaos.faults import KINDS, add_host
-from tests.chaos.hosts import NAMES, open_hosts
+from tests.chaos.hosts import NAMES, PERSIST_EVERY, open_hosts
 
 LARGEST_WAVE = 5
 LEAK_PATIENCE_S = 60
+PARDON_AFTER_S = 20  # a host's first waits run out by themselves; later ones take minutes
 
 
 @dataclass
@@ -21,14 +21,16 @@ class Outcome:
     faults: Counter
     in_recovery: int
     generations: int
+    late: int
+    pardons: int
     steps: int
     weight_error: float
     held_at_first: Counter
     held_at_last: Counter
 
 
-def run_storm(folder, server, parallel, seed, faults, say=print):
-    with open_hosts(folder, server) as hosts:
+def run_storm(folder, server, parallel, seed, faults, pace, say=print):
+    with open_hosts(folder, server, pace) as hosts:
         storm = Storm(hosts, random.Random(f"{parallel} {seed}"), say)
         storm.begin(parallel)
         while len(storm.struck) < faults:
@@ -54,15 +56,19 @@ class Storm:
         self._veteran = dice.choice(NAMES[:-1])
         self._deck = deal(random.Random(dice.random()))
         self._put_off = []
+        self._pardons = 0
 
     def begin(self, parallel):
-        arguments = ["--parallel", parallel, "--persist-every", 15, "--inject", "time.sleep(0.05)"]
+        arguments = ["--parallel", parallel, "--persist-every", PERSIST_EVERY]
+        arguments += ["--inject", "time.sleep(0.05)", *self.hosts.pace.arguments]
         self.hosts.configure("--nnodes", f"2:{len(NAMES)}", arguments=arguments)
         self.hosts.start(*NAMES[:-1])
         self._await_everyone()
         self._await_progress(commits=0)
         self._at_first = leaks.largest(leaks.census(self.hosts))
         assert len({whose for whose, _ in self._at_first}) == 4, "the census misses a process"
+        if self.hosts.pace.late:  # so that even a short run has a fault at such a boundary
+            self._await(lambda: self.hosts.events("late"), "a rank to be late")
 
     def wave(self, most):
         """Overlapping faults. Once all have ended, the job has to go on by itself."""
@@ -90,12 +96,14 @@ class Storm:
         self._check_tracebacks()
 
     def _await_moment(self, dice):
-        """Soon after the last fault, or just as the next generation's trainers start."""
+        """Soon after the last fault, or as the next generation's trainers start or set up."""
         if dice.random() < 0.4:
             known, deadline = len(self.journal.read().started), time.monotonic() + 3
             while len(self.journal.read().started) == known and time.monotonic() < deadline:
                 time.sleep(0.02)
-            time.sleep(dice.uniform(0, 0.2))
+            time.sleep(
+                dice.uniform(0, 0.2) + dice.choice([0, dice.uniform(0, self.hosts.pace.setup)])
+            )
         else:
             time.sleep(dice.uniform(0, 1.5))
 
@@ -130,14 +138,21 @@ class Storm:
         self.say(f"generation {last['generation']} is at step {last['step']} on {members}")
 
     def _await_everyone(self):
-        goal = self.journal.read().furthest + 3
-        self._await(
-            lambda: (
-                self.journal.members == set(self.hosts.launchers) and self.journal.furthest > goal
-            ),
-            "every host to train",
-            patience=timing.MAX_COOLDOWN + 60,
-        )
+        """Only a host that says that it waits for `ftd undrain` gets one, and only once."""
+        hosts, goal = self.hosts, self.journal.read().furthest + 3
+        pardon_at, pardoned = time.monotonic() + PARDON_AFTER_S, set()
+
+        def all_train():
+            absent = set(hosts.launchers) - self.journal.members
+            if time.monotonic() > pardon_at:
+                for name in filter(hosts.sits_out, absent - pardoned):
+                    self.say(f"{name} still sits out, and is undrained")
+                    hosts.ftd("undrain", name, via=name)
+                    pardoned.add(name)
+            return not absent and self.journal.furthest > goal
+
+        self._await(all_train, "every host to train")
+        self._pardons += len(pardoned)
 
     def _check_leaks(self):
         deadline = time.monotonic() + LEAK_PATIENCE_S
@@ -169,6 +184,8 @@ class Storm:
             faults=Counter(kind for _, kind in self.struck),
             in_recovery=count_in_recovery([at for at, _ in self.struck], self.journal.read()),
             generations=len(hosts.records("generation")),
+            late=len(hosts.events("late")),
+            pardons=self._pardons,
             steps=final["steps"],
             weight_error=final["weight_error"],
             held_at_first=self._at_first,

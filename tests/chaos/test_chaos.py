@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.chaos import leaks
-from tests.chaos.hosts import STORE_PORT, open_hosts
+from tests.chaos.hosts import STORE_PORT, Pace, open_hosts
 from tests.chaos.storm import count_in_recovery, run_storm
 from tests.e2e.network import require_namespaces
 
@@ -25,7 +25,7 @@ time.sleep(600)
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_storm_ends_at_the_weights_of_a_plain_replay(tmp_path, seaweed, parallel):
     require_namespaces()
-    outcome = run_storm(tmp_path, seaweed, parallel, seed=1, faults=10)
+    outcome = run_storm(tmp_path, seaweed, parallel, seed=1, faults=10, pace=Pace())
     assert outcome.faults.total() == 10
     assert outcome.weight_error < 1e-9
 
@@ -33,7 +33,7 @@ def test_a_storm_ends_at_the_weights_of_a_plain_replay(tmp_path, seaweed, parall
 @pytest.fixture
 def hosts(tmp_path, seaweed):
     require_namespaces()
-    with open_hosts(tmp_path, seaweed) as hosts:
+    with open_hosts(tmp_path, seaweed, Pace()) as hosts:
         yield hosts
 
 

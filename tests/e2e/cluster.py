@@ -87,10 +87,10 @@ class Cluster:
             ]
             self.launchers[name] = self.spawn(command, name)
 
-    def ftd(self, *arguments, via=None, check=True):
+    def ftd(self, *arguments, via=None, check=True, patience=PATIENCE_S):
         command = [*FTD, *map(str, arguments), *(["--socket", self.socket(via)] if via else [])]
         done = subprocess.run(
-            command, env=self.env, capture_output=True, text=True, timeout=PATIENCE_S, check=False
+            command, env=self.env, capture_output=True, text=True, timeout=patience, check=False
         )
         assert done.returncode == 0 or not check, done.stderr + self.logs()
         return done

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import time
 from pathlib import Path
 
@@ -25,6 +26,14 @@ parser.add_argument("--persist-every", type=int)
 parser.add_argument("--no-rescue", action="store_true")
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--inject", default="", help="Python to run in each step")
+parser.add_argument("--setup", type=float, default=0, help="seconds that each start takes")
+parser.add_argument(
+    "--uneven", type=float, default=0, help="each rank's step takes up to this more"
+)
+parser.add_argument(
+    "--late", type=float, default=0, help="seconds by which a rank misses a boundary"
+)
+parser.add_argument("--late-every", type=int, default=1, help="steps; the ranks take turns")
 args = parser.parse_args()
 
 host, generation = os.environ["FTD_NODE_NAME"], int(os.environ["FTD_GENERATION"])
@@ -39,6 +48,7 @@ def log(event, **fields):
 
 log("started", pid=os.getpid(), time=time.time())
 dist.init_process_group("gloo")
+time.sleep(args.setup * (rank + 1) / world)  # the last rank keeps the others waiting
 model, group = workload.model(), None
 if args.parallel == "ddp":
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -69,7 +79,7 @@ with supervise(
 ) as run:
     log("restored", step=run.step)
     for step in run.steps(args.steps):
-        time.sleep(0.03)
+        time.sleep(0.03 + random.Random(f"{step} {rank}").uniform(0, args.uneven))
         exec(args.inject)
         for (ids, x, y), weight in run.micro_batches():
             # Before the collective, so that a step that others finish is in the log in full.
@@ -85,6 +95,10 @@ with supervise(
         log("stepped", step=step, time=time.time())
         if rank == 0 and (args.folder / "finish").exists():
             run.stop()
+        turn, rest = divmod(step + 1, args.late_every)
+        if args.late and rest == 0 and turn % world == rank:
+            log("late", step=step)
+            time.sleep(args.late)
 
 weights = {
     key.removeprefix("module."): value.full_tensor() if isinstance(value, DTensor) else value
