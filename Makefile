@@ -1,15 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint bench package
+# One worker for each of two cores. tests/conftest.py says which tests share a worker.
+SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+FAST := $(addprefix tests/,core sim gossip launcher loader released report state store)
+FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py pacing.py)
+FAST += $(addprefix tests/health/test_,kernel_log.py policy.py probes.py)
+FAST += $(filter-out tests/test_demo.py tests/test_examples.py,$(wildcard tests/test_*.py))
+FAST += tests/torchrun/test_options.py --ignore-glob '*/test_distributed.py'
+
+.PHONY: demo bytecode test test-fast test-gpu lint bench package
 
 demo: .venv/.ready
 	$(BIN)/ftd demo
 
-test: .venv/.ready
+# Tests start thousands of processes, which would each compile ftd where Python may not cache it.
+bytecode: .venv/.ready
+	$(BIN)/python -m compileall -q ftd trainer_hooks
+
+test: bytecode
 	scripts/install-seaweedfs
 	-scripts/install-promtool
-	$(BIN)/pytest
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not alone'; first=$$?; \
+	$(BIN)/pytest -m alone && exit $$first
+
+test-fast: bytecode
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not alone and not s3' $(FAST)
 
 test-gpu: .venv/.ready
 	$(BIN)/pytest -m gpu

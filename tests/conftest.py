@@ -4,6 +4,24 @@ from tests.cli.support import new_shell
 from tests.s3_server import s3_server
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker, in order, and so builds its fixtures once."""
+    for item in items:
+        if "seaweed" in item.fixturenames:
+            item.add_marker("s3")
+        if not item.get_closest_marker("xdist_group"):
+            shares_a_build = item.path.parent.name == "service"
+            group = "service" if shares_a_build else f"{item.path.parent.name}.{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("alone") and hasattr(item.config, "workerinput"):
+        pytest.fail("this test must run alone; leave it out with -m 'not alone'", pytrace=False)
+
+
 @pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("seaweed")) as server:

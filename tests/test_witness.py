@@ -38,6 +38,7 @@ def test_a_thread_that_is_seldom_seen_running_is_not_at_work(one_in, works):
     assert (progress.work > 0) == works
 
 
+@pytest.mark.alone
 def test_a_long_operation_is_seen_from_the_core_that_it_runs_on():
     watchers, made, done = [], threading.Event(), threading.Event()
 

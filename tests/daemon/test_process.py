@@ -15,6 +15,8 @@ from ftd.protocol.control import DrainAccepted, DrainRequest, Refused, Status, S
 from ftd.protocol.framing import frame, prefix
 from tests.cli.support import ClusterHost, assert_fails, finish, status_at, until
 
+pytestmark = pytest.mark.xdist_group("default_metrics_port")
+
 LOOPBACK = '[cluster]\nbind = "127.0.0.1:0"\n'
 
 

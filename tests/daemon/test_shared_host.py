@@ -204,6 +204,7 @@ def test_one_user_exhausts_only_their_own_allowance(shell, keep):
     assert others_are_served()
 
 
+@pytest.mark.alone
 def test_a_flood_is_slowed_to_its_rate_and_delays_nobody(shell, keep):
     service = Service(shell, "shared = true\n[limits]\nmessages_per_second = 2000")
     keep(service.attach(launcher_hello(), BOB))

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+pytestmark = pytest.mark.alone
+
 HOSTS = ["a", "b", "c", "d"]
 # Each fault is a file that the test makes and the trainer takes, so that it strikes once.
 FAULTS = """

@@ -51,6 +51,7 @@ def test_an_isolated_host_does_not_evict_the_other_three(cluster, network):
     cluster.finish()
 
 
+@pytest.mark.alone
 def test_cutting_gossip_restarts_no_trainer(cluster, network):
     generation = start(cluster, "2:4")
 

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+pytestmark = pytest.mark.alone
+
 HOSTS = ["a", "b", "c", "d"]
 # With the 30 ms that the script sleeps, a step takes about 50 ms.
 SLOWNESS = """

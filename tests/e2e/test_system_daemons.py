@@ -1,7 +1,11 @@
 import os
 
+import pytest
+
 from tests.e2e.cluster import FTD
 from tests.e2e.network import free_port
+
+pytestmark = pytest.mark.xdist_group("default_metrics_port")
 
 
 def test_a_job_under_system_daemons_outlives_their_restarts(cluster):

@@ -20,7 +20,7 @@ def proxy(seaweed, s3_location, monkeypatch):
         yield proxy
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.s3)])
 def location(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("s3_location")
