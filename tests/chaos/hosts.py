@@ -52,7 +52,7 @@ class Hosts(Cluster):
     def sits_out(self, name):
         """Whether the job holds failures against the host, and makes it wait."""
         status = status_at(self.socket(name))
-        return bool(status) and any("ftd undrain" in job.note for job in status.jobs)
+        return bool(status) and any("failures kept beginning" in job.note for job in status.jobs)
 
     def stop(self, name):
         """Stops every process of the host, also one that was just being forked."""

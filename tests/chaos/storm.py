@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ftd.core import timing
 from tests.chaos import leaks
 from tests.chaos.faults import KINDS, add_host
 from tests.chaos.hosts import NAMES, PERSIST_EVERY, open_hosts
@@ -138,9 +139,10 @@ class Storm:
         self.say(f"generation {last['generation']} is at step {last['step']} on {members}")
 
     def _await_everyone(self):
-        """Only a host that says that it waits for `ftd undrain` gets one, and only once."""
+        """Each has to return by itself, unless it sits out for its failures."""
         hosts, goal = self.hosts, self.journal.read().furthest + 3
         pardon_at, pardoned = time.monotonic() + PARDON_AFTER_S, set()
+        patience = timing.MAX_COOLDOWN + 60 + hosts.pace.slack_s
 
         def all_train():
             absent = set(hosts.launchers) - self.journal.members
@@ -151,7 +153,7 @@ class Storm:
                     pardoned.add(name)
             return not absent and self.journal.furthest > goal
 
-        self._await(all_train, "every host to train")
+        self._await(all_train, "every host to train", patience=patience)
         self._pardons += len(pardoned)
 
     def _check_leaks(self):

@@ -1,12 +1,15 @@
 import json
 import os
 
+import pytest
+
 from tests.cli.support import status_at
 from tests.e2e.cluster import FTD
 
 HOSTS = ["a", "b", "c"]
 
 
+@pytest.mark.alone  # py-spy does not pause a trainer, so on a crowded machine it may lose frames
 def test_an_operator_saves_inspects_and_stops_a_job(cluster):
     cluster.configure("--nnodes", "2", arguments=["--snapshot-every", 1000])
     cluster.start("a", "b")
