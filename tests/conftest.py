@@ -22,6 +22,14 @@ def pytest_runtest_setup(item):
         pytest.fail("this test must run alone; leave it out with -m 'not alone'", pytrace=False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """Keeps the notes of `ftd run` out of the real home directory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
     with s3_server(tmp_path_factory.mktemp("seaweed")) as server:

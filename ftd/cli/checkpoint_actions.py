@@ -4,19 +4,26 @@ from pathlib import Path
 
 from ftd import text
 from ftd.cli import output
-from ftd.cli.jobs import checkpoint_json, open_job
+from ftd.cli.jobs import checkpoint_json, open_job, what_is_missing
 from ftd.cli.output import ALARM, WARNING, Line
 from ftd.core.incidents import plural
 from ftd.errors import FtdError
 from ftd.store.base import Corrupt, Store
-from ftd.store.catalog import Entry, catalog, choose, manifest_of, read_records
+from ftd.store.catalog import Catalog, choose, manifest_of, read_catalog
 from ftd.store.checkpoints import verify_checkpoint
 from ftd.store.export import export_checkpoint
+from ftd.store.survey import Entry
+
+
+def _entries(catalog: Catalog) -> list[Entry]:
+    if missing := what_is_missing(catalog, catalog.gaps):
+        output.warn(missing)
+    return catalog.entries
 
 
 async def show_list(location: str, as_json: bool) -> None:
-    async with open_job(location) as (_, records):
-        entries = catalog(records)
+    async with open_job(location) as (_, catalog):
+        entries = _entries(catalog)
     if as_json:
         output.show_json([checkpoint_json(entry) for entry in entries])
     elif entries:
@@ -28,21 +35,25 @@ async def show_list(location: str, as_json: bool) -> None:
 
 def _row(entry: Entry) -> tuple[list[str], str]:
     commit = entry.commit
-    cells = [str(entry.step), output.local_time(entry.time), text.size(commit.size), commit.folder]
+    committed = "-" if entry.time is None else output.local_time(entry.time)
+    cells = [str(entry.step), committed, text.size(commit.size), commit.folder]
     style = ALARM if commit.nonfinite else "" if entry.in_lineage else WARNING
     return [*cells, "; ".join(_caveats(entry))], style
 
 
 def _caveats(entry: Entry) -> list[str]:
-    caveats = [] if entry.in_lineage else ["not in the job's lineage"]
+    caveats = [] if entry.recorded else ["missing from the ledger"]
+    if not entry.in_lineage:
+        caveats.append(f"{'perhaps ' * (entry.in_lineage is None)}not in the job's lineage")
     if entry.commit.nonfinite:
         caveats.append(f"NON-FINITE: {', '.join(entry.commit.nonfinite)}")
     return caveats
 
 
 async def verify(location: str, which: str | None) -> None:
-    async with open_job(location) as (store, records):
-        entries = catalog(records)
+    # Only the whole ledger can show that an old checkpoint's folder has vanished.
+    async with open_job(location, recent=None) as (store, catalog):
+        entries = _entries(catalog)
         if which is not None or not entries:
             entries = [choose(entries, which, store.location)]
         damaged = 0
@@ -78,12 +89,12 @@ async def _problems(store: Store, entry: Entry) -> list[str]:
 
 async def _was_pruned(store: Store, entry: Entry) -> bool:
     """A running job deletes old checkpoints, also while they are being read."""
-    return all(kept.commit != entry.commit for kept in catalog(await read_records(store)))
+    return all(kept.commit != entry.commit for kept in (await read_catalog(store, None)).entries)
 
 
 async def export(location: str, which: str | None, path: Path, only: str | None) -> None:
-    async with open_job(location) as (store, records):
-        entry = choose(catalog(records), which, store.location)
+    async with open_job(location) as (store, catalog):
+        entry = choose(_entries(catalog), which, store.location)
         for caveat in _caveats(entry):
             output.warn(f"step {entry.step} is {caveat}")
         try:

@@ -4,14 +4,26 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ftd import text
-from ftd.cli.jobs import checkpoint_json, open_job
-from ftd.cli.output import ALARM, HEADING, WARNING, Line, local_time, show, show_json
+from ftd.cli.jobs import checkpoint_json, open_job, require_ledger, what_is_missing
+from ftd.cli.output import ALARM, HEADING, WARNING, Line, local_time, show, show_json, warn
 from ftd.core.incidents import all_incidents, counts_steps, describe, grounds, plural, source
-from ftd.protocol.records import Cause, Ended, Generation, Noticed, Record
-from ftd.store.catalog import catalog, listed
+from ftd.protocol.records import (
+    Cause,
+    Committed,
+    Ended,
+    Generation,
+    Noticed,
+    Pruned,
+    Record,
+    Saving,
+)
+from ftd.store.base import Store
+from ftd.store.catalog import listed
+from ftd.store.ledger import Ledger
+from ftd.store.survey import Entry, Gap
 
 _SOURCES = {"memory": "restored from memory", "store": "restored from the store"}
 
@@ -23,18 +35,55 @@ class _Event(NamedTuple):
     style: str = ""
 
 
-async def tell_history(location: str, as_json: bool) -> None:
-    async with open_job(location) as (_, records):
-        if as_json:
-            show_json(_as_json(records))
-        else:
-            show(_lines(records))
+async def tell_history(location: str, as_json: bool, window: int | None) -> None:
+    """`window` is how many of the newest records to tell of, or None for all."""
+    async with open_job(location) as (store, catalog):
+        head = require_ledger(store, catalog).head
+        seqs = range(head.seq + 1)[-(window or 0) :]
+        parts = await _read(store, seqs)
+    if seqs.start:
+        warn(
+            f"this covers the newest {len(seqs)} of {head.seq + 1} records; "
+            "--records all reads every one"
+        )
+    if missing := what_is_missing(catalog, [part for part in parts if isinstance(part, Gap)]):
+        warn(missing)
+    if as_json:
+        show_json(_as_json(head, seqs, parts, catalog.entries))
+    else:
+        show(_lines(head, parts))
 
 
-def _lines(records: Sequence[Record]) -> Iterator[Line]:
-    state = records[-1].state
-    yield Line(f"job {state.name}: {state.status}", HEADING)
+async def _read(store: Store, seqs: range) -> list[list[Record] | Gap]:
+    """Unbroken stretches, and the gaps between them. Keeps only what the history tells."""
+    parts: list[list[Record] | Gap] = []
+    async for seq, record in Ledger(store).scan(seqs):
+        last = parts[-1] if parts else None
+        if record is None:
+            if isinstance(last, Gap):
+                parts[-1] = Gap(last.first, seq)
+            else:
+                parts.append(Gap(seq, seq))
+            continue
+        if not isinstance(last, list):
+            parts.append(last := [])
+        if not isinstance(record.body, Saving | Committed | Pruned):
+            state = replace(record.state, checkpoints=(), passed_over=(), ancestors=())
+            last.append(replace(record, state=state))
+    return parts
+
+
+def _lines(head: Record, parts: Sequence[list[Record] | Gap]) -> Iterator[Line]:
+    yield Line(f"job {head.state.name}: {head.state.status}", HEADING)
     shown = {""}
+    for part in parts:
+        if isinstance(part, Gap):
+            yield Line(f"(missing from the ledger: {part})", WARNING)
+        else:
+            yield from _stretch_lines(part, shown)
+
+
+def _stretch_lines(records: Sequence[Record], shown: set[str]) -> Iterator[Line]:
     for record, words, causes, style in _events(records):
         yield Line(
             f"{local_time(record.time)}  generation {record.state.generation}  {words}", style
@@ -91,13 +140,18 @@ def _ending(end: Ended) -> str:
     return f"{words}; {describe(end.causes)}" if end.causes else words
 
 
-def _as_json(records: Sequence[Record]) -> dict[str, Any]:
-    state = records[-1].state
+def _as_json(
+    head: Record, seqs: range, parts: Sequence[list[Record] | Gap], entries: Sequence[Entry]
+) -> dict[str, Any]:
+    stretches = [part for part in parts if isinstance(part, list)]
+    records = [record for stretch in stretches for record in stretch]
+    incidents = [incident for stretch in stretches for incident in all_incidents(stretch)]
+    state, gaps = head.state, [part for part in parts if isinstance(part, Gap)]
     return {
         "job": state.name,
         "id": state.job,
         "status": state.status,
-        "incidents": [asdict(i) | {"line": i.line()} for i in all_incidents(records)],
+        "incidents": [asdict(i) | {"line": i.line()} for i in incidents],
         "generations": [
             _generation_json(record.body, record.time)
             for record in records
@@ -113,7 +167,8 @@ def _as_json(records: Sequence[Record]) -> dict[str, Any]:
             for record in records
             if isinstance(record.body, Noticed)
         ],
-        "checkpoints": [checkpoint_json(entry) for entry in catalog(records)],
+        "checkpoints": [checkpoint_json(entry) for entry in entries],
+        "records": {"first": seqs.start, "last": head.seq, "missing": gaps},
     }
 
 

@@ -5,11 +5,28 @@ import argparse
 from ftd import exit_codes
 from ftd.cli.arguments import add_stored_job_argument
 
+RECORDS_TOLD = 10_000
+
+
+def _count(text: str) -> int | None:
+    if text == "all":
+        return None
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"give a number above 0, or `all`, not {text!r}")
+    return int(text)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_stored_job_argument(parser)
     parser.add_argument(
         "--json", action="store_true", help="print incidents, generations and checkpoints as JSON"
+    )
+    parser.add_argument(
+        "--records",
+        metavar="N",
+        type=_count,
+        default=RECORDS_TOLD,
+        help="how many of the ledger's newest records to read, or `all` (default: %(default)s)",
     )
 
 
@@ -18,5 +35,5 @@ def execute(args: argparse.Namespace) -> int:
 
     from ftd.cli.chronicle import tell_history
 
-    trio.run(tell_history, args.job, args.json)
+    trio.run(tell_history, args.job, args.json, args.records)
     return exit_codes.FINISHED

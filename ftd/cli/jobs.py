@@ -1,25 +1,46 @@
 """Opening the job that a command line names."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from ftd.errors import FtdError
-from ftd.protocol.records import Record
+from ftd.protocol.records import View
 from ftd.store.base import Store, StoreError
-from ftd.store.catalog import Entry, NoJob, jobs_in, listed, read_records
+from ftd.store.catalog import RECENT_RECORDS, Catalog, NoJob, jobs_in, listed, read_catalog
 from ftd.store.opening import open_store
+from ftd.store.survey import Entry, Gap
 from ftd.text import one_line
 
 
 @asynccontextmanager
-async def open_job(location: str) -> AsyncIterator[tuple[Store, list[Record]]]:
+async def open_job(
+    location: str, recent: int | None = RECENT_RECORDS
+) -> AsyncIterator[tuple[Store, Catalog]]:
     async with open_store(location) as store:
         try:
-            records = await read_records(store)
+            catalog = await read_catalog(store, recent)
         except NoJob as error:
             raise FtdError(f"{error}; {await _hint(store.location)}") from None
-        yield store, records
+        yield store, catalog
+
+
+def what_is_missing(catalog: Catalog, gaps: Sequence[Gap]) -> str:
+    """Empty if the ledger is whole, as far as it was read."""
+    if catalog.view is None:
+        return "the job's ledger is gone, and only its checkpoints are left"
+    missing = [str(gap) for gap in gaps]
+    if catalog.cut_short:
+        missing.append(f"those after {catalog.view.head.seq}")
+    return f"records are missing from the ledger: {listed(missing)}" if missing else ""
+
+
+def require_ledger(store: Store, catalog: Catalog) -> View:
+    if catalog.view is None:
+        raise FtdError(
+            one_line(f"{what_is_missing(catalog, ())}; see `ftd checkpoint list {store.location}`")
+        )
+    return catalog.view
 
 
 async def _hint(location: str) -> str:
@@ -43,4 +64,5 @@ def checkpoint_json(entry: Entry) -> dict[str, Any]:
         "finite": not commit.nonfinite,
         "nonfinite": commit.nonfinite,
         "in_lineage": entry.in_lineage,
+        "recorded": entry.recorded,
     }

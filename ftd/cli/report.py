@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ftd import exit_codes
 from ftd.cli.arguments import add_stored_job_argument
-from ftd.errors import FtdError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,13 +32,14 @@ def execute(args: argparse.Namespace) -> int:
 
 
 async def page_of(location: str) -> str:
-    from ftd.cli.jobs import open_job
+    from ftd.cli.jobs import open_job, require_ledger, what_is_missing
+    from ftd.cli.output import warn
     from ftd.report.page import render
     from ftd.report.reading import read_timeline
-    from ftd.store.opening import open_store
 
-    async with open_store(location) as store:
-        if timeline := await read_timeline(store):
-            return render(timeline, store.location)
-    async with open_job(location):  # which explains where the jobs are
-        raise FtdError(f"the job at {location} is only just starting; try again")
+    async with open_job(location) as (store, catalog):
+        require_ledger(store, catalog)
+        timeline, gaps = await read_timeline(store)
+    if missing := what_is_missing(catalog, gaps):
+        warn(missing)
+    return render(timeline, store.location, missing)

@@ -71,8 +71,8 @@ def opening(view: View, invocation: Invocation, own: Report) -> Generation:
 def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
     """Only a job that is alive can be disagreed with; an abandoned one is taken over."""
     me, twin = invocation.member, peers.twin
-    has_twin = twin is not None and peers.liveness.answers(twin, now)
-    if not (has_twin or peers.hears_leader(now)):
+    # Hosts that only answer pings may be those of the job that this one is a copy of.
+    if not peers.hears_leader(now):
         return ""
     members = view.generation.members if view.generation else ()
     other = next((member for member in members if member.role == me.role), me)
@@ -81,7 +81,7 @@ def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
             f"job {view.state.name} is running {other.script}, not {me.script}; "
             "give this job another --rdzv-id"
         )
-    if twin is not None and has_twin:
+    if twin is not None and peers.liveness.answers(twin, now):
         return (
             f"the job already has a host named {twin.name}, at {twin.address[0]}; "
             "give each `ftd run` its own --node-name"

@@ -82,8 +82,8 @@ async def check_same_store(store: str, mine: Identity, theirs: Identity) -> None
     with suppress(StoreError):
         async with open_store(join_location(store, theirs.name)) as job:
             for _ in range(VISIBLE_S):
-                record = await Ledger(job).read(0)
-                if record is not None and record.state.job == theirs.job:
+                view = await Ledger(job).refresh()
+                if view is not None and view.state.job == theirs.job:
                     return
                 await trio.sleep(1)
         raise FtdError(mine.two_stores(theirs))

@@ -22,6 +22,7 @@ from ftd.launcher.environment import job_environment
 from ftd.launcher.facts_feed import FactsFeed
 from ftd.launcher.host import Host
 from ftd.launcher.inspection import answer_inspections, watch_for_work
+from ftd.launcher.kinship import Kinship
 from ftd.launcher.links import Links
 from ftd.launcher.logs import Logs
 from ftd.launcher.preparation import Options, find_start, listen, open_job
@@ -30,6 +31,7 @@ from ftd.launcher.signals import hear_signals
 from ftd.launcher.trainers import Trainers
 from ftd.launcher.unnamed import Finder
 from ftd.launcher.uploads import follow_uploads
+from ftd.launcher.whereabouts import Whereabouts
 from ftd.protocol.control import LauncherHello
 from ftd.protocol.job import (
     Append,
@@ -56,14 +58,17 @@ LAST_DELETES_S = 60
 
 async def launch(options: Options) -> int:
     name = options.node_name
+    # Jobs without an id share one note, as only the store can tell which of them this run is.
+    note = Whereabouts(options.store, options.run_id, partial(say, name))
+    await note.wait_for_store(options.settings.store_timeout)
     if options.family is not None:
         finder = Finder(options.store, options.family, name, partial(say, name))
         run_id = await finder.find(options.endpoint, options.settings.join_timeout)
         options = dataclasses.replace(options, run_id=run_id)
     async with open_store(join_location(options.store, options.run_id)) as store:
-        ledger = Ledger(store)
-        view, key = await open_job(store, ledger, options.run_id)
-        start = await find_start(store, view, options.settings.resume_from)
+        ledger, resume_from = Ledger(store), options.settings.resume_from
+        view, key = await open_job(store, ledger, options.run_id, resume_from, partial(say, name))
+        start = await find_start(store, view, resume_from)
         with (
             trio.socket.from_stdlib_socket(listen(options, view)) as listener,
             tempfile.TemporaryDirectory(prefix="ftd-run-") as scratch,
@@ -81,7 +86,8 @@ async def launch(options: Options) -> int:
             first_seq = 0 if options.family else view.head.seq
             invocation = Invocation(me, options.settings, store.location, first_seq, start)
             launcher = Launcher(options, invocation, store, ledger, view, key, scratch, logs)
-            return await launcher.run(listener)
+            async with note.kept(store.location, launcher.view):
+                return await launcher.run(listener)
 
 
 def _processes(options: Options, me: Member, say: Callable[[str], None]) -> Processes:
@@ -143,6 +149,7 @@ class Launcher:
         )
         self._trainers: Trainers = Trainers(self._host, options.master_port)
         host, announcer = self._host, Announcer(me, view)
+        self.view, self._kinship = host.view, Kinship(store, host.view, key, links.send)
         ledger.on_news = host.view.set
         host.view.watchers += [lambda view: self._daemon.tell(LedgerSeen(view)), announcer.saw]
         self._feed = FactsFeed(self._daemon.tell)
@@ -166,6 +173,7 @@ class Launcher:
             start(host.processes.run)
             start(self._trainers.run)
             start(follow_uploads, host.store, host.buffers, host.orders, self._uploaded)
+            start(self._kinship.prove)
             start(self._clerk.keep_heartbeat, host.orders)
             start(self._clerk.keep_tidy, host.orders, host.view)
             if self._options.endpoint is not None:
@@ -223,6 +231,6 @@ class Launcher:
         if isinstance(order, Orders):
             self._host.orders.set(order)
         elif isinstance(order, Send):
-            self._host.links.send(order.to, order.message)
+            self._kinship.send(order.to, order.message)
         else:
             self._nursery.start_soon(serve, order)

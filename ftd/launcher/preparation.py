@@ -3,16 +3,18 @@
 import secrets
 import socket
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftd.errors import FtdError
 from ftd.launcher.logs import LogOptions
+from ftd.launcher.salvage import salvage
 from ftd.launcher.script import Placement, Script
-from ftd.launcher.unnamed import KEY_NAME, Family
+from ftd.launcher.unnamed import Family
 from ftd.network import default_address, is_loopback, listen_on, resolve, source_towards
 from ftd.protocol.job import StartFrom
 from ftd.protocol.records import Address, Created, Settings, View
-from ftd.store.base import Store, StoreError
+from ftd.store.base import KEY_NAME, Store, StoreError
 from ftd.store.catalog import find_checkpoint
 from ftd.store.checkpoints import read_manifest
 from ftd.store.directory import folder_of
@@ -44,18 +46,25 @@ class Options:
     shutdown_timeout: float | None
 
 
-async def open_job(store: Store, ledger: Ledger, name: str) -> tuple[View, bytes]:
+async def open_job(
+    store: Store,
+    ledger: Ledger,
+    name: str,
+    resume_from: str | None = None,
+    say: Callable[[str], None] = lambda message: None,
+) -> tuple[View, bytes]:
     """Creates the job unless another host has, and returns its ledger and its key."""
     await claim_store(store, KEY_NAME)
     await check_store(store)
+    first_seq = await salvage(store, ledger, resume_from, say)
     key = await store.get(KEY_NAME)
     if key is None:
         await store.create(KEY_NAME, secrets.token_bytes(KEY_BYTES), private=True)
         key = await store.get(KEY_NAME)
     if key is None or len(key) != KEY_BYTES:
         raise StoreError(f"{store.location}/{KEY_NAME} is damaged; with the job stopped, delete it")
-    if await ledger.refresh() is None:
-        await ledger.append(-1, Created(str(uuid.uuid4()), name), "")
+    if first_seq is not None:
+        await ledger.begin(first_seq, Created(str(uuid.uuid4()), name))
     assert ledger.view is not None
     return ledger.view, key
 
@@ -71,8 +80,8 @@ async def find_start(store: Store, view: View, which: str | None) -> StartFrom |
         async with open_store(origin) as other:
             manifest = await read_manifest(other, f"checkpoints/{name}")
         return StartFrom(manifest.snapshot, f"checkpoints/{name}", origin)
-    commit = await find_checkpoint(store, name)
-    return StartFrom(commit.snapshot, commit.folder)
+    entry = await find_checkpoint(store, name)
+    return StartFrom(entry.commit.snapshot, entry.commit.folder, store.location * entry.foreign)
 
 
 def listen(options: Options, view: View) -> socket.socket:

@@ -5,7 +5,6 @@ still running, and otherwise takes the next number, as its peers then do too.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,18 +13,13 @@ import trio
 from ftd.core import timing
 from ftd.errors import FtdError
 from ftd.launcher.endpoint import Identity, ask_endpoint, check_same_store
-from ftd.protocol.framing import Disconnected
-from ftd.protocol.records import Address, Member, View
-from ftd.protocol.secure import Absent, SecureChannel
-from ftd.store.base import HEARTBEAT_KEY, Store
-from ftd.store.concurrency import for_each
+from ftd.launcher.vitals import is_alive
+from ftd.protocol.records import Address
+from ftd.store.base import Store
+from ftd.store.catalog import checkpoint_folders
 from ftd.store.ledger import Ledger
 from ftd.store.opening import join_location, open_store
 
-KEY_NAME = "key"
-CALL_S = 1
-CALLS_AT_ONCE = 32
-TAKEOVER_S = 2  # beyond the lease, for a spare of the earlier run to take it over
 OWN_ARGUMENTS_S = 5
 
 
@@ -84,44 +78,13 @@ class Finder:
 
     async def _state(self, job: str) -> Literal["absent", "new", "running", "over"]:
         async with open_store(join_location(self._store, job)) as store:
-            ledger = Ledger(store)
-            if (view := await ledger.refresh()) is None:
+            has_checkpoints = bool(await checkpoint_folders(store))
+            view = await Ledger(store).refresh()
+            if view is None and not has_checkpoints:
                 return "absent"
-            if view.state.status == "new":
+            if view is not None and view.state.status == "new":
                 return "new"
-            if view.state.status == "open" and await self._is_alive(store, ledger, view):
+            may_run = view is None or view.state.status == "open"
+            if may_run and await is_alive(store, view, self._say):
                 return "running"
         return "over"
-
-    async def _is_alive(self, store: Store, ledger: Ledger, view: View) -> bool:
-        """A run whose hosts were all killed is still open in its ledger."""
-        began, heartbeat = trio.current_time(), await store.get(HEARTBEAT_KEY)
-        members = view.generation.members if view.generation else ()
-        answers = await _call(members, await store.get(KEY_NAME) or b"")
-        if any(answers):
-            return True
-        self._say(f"no host of {view.state.name} answers; making sure that it is over")
-        lease = timing.LEASE_REFUSED if len(answers) == len(members) else timing.LEASE
-        while trio.current_time() - began < lease + TAKEOVER_S:
-            await trio.sleep(timing.POLL)
-            if await ledger.refresh() != view or await store.get(HEARTBEAT_KEY) != heartbeat:
-                return True
-        return False
-
-
-async def _call(members: tuple[Member, ...], key: bytes) -> list[bool]:
-    """True for a member that answers, False for one that is gone, and nothing for a silent one."""
-    answers: list[bool] = []
-
-    async def call(member: Member) -> None:
-        with suppress(Disconnected), trio.move_on_after(CALL_S):
-            try:
-                with await SecureChannel.connect(member.address, key, member.nonce):
-                    answers.append(True)
-                    calling.cancel()
-            except Absent:
-                answers.append(False)
-
-    with trio.move_on_after(timing.LEASE_REFUSED) as calling:
-        await for_each(members, call, at_once=CALLS_AT_ONCE)
-    return answers

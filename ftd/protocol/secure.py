@@ -3,6 +3,7 @@
 import hmac
 import os
 import socket
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
@@ -41,6 +42,18 @@ def derive(key: bytes, purpose: bytes) -> bytes:
     return hmac.digest(key, purpose, "sha256")
 
 
+async def greets(address: Address) -> bool:
+    """Whether some launcher listens there. It takes no key, and so proves no more than that."""
+    with suppress(OSError, Disconnected), _socket_for(address) as sock:
+        await sock.connect(address)
+        return await SecureChannel(sock)._read(len(MAGIC)) == MAGIC
+    return False
+
+
+def _socket_for(address: Address) -> trio.socket.SocketType:
+    return trio.socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+
+
 class SecureChannel:
     """Each direction has its own key, fresh for the connection, so nothing can be replayed."""
 
@@ -56,7 +69,7 @@ class SecureChannel:
     @classmethod
     async def connect(cls, address: Address, key: bytes, nonce: str) -> Self:
         """Connects to the launcher with this nonce, and to no other that has taken its port."""
-        sock = trio.socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+        sock = _socket_for(address)
         try:
             await sock.connect(address)
             channel = cls(sock)

@@ -31,7 +31,8 @@ _HEAD = Html(
 )
 
 
-def render(timeline: Timeline, location: str) -> str:
+def render(timeline: Timeline, location: str, missing: str = "") -> str:
+    """`missing` says what the ledger lacks."""
     spans, events = timeline.spans(), events_of(timeline)
     seconds = totals(spans)
     style = Html(resources.files("ftd.report").joinpath("page.css").read_text(encoding="utf-8"))
@@ -39,6 +40,11 @@ def render(timeline: Timeline, location: str) -> str:
         "head", _HEAD, tag("title", f"{timeline.state.name}: ftd report"), tag("style", style)
     )
     parts = [_header(timeline, location), *_notices(timeline)]
+    if missing:
+        words = (
+            f"This page covers only what is left from {moment(timeline.start)} on, as {missing}."
+        )
+        parts.append(tag("p.notice.fault", words))
     if timeline.stints:
         parts += [
             tag("div.figures", _figures(timeline, seconds, events)),
@@ -64,7 +70,7 @@ def _status(timeline: Timeline) -> str:
         return timeline.state.status
     if not timeline.is_live:
         return "silent"
-    return "running" if timeline.stints[-1].world_size else "waiting"
+    return "waiting" if timeline.stints and not timeline.stints[-1].world_size else "running"
 
 
 def _header(timeline: Timeline, location: str) -> Html:

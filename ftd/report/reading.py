@@ -5,36 +5,39 @@ import time
 import trio
 
 from ftd.core import timing
-from ftd.protocol.records import Record
+from ftd.protocol.records import Generation, Record
 from ftd.report.timeline import Timeline
-from ftd.store.base import HEARTBEAT_KEY, Store
-from ftd.store.concurrency import for_each
-from ftd.store.ledger import READS_AT_ONCE, Ledger
+from ftd.store.base import HEARTBEAT_KEY, Store, StoreError
+from ftd.store.ledger import Ledger
+from ftd.store.survey import Gap, find_gaps
 
-RECORDS_HELD = 8 * READS_AT_ONCE
 HEARTBEAT_WAIT_S = 3 * timing.HEARTBEAT
 
 
-async def read_timeline(store: Store) -> Timeline | None:
-    """None if there is no job in the store."""
+async def read_timeline(store: Store) -> tuple[Timeline, list[Gap]]:
+    """The timeline begins after the last generation whose own record is missing."""
     ledger = Ledger(store)
     if (view := await ledger.refresh()) is None:
-        return None
+        raise StoreError(f"The ledger of {store.location} has disappeared.")
     beats = view.state.status == "open" and await _has_heartbeat(store)
     now = time.time()
     head = (await ledger.refresh() or view).head
-    timeline, batch = Timeline(), dict[int, Record]()
-
-    async def fetch(seq: int) -> None:
-        batch[seq] = await ledger.existing(seq)
-
-    for first in range(0, head.seq + 1, RECORDS_HELD):
-        numbers = range(first, min(first + RECORDS_HELD, head.seq + 1))
-        await for_each(numbers, fetch, at_once=READS_AT_ONCE)
-        for seq in numbers:
-            timeline.add(batch.pop(seq))
+    timeline, present = Timeline(), bytearray()
+    async for _, record in ledger.scan(range(head.seq + 1)):
+        present.append(record is not None)
+        if record is not None:
+            # Which steps counted is worked out backwards, and cannot cross such a gap.
+            if not _continues(timeline, record):
+                timeline = Timeline()
+            timeline.add(record)
     timeline.close(now if beats and head.state.status == "open" else None)
-    return timeline
+    return timeline, find_gaps(enumerate(map(bool, present)))
+
+
+def _continues(timeline: Timeline, record: Record) -> bool:
+    last = timeline.stints[-1].number if timeline.stints else -1
+    expected = last + isinstance(record.body, Generation)
+    return (record.state.job, record.state.generation) == (timeline.state.job, expected)
 
 
 async def _has_heartbeat(store: Store) -> bool:

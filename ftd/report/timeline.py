@@ -96,7 +96,7 @@ class Timeline:
         # Each record has its author's clock.
         now = self.end = max(record.time, self.end)
         self.state = record.state
-        if not record.seq:
+        if self.start == -math.inf:
             self.start = now
         self._keep(self._fold.add(record))
         match record.body:
@@ -114,6 +114,8 @@ class Timeline:
                     self.alerts.setdefault(key, (now, cause))
             case Ended() as ended if self.stints:
                 self._end(ended, now)
+            case Ended() as ended:
+                self.endings.append((now, ended))
         self.last_record_at = now
 
     def close(self, alive_at: float | None) -> None:

@@ -121,6 +121,9 @@ class _Ledger(Ledger):
     def _stamp(self) -> tuple[str, float]:
         return f"{self._cluster.random.getrandbits(64):016x}", self._cluster.now
 
+    async def _overtaken(self, after: int, body: object) -> None:
+        """The virtual store loses no records."""
+
     def _decode(self, data: bytes, seq: int) -> Record:
         """Thousands of hosts share one copy."""
         return self._cluster.ledger[seq].head

@@ -1,5 +1,6 @@
 """What every store offers, and how it fails."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import trio
@@ -11,6 +12,9 @@ from ftd.errors import FtdError
 SMALL_BYTES = 1 << 20
 
 HEARTBEAT_KEY = "heartbeat"  # the coordinator keeps rewriting it
+KEY_NAME = "key"
+LEDGER_FOLDER = "ledger"
+CHECKPOINTS_FOLDER = "checkpoints"
 
 
 class StoreError(FtdError):
@@ -53,6 +57,9 @@ class Store(Protocol):
 
     async def get(self, key: str) -> bytes | None: ...
 
+    async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        """Small objects, in the order of `keys`."""
+
     async def put(self, key: str, data: bytes) -> None:
         """Overwrite atomically, with no promise of surviving a power cut."""
 
@@ -75,8 +82,8 @@ class Store(Protocol):
 
     async def size(self, key: str) -> int | None: ...
 
-    async def list(self, folder: str) -> list[str]:
-        """The sorted names of the objects and folders directly under `folder`."""
+    async def list(self, folder: str, after: str = "") -> list[str]:
+        """The sorted names above `after` of the objects and folders directly under `folder`."""
 
     async def delete(self, key: str) -> None: ...
 

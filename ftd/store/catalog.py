@@ -1,96 +1,76 @@
-"""All of a job's checkpoints. `JobState` lists only the newest, so this reads the whole ledger."""
+"""All of a job's checkpoints. `JobState` lists only the newest, so this looks further back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 
 from ftd.errors import FtdError
-from ftd.protocol.records import Committed, Generation, Pruned, Record, Restore
-from ftd.protocol.snapshots import SnapshotId
-from ftd.store.base import Corrupt, Store, StoreError, key_in
+from ftd.protocol.records import Committed, View
+from ftd.store.base import CHECKPOINTS_FOLDER, LEDGER_FOLDER, Corrupt, Store, StoreError, key_in
 from ftd.store.checkpoints import read_manifest
 from ftd.store.concurrency import for_each
-from ftd.store.ledger import READS_AT_ONCE, Ledger, record_key
+from ftd.store.ledger import Ledger, record_key
 from ftd.store.manifest import Manifest
+from ftd.store.survey import Entry, Gap, Survey, folder_number
 from ftd.text import one_line
 
+RECENT_RECORDS = 512
 _NAMED = 20
 _FOLDERS_PROBED = 200
+_READS_AT_ONCE = 16
 
 
 class NoJob(FtdError):
     """Neither a job nor a store with jobs is at that location."""
 
 
-class Entry(Struct, frozen=True):
-    commit: Committed
-    time: float
-    in_lineage: bool  # the job's present state descends from it
-
-    @property
-    def name(self) -> str:
-        return self.commit.folder.rpartition("/")[2]
-
-    @property
-    def step(self) -> int:
-        return self.commit.snapshot.step
+class Catalog(Struct, frozen=True):
+    view: View | None  # None if only checkpoints are left
+    entries: list[Entry]  # the unpruned commits, in the order in which they were made
+    gaps: list[Gap]  # among the records that were read
+    cut_short: bool  # there are checkpoint folders that the ledger's last record does not reach
 
 
-class _Descent:
-    """The tree of all commits, pruned ones included, and where on it the job is."""
+async def read_catalog(store: Store, recent: int | None = RECENT_RECORDS) -> Catalog:
+    """Reads the `recent` newest records, or all, and of the rest those that tell of a folder."""
+    folders = await checkpoint_folders(store)  # first, so that none is newer than the view
+    ledger = Ledger(store)
+    if (view := await ledger.refresh()) is None and not folders:
+        raise await _no_job(store)
+    survey = Survey(view.head if view else None, folders)
+    wanted = survey.first_reads(recent)
+    while wanted:
+        async for seq, record in ledger.scan(wanted):
+            survey.add(seq, record)
+        wanted = survey.next_reads()
+    manifests: dict[str, Manifest] = {}
 
-    def __init__(self) -> None:
-        self._parents: dict[str, Committed | None] = {}
-        self._by_snapshot: dict[SnapshotId, Committed] = {}
-        self._tip: Committed | None = None
+    async def read(folder: str) -> None:
+        with suppress(Corrupt):  # an upload that never finished
+            manifests[folder] = await read_manifest(store, folder)
 
-    def commit(self, commit: Committed) -> None:
-        self._parents[commit.folder] = self._tip
-        self._tip = self._by_snapshot[commit.snapshot] = commit
-
-    def restore(self, point: Restore | None) -> None:
-        if point is None or point.origin:
-            self._tip = None
-        elif point.snapshot in self._by_snapshot:  # perhaps on a branch that was left earlier
-            self._tip = self._by_snapshot[point.snapshot]
-        else:
-            self._tip = next((c for c in self.lineage() if c.snapshot <= point.snapshot), None)
-
-    def lineage(self) -> Iterator[Committed]:
-        commit = self._tip
-        while commit is not None:
-            yield commit
-            commit = self._parents[commit.folder]
+    await for_each(survey.unaccounted(), read, at_once=_READS_AT_ONCE)
+    return Catalog(view, survey.entries(manifests), survey.gaps(), is_cut_short(view, folders))
 
 
-def catalog(records: Sequence[Record]) -> list[Entry]:
-    """The unpruned commits, in the order in which they were made."""
-    descent = _Descent()
-    kept: dict[str, tuple[Committed, float]] = {}
-    for record in records:
-        match record.body:
-            case Committed() as commit:
-                descent.commit(commit)
-                kept[commit.folder] = commit, record.time
-            case Generation(restore=point):
-                descent.restore(point)
-            case Pruned(folders):
-                for folder in folders:
-                    kept.pop(folder, None)
-    lineage = {commit.folder for commit in descent.lineage()}
-    return [Entry(commit, time, folder in lineage) for folder, (commit, time) in kept.items()]
+async def checkpoint_folders(store: Store) -> list[str]:
+    """Oldest first, with those of unfinished uploads."""
+    folders = (key_in(CHECKPOINTS_FOLDER, name) for name in await store.list(CHECKPOINTS_FOLDER))
+    return sorted((folder for folder in folders if folder_number(folder) >= 0), key=folder_number)
 
 
-async def read_records(store: Store) -> list[Record]:
-    """The job's ledger. Where there is none, the error names the jobs one level down."""
-    if records := await Ledger(store).records():
-        return records
+def is_cut_short(view: View | None, folders: Sequence[str]) -> bool:
+    """A record announces each folder, so one that is newer than the last shows a lost end."""
+    return bool(folders) and (view is None or folder_number(folders[-1]) > view.head.seq)
+
+
+async def _no_job(store: Store) -> FtdError:
     if jobs := await jobs_in(store):
-        raise FtdError(
+        return FtdError(
             one_line(f"{store.location} is a store, not a job; add one of its jobs: {listed(jobs)}")
         )
-    raise NoJob(one_line(f"there is no job at {store.location}"))
+    return NoJob(one_line(f"there is no job at {store.location}"))
 
 
 async def jobs_in(store: Store) -> list[str]:
@@ -99,24 +79,25 @@ async def jobs_in(store: Store) -> list[str]:
 
     async def probe(name: str) -> None:
         with suppress(StoreError):
-            if await store.size(key_in(name, record_key(0))) is not None:
+            has_first = await store.size(key_in(name, record_key(0))) is not None
+            if has_first or await store.list(key_in(name, LEDGER_FOLDER)):
                 jobs.append(name)
 
     with suppress(StoreError):
-        await for_each((await store.list(""))[:_FOLDERS_PROBED], probe, at_once=READS_AT_ONCE)
+        await for_each((await store.list(""))[:_FOLDERS_PROBED], probe, at_once=_READS_AT_ONCE)
     return sorted(jobs)
 
 
-async def find_checkpoint(store: Store, which: str | None) -> Committed:
+async def find_checkpoint(store: Store, which: str | None) -> Entry:
     """`which` is a step, a folder's name, or None or "latest" for the newest of the lineage."""
-    return choose(catalog(await read_records(store)), which, store.location).commit
+    return choose((await read_catalog(store)).entries, which, store.location)
 
 
 def choose(entries: Sequence[Entry], which: str | None, location: str) -> Entry:
     if not entries:
         raise FtdError(one_line(f"{location} has no checkpoints"))
     if which is None or which == "latest":
-        matches = [entry for entry in entries if entry.in_lineage]
+        matches = [entry for entry in entries if entry.in_lineage is not False]
         problem = "has left all of its checkpoints behind"
     else:
         wanted = which.rstrip("/")
@@ -127,7 +108,7 @@ def choose(entries: Sequence[Entry], which: str | None, location: str) -> Entry:
         existing = listed([f"{entry.step} ({entry.name})" for entry in reversed(entries)])
         raise FtdError(one_line(f"{location} {problem}; choose a step or a name: {existing}"))
     # A job that rolled back can have saved one step twice.
-    return max(reversed(matches), key=lambda entry: entry.in_lineage)
+    return max(reversed(matches), key=lambda entry: bool(entry.in_lineage))
 
 
 async def manifest_of(store: Store, commit: Committed) -> Manifest:

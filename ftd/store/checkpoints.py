@@ -90,9 +90,7 @@ async def write_manifest(
     by_name = {file.info.name: file for file in files}
     if absent := _absent_files(layout, by_name):
         raise Missing(f"The checkpoint {_where(store, folder, '')} lacks {absent[0]}.")
-    await for_each(
-        files, lambda file: _check_size(store, folder, file.info), at_once=_SIZE_CHECKS_AT_ONCE
-    )
+    await check_sizes(store, folder, files)
     header = await read_header(store, folder, by_name[shared_file(0)].info)
     with _parsing(_where(store, folder, shared_file(0))):
         tensors = header.decode(TENSORS_KEY, dict[str, TensorInfo])
@@ -182,6 +180,12 @@ async def verify_checkpoint(
             problems.append(str(error))
     # A bad file leaves a gap in each of its tensors, and listing those would bury the cause.
     return problems or await trio.to_thread.run_sync(lambda: list(coverage.problems()))
+
+
+async def check_sizes(store: Store, folder: str, files: Iterable[StoredFile]) -> None:
+    await for_each(
+        files, lambda file: _check_size(store, folder, file.info), at_once=_SIZE_CHECKS_AT_ONCE
+    )
 
 
 async def _check_size(store: Store, folder: str, info: FileInfo) -> None:

@@ -3,7 +3,7 @@
 import errno
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -12,12 +12,16 @@ import trio
 
 from ftd.store import files
 from ftd.store.base import SMALL_BYTES, Limits, Missing, StoreError, check_key
+from ftd.store.concurrency import for_each
 
 Result = TypeVar("Result")
 
 _THREADS_PER_LANE = 16
 _TRANSFERS_AT_ONCE = 8
 _TIDY_S = 0.5
+# Handing a call to a thread costs as much as ten small reads from the page cache.
+_READS_PER_CALL = 64
+_CALLS_AT_ONCE = 4
 # Removing a tree takes time by its size, which is unknown: allow what writing this much would.
 _TREE_BYTES = 256 << 20
 
@@ -80,6 +84,24 @@ class DirectoryStore:
     async def get(self, key: str) -> bytes | None:
         path = self._path(key)
         return await self._run("read", path, lambda: self._look(path, Path.read_bytes))
+
+    async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        paths = [f"{self.location}/{check_key(self.location, key)}" for key in keys]
+        found: dict[str, bytes | None] = {}
+
+        def read(path: str) -> bytes | None:
+            try:
+                return files.read_small(path)
+            except OSError:
+                return self._look(Path(path), Path.read_bytes)
+
+        async def read_some(first: int) -> None:
+            some = paths[first : first + _READS_PER_CALL]
+            folder = Path(some[0]).parent
+            found.update(await self._run("read", folder, lambda: {p: read(p) for p in some}))
+
+        await for_each(range(0, len(paths), _READS_PER_CALL), read_some, at_once=_CALLS_AT_ONCE)
+        return [found[path] for path in paths]
 
     async def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
@@ -160,10 +182,10 @@ class DirectoryStore:
 
         return await self._run("read", path, lambda: self._look(path, measure))
 
-    async def list(self, folder: str) -> list[str]:
+    async def list(self, folder: str, after: str = "") -> list[str]:
         path = self._folder(folder)
         names = await self._run("list", path, lambda: self._look(path, os.listdir))
-        return sorted(name for name in names or () if not files.is_temporary(name))
+        return sorted(n for n in names or () if n > after and not files.is_temporary(n))
 
     async def delete(self, key: str) -> None:
         path = self._path(key)

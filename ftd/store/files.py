@@ -18,6 +18,7 @@ CREATING = ".ftd-creating"
 REPLACING = ".ftd-replacing"
 _WRITE_BYTES = 8 << 20
 _READ_BYTES = 1 << 20
+_SMALL_READ_BYTES = 64 << 10
 
 
 def temporary_for(path: Path, suffix: str) -> Path:
@@ -45,6 +46,15 @@ def look_twice(root: Path, path: Path, look: Callable[[Path], Result]) -> Result
         return look(path)
     except FileNotFoundError:
         return None
+
+
+def read_small(path: str) -> bytes:
+    """With half the system calls of `Path.read_bytes`."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(descriptor, _SMALL_READ_BYTES), b""))
+    finally:
+        os.close(descriptor)
 
 
 def remove(path: Path) -> None:

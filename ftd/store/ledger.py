@@ -1,18 +1,22 @@
 """The ledger in a store: numbered records, each written with create-if-absent."""
 
+import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from ftd.core.ledger import extend
-from ftd.protocol.records import LEDGER_FORMAT, Body, Generation, Record, View
-from ftd.store.base import Store, StoreError
-from ftd.store.concurrency import for_each
+from ftd.protocol.records import LEDGER_FORMAT, Body, Created, Generation, Record, View
+from ftd.store.base import LEDGER_FOLDER, Store, StoreError
 
-READS_AT_ONCE = 16
+RECORDS_HELD = 256
+_NAME = re.compile(r"([0-9]{12})\.json")
+_decoder = msgspec.json.Decoder(Record)
 
 
 class _AnyFormat(msgspec.Struct):
@@ -20,7 +24,12 @@ class _AnyFormat(msgspec.Struct):
 
 
 def record_key(seq: int) -> str:
-    return f"ledger/{seq:012d}.json"
+    return f"{LEDGER_FOLDER}/{seq:012d}.json"
+
+
+def lacks_generation(view: View) -> bool:
+    """Whether the current generation's record is gone, so that one with no members stands in."""
+    return view.generation is not None and not view.generation.members
 
 
 class Ledger:
@@ -34,24 +43,33 @@ class Ledger:
         data = await self._store.get(record_key(seq))
         return None if data is None else self._decode(data, seq)
 
+    async def scan(self, seqs: Sequence[int]) -> AsyncIterator[tuple[int, Record | None]]:
+        """Each number in turn, with its record unless that is missing."""
+        for first in range(0, len(seqs), RECORDS_HELD):
+            some = seqs[first : first + RECORDS_HELD]
+            found = await self._store.get_many([record_key(seq) for seq in some])
+            for seq, data in zip(some, found, strict=True):
+                yield seq, None if data is None else self._decode(data, seq)
+
     def _decode(self, data: bytes, seq: int) -> Record:
-        where = f"{self._store.location}/{record_key(seq)}"
         try:
-            version = msgspec.json.decode(data, type=_AnyFormat).format
-            if version > LEDGER_FORMAT:
+            record = _decoder.decode(data)
+            if record.seq == seq and record.format <= LEDGER_FORMAT:
+                return record
+            problem = f"it says that it is record {record.seq}"
+        except (msgspec.DecodeError, ValueError) as error:
+            problem = str(error)
+        where = f"{self._store.location}/{record_key(seq)}"
+        with suppress(msgspec.DecodeError, ValueError):
+            if (version := msgspec.json.decode(data, type=_AnyFormat).format) > LEDGER_FORMAT:
                 raise StoreError(
                     f"{where} has format {version}, and this ftd reads up to {LEDGER_FORMAT}. "
                     "Upgrade ftd."
                 )
-            record = msgspec.json.decode(data, type=Record)
-            if record.seq != seq:
-                raise ValueError(f"it says that it is record {record.seq}")
-        except (msgspec.DecodeError, ValueError) as error:
-            raise StoreError(
-                f"{where} is damaged ({error}). Restore it from a backup, or start a job "
-                "under a new id with --resume-from one of this job's checkpoint folders."
-            ) from None
-        return record
+        raise StoreError(
+            f"{where} is damaged ({problem}). Restore it from a backup, or start a job "
+            "under a new id with --resume-from one of this job's checkpoint folders."
+        )
 
     async def existing(self, seq: int) -> Record:
         record = await self.read(seq)
@@ -59,9 +77,24 @@ class Ledger:
             raise StoreError(f"{self._store.location}/{record_key(seq)} is missing.")
         return record
 
+    async def find(self) -> View | None:
+        """Forgets what it knew, and finds the newest record past any gap."""
+        self.view = None
+        newest = await self._gallop(-1)
+        if newest := await self._listed_after(newest.seq if newest else -1) or newest:
+            await self._catch_up(newest)
+        return self.view
+
     async def refresh(self) -> View | None:
-        """Finds the newest record by galloping, so n new ones cost about 2 log n reads."""
-        known = self.view.head.seq if self.view else -1
+        """Reads on from the newest record known. With no news, that is one read."""
+        if self.view is None:
+            return await self.find()
+        if newest := await self._gallop(self.view.head.seq):
+            await self._catch_up(newest)
+        return self.view
+
+    async def _gallop(self, known: int) -> Record | None:
+        """A record after `known` that has no successor. n new ones cost about 2 log n reads."""
         newest, stride = None, 1
         while record := await self.read(known + stride):
             newest, known, stride = record, record.seq, stride * 2
@@ -72,14 +105,35 @@ class Ledger:
                 newest, known = record, middle
             else:
                 absent = middle
-        if newest is not None:
-            await self._catch_up(newest)
-        return self.view
+        return newest
+
+    async def _listed_after(self, known: int) -> Record | None:
+        """The newest record, if a listing shows any after `known`."""
+        last = record_key(known).rpartition("/")[2] if known >= 0 else ""
+        for name in reversed(await self._store.list(LEDGER_FOLDER, last)):
+            if match := _NAME.fullmatch(name):
+                # A listing may be stale.
+                return await self._gallop(int(match[1])) or await self.existing(int(match[1]))
+        return None
+
+    async def _overtaken(self, after: int, body: Body) -> Record | None:
+        """The newest record, if number `after + 1` may be free only because it was deleted."""
+        # A listing takes time by the ledger's length, so routine records settle for two reads.
+        # They show a purge by age, and a single missing record.
+        is_routine = not isinstance(body, Created | Generation)
+        if is_routine and await self.read(after) and not await self.read(after + 2):
+            return None
+        return await self._listed_after(after)
 
     async def _catch_up(self, head: Record) -> None:
-        if not self.adopt(head, None):
-            body = (await self.existing(head.state.generation_seq)).body
-            self.adopt(head, body if isinstance(body, Generation) else None)
+        if self.adopt(head, None):
+            return
+        seq = head.state.generation_seq
+        # A host that takes part must not be told that it is no member.
+        if record := await (self.existing(seq) if self.view else self.read(seq)):
+            self.adopt(head, record.body if isinstance(record.body, Generation) else None)
+        else:
+            self.adopt(head, Generation(head.state.generation, (), training=False, causes=()))
 
     def adopt(self, head: Record, generation: Generation | None) -> bool:
         """Takes a record that was read or pushed. False if its generation is still unknown."""
@@ -104,28 +158,39 @@ class Ledger:
             if (self.view.head.seq if self.view else -1) != after:
                 return False
             view = extend(self.view, body, author, *self._stamp())
-            key, failure = record_key(view.head.seq), None
-            try:
-                if await self._store.create(key, msgspec.json.encode(view.head) + b"\n"):
-                    self.adopt(view.head, view.generation)
-                    return True
-            except StoreError as error:
-                failure = error
-            # The write may have landed with its reply lost, or a retry may have met it.
-            winner = await self.read(view.head.seq)
-            if winner is None:
-                raise failure or StoreError(f"{self._store.location}/{key} is not readable yet.")
-            await self._catch_up(winner)
-            if winner.nonce != view.head.nonce:
-                await self.refresh()
-            return winner.nonce == view.head.nonce
+            if newest := await self._overtaken(after, body):
+                await self._catch_up(newest)
+                return False
+            return await self._write(view)
+
+    async def begin(self, seq: int, body: Created) -> None:
+        """Creates the job unless another host has. `seq` is above all that a lost ledger used."""
+        self.view = None
+        if newest := await self._listed_after(seq - 1):
+            await self._catch_up(newest)
+        else:
+            head = extend(None, body, "", *self._stamp()).head
+            await self._write(View(replace(head, seq=seq), None))
+
+    async def _write(self, view: View) -> bool:
+        key, failure = record_key(view.head.seq), None
+        try:
+            if await self._store.create(key, msgspec.json.encode(view.head) + b"\n"):
+                self.adopt(view.head, view.generation)
+                return True
+        except StoreError as error:
+            failure = error
+        # The write may have landed with its reply lost, or a retry may have met it.
+        winner = await self.read(view.head.seq)
+        if winner is None:
+            raise failure or StoreError(f"{self._store.location}/{key} is not readable yet.")
+        await self._catch_up(winner)
+        if winner.nonce != view.head.nonce:
+            await self.refresh()
+        return winner.nonce == view.head.nonce
 
     async def records(self) -> list[Record]:
+        """All of them, in memory. A missing one is an error."""
         view = await self.refresh()
-        found: dict[int, Record] = {}
-
-        async def fetch(seq: int) -> None:
-            found[seq] = await self.existing(seq)
-
-        await for_each(range(view.head.seq + 1 if view else 0), fetch, at_once=READS_AT_ONCE)
-        return [found[seq] for seq in sorted(found)]
+        seqs = range(view.head.seq + 1 if view else 0)
+        return [record or await self.existing(seq) async for seq, record in self.scan(seqs)]

@@ -1,6 +1,6 @@
 """A store under a prefix of an S3 bucket."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from ftd.store.s3_uploads import PART_BYTES, Upload, abort_uploads, head, put_ob
 # The client joins what it receives until a read is satisfied, so larger reads copy more.
 _READ_BYTES = 64 << 10
 _DELETES_AT_ONCE = 4
+_GETS_AT_ONCE = 16
 
 
 @asynccontextmanager
@@ -47,6 +48,15 @@ class S3Store:
             if error.absent:
                 return None
             raise
+
+    async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
+        found: dict[str, bytes | None] = {}
+
+        async def read(key: str) -> None:
+            found[key] = await self.get(key)
+
+        await for_each(keys, read, at_once=_GETS_AT_ONCE)
+        return [found[key] for key in keys]
 
     async def put(self, key: str, data: bytes) -> None:
         await put_object(self._bucket, self._key(key), memoryview(data))
@@ -108,7 +118,7 @@ class S3Store:
         found = await head(self._bucket, self._key(key))
         return None if found is None else int(found["ContentLength"])
 
-    async def list(self, folder: str) -> list[str]:
+    async def list(self, folder: str, after: str = "") -> list[str]:
         prefix = self._folder(folder)
         names: set[str] = set()
 
@@ -117,8 +127,9 @@ class S3Store:
             keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
             names.update(key.removeprefix(prefix).rstrip("/") for key in keys)
 
-        await self._each_page(collect, Prefix=prefix, Delimiter="/")
-        return sorted(names - {""})
+        start = {"StartAfter": prefix + after} if after else {}
+        await self._each_page(collect, Prefix=prefix, Delimiter="/", **start)
+        return sorted(name for name in names if name > after)
 
     async def delete(self, key: str) -> None:
         await self._delete(self._key(key))

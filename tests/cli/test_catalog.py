@@ -3,12 +3,17 @@ import pytest
 from ftd.errors import FtdError
 from ftd.protocol.records import Cause, Pruned, Restore, Saving
 from ftd.protocol.snapshots import SnapshotId
-from ftd.store.catalog import catalog, find_checkpoint
+from ftd.store.catalog import find_checkpoint as find_entry
+from ftd.store.catalog import read_catalog
 from tests.cli.stored_jobs import LAYOUT
 
 
 async def lineage(job):
-    return [(entry.step, entry.in_lineage) for entry in catalog(await job.ledger.records())]
+    return [(entry.step, entry.in_lineage) for entry in (await read_catalog(job.store)).entries]
+
+
+async def find_checkpoint(store, which):
+    return (await find_entry(store, which)).commit
 
 
 async def test_all_unpruned_commits_are_listed_though_the_state_forgets_old_ones(job):

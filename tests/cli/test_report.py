@@ -4,6 +4,7 @@ import trio
 
 from ftd.protocol.records import Cause, Ended, Resumed
 from ftd.report import reading
+from ftd.store import ledger
 from ftd.store.base import HEARTBEAT_KEY
 from tests.cli.stored_jobs import stored_job
 from tests.cli.support import assert_fails
@@ -47,13 +48,13 @@ async def test_only_a_heartbeat_that_changes_means_running(job, monkeypatch):
                 await job.store.put(HEARTBEAT_KEY, secrets.token_bytes())
             await trio.sleep(0.05)
 
-    monkeypatch.setattr(reading, "RECORDS_HELD", 2)
+    monkeypatch.setattr(ledger, "RECORDS_HELD", 2)
     await job.generation("n1 n2", Cause("formed"))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(beat)
         monkeypatch.setattr(reading, "HEARTBEAT_WAIT_S", 60)
-        timeline = await reading.read_timeline(job.store)
+        timeline, _ = await reading.read_timeline(job.store)
         nursery.cancel_scope.cancel()
     assert timeline.is_live and len(timeline.stints) == 2
     monkeypatch.setattr(reading, "HEARTBEAT_WAIT_S", 0.3)
-    assert not (await reading.read_timeline(job.store)).is_live
+    assert not (await reading.read_timeline(job.store))[0].is_live

@@ -53,6 +53,10 @@ class LongLedger:
         record = self._records[min(seq, len(self._records) - 1)]
         return msgspec.json.encode(replace(record, seq=seq)) if seq < self.length else None
 
+    async def list(self, folder, after):
+        assert f"{folder}/{after}" == record_key(self.length - 1)
+        return []
+
 
 async def test_an_empty_store_has_no_view(store):
     assert await Ledger(store).refresh() is None
