@@ -32,10 +32,11 @@ for name in os.listdir()[: int(sys.argv[2])]:
         file.read()
 """
 # Linux starts a child's peak at its parent's size, so the parent has to be small.
-PEAK = """
+USAGE = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)
 """
 # Each with --keep-every, and how many commits pass between two crashes.
 JOBS = {
@@ -63,9 +64,10 @@ def measure(report: Report, job: str, title: str, kept: int, args: argparse.Name
         command = [*FTD, *words, job]
         taken = seconds(command, args.runs)
         floor = seconds([sys.executable, "-c", FLOOR, job, str(needed)], args.runs)
-        peak = float(subprocess.check_output([sys.executable, "-c", PEAK, *command]))
+        used = subprocess.check_output([sys.executable, "-c", USAGE, *command])
+        cpu, peak = map(float, used.split())
         target = report.verdict(f"under {limit} s", taken < limit) if limit else ""
-        cells = f"{taken:.2f} s", f"{floor:.2f} s", f"{peak:.0f} MiB", target
+        cells = f"{taken:.2f} s", f"{floor:.2f} s", f"{cpu:.2f} s", f"{peak:.0f} MiB", target
         report.add(title, f"`{' '.join(words)}`", *cells)
 
 
@@ -75,7 +77,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--folder", help="on the file system to measure")
     args = parser.parse_args()
-    report = Report("Ledger", "Command", "Time", "Floor", "Peak memory", "Target")
+    report = Report("Ledger", "Command", "Time", "Floor", "CPU", "Peak memory", "Target")
     for title, (keep_every, crash_every) in JOBS.items():
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             job = os.path.join(folder, "job")

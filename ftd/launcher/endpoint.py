@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from ftd.errors import FtdError
 from ftd.network import listen_on
@@ -73,20 +74,40 @@ async def check_endpoint(
         await trio.sleep(ASK_EVERY_S)
 
 
+async def check_before_creating(store: str, endpoint: Address, mine: Identity) -> None:
+    """Refuses to create a job that the endpoint's host already runs in another store."""
+    # Nameless, or that host would warn of a clash that a slow file system may yet resolve.
+    theirs = await ask_endpoint(endpoint, replace(mine, name=""))
+    if theirs is None:
+        return
+    if theirs.name != mine.name:
+        await check_same_store(store, mine, theirs)
+    elif not await _shows(store, theirs):
+        await ask_endpoint(endpoint, mine)
+        raise FtdError(mine.two_stores(theirs))
+
+
 async def check_same_store(store: str, mine: Identity, theirs: Identity) -> None:
     """Without an id, hosts on different stores may not even agree on the job's name."""
     if not mine.family or theirs.family != mine.family or theirs.job == mine.job:
         return
     if not re.fullmatch(rf"{re.escape(mine.family)}[0-9a-f]+-[0-9]+", theirs.name):
         return
+    if not await _shows(store, theirs):
+        raise FtdError(mine.two_stores(theirs))
+
+
+async def _shows(store: str, theirs: Identity) -> bool:
+    """Whether their job appears in this host's store. A store that fails is no evidence."""
     with suppress(StoreError):
         async with open_store(join_location(store, theirs.name)) as job:
             for _ in range(VISIBLE_S):
-                view = await Ledger(job).refresh()
+                view = await Ledger(job).find()
                 if view is not None and view.state.job == theirs.job:
-                    return
+                    return True
                 await trio.sleep(1)
-        raise FtdError(mine.two_stores(theirs))
+        return False
+    return True
 
 
 async def ask_endpoint(endpoint: Address, mine: Identity) -> Identity | None:

@@ -17,7 +17,7 @@ from ftd.launcher.buffers import Buffers
 from ftd.launcher.checkup import follow_checkups
 from ftd.launcher.clerk import Clerk
 from ftd.launcher.daemon_link import DaemonLink
-from ftd.launcher.endpoint import Identity, check_endpoint
+from ftd.launcher.endpoint import Identity, check_before_creating, check_endpoint
 from ftd.launcher.environment import job_environment
 from ftd.launcher.facts_feed import FactsFeed
 from ftd.launcher.host import Host
@@ -67,6 +67,10 @@ async def launch(options: Options) -> int:
         options = dataclasses.replace(options, run_id=run_id)
     async with open_store(join_location(options.store, options.run_id)) as store:
         ledger, resume_from = Ledger(store), options.settings.resume_from
+        if options.endpoint is not None and await ledger.find() is None:
+            prefix = options.family.prefix if options.family else ""
+            mine = Identity(options.run_id, "", store.location, name, prefix)
+            await check_before_creating(options.store, options.endpoint, mine)
         view, key = await open_job(store, ledger, options.run_id, resume_from, partial(say, name))
         start = await find_start(store, view, resume_from)
         with (

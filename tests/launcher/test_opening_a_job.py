@@ -4,16 +4,18 @@ import shutil
 
 import pytest
 import trio
+import trio.testing
 from msgspec.structs import replace
 
 from ftd.cell import Cell
 from ftd.core import timing
 from ftd.errors import FtdError
-from ftd.launcher import mounts, vitals, whereabouts
+from ftd.launcher import endpoint, mounts, vitals, whereabouts
 from ftd.launcher.kinship import Kinship
 from ftd.launcher.preparation import find_start, open_job
 from ftd.launcher.unnamed import Family, Finder
 from ftd.launcher.whereabouts import Whereabouts
+from ftd.network import listen_on
 from ftd.protocol.job import HostFacts, Ping, Push, Report
 from ftd.protocol.records import Cause, Ended, Restore, Settings
 from ftd.protocol.snapshots import SnapshotId
@@ -176,6 +178,25 @@ async def test_a_store_that_seems_away_is_refused_until_it_is_back_or_made(
         nursery.start_soon(host(tmp_path, said := [""]).wait_for_store, 60)
         await until(lambda: "waiting" in said[-1])
         (point / "store/lm-1/ledger").mkdir(parents=True)
+
+
+async def test_a_host_with_no_note_learns_of_the_job_from_the_endpoint(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(endpoint, "VISIBLE_S", 1)
+    with listen_on("127.0.0.1") as free:
+        address = free.getsockname()
+    store, said = str(tmp_path / "mnt/store"), []
+    theirs = endpoint.Identity("lm-1", job.ledger.view.state.job, job.store.location, "n1")
+    mine = replace(theirs, job="", host="n2")
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(endpoint.check_endpoint, store, address, theirs, said.append)
+        await trio.testing.wait_all_tasks_blocked()
+        await endpoint.check_before_creating(store, address, mine)
+        assert not said
+        with pytest.raises(FtdError, match="do not see the same store"):
+            await endpoint.check_before_creating(str(tmp_path / "bare"), address, mine)
+        await until(lambda: said)
+        nursery.cancel_scope.cancel()
+    assert not (tmp_path / "bare").exists()
 
 
 async def test_a_note_that_cannot_be_kept_costs_one_line(job, tmp_path):
