@@ -73,6 +73,13 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} keeps restarting"
           description: "`ftd history` gives each cause."
+      - alert: FtdCheckpointOverdue
+        expr: max by (job_id, uid) (ftd_job_checkpoint_overdue) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_id }} of user {{ $labels.uid }} trains without saving"
+          description: "`ftd status` on any of its hosts gives the reason and the steps at risk."
       - alert: FtdCheckpointOld
         expr: min by (job_id, uid) (ftd_job_checkpoint_age_seconds) > 2 * 3600
         for: 5m

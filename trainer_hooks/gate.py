@@ -3,7 +3,6 @@
 A side thread does the talking, so the training loop never waits on the daemon unless held.
 """
 
-import enum
 import os
 import select
 import threading
@@ -13,35 +12,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ftd.core.boundary import Hold, Verdict
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import TrainerHello
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import Halt, Progress, TrainerOrders
+from ftd.protocol.job import Progress, TrainerOrders
 from ftd.protocol.trainer import Contact
 from trainer_hooks.witness import Witness
 
 REPORT_EVERY_S = 0.1
 FIRST_ORDERS_S = 2.0
-HOLD_WITHOUT_DAEMON_S = 10.0
-
-
-class Verdict(enum.Enum):
-    GO = enum.auto()
-    FLUSH = enum.auto()
-    END_LOOP = enum.auto()
+REPEAT_S = 1.0
+_EACH_STEP = ("step", "step_s", "snapshot_s", "begun", "taken")
 
 
 class Gate:
     def __init__(self, contact: Contact, progress: Progress, witness: Witness) -> None:
-        self.period: int | None = None
+        self.orders = TrainerOrders()
         self._contact, self._witness = contact, witness
         self._changed = threading.Condition()
         self._progress = progress
         self._sent: Progress | None = None
-        self._boundary = progress.step  # the first that this rank has not passed
-        self._halt: Halt | None = None
+        self._sent_at = 0.0
+        self._hold = Hold(progress.step, time.monotonic())
         self._ordered = False
-        self._orphaned_at: float | None = time.monotonic()  # since when there have been no orders
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         threading.Thread(target=self._keep_in_touch, name="ftd-daemon", daemon=True).start()
 
@@ -64,38 +58,23 @@ class Gate:
 
     def stop(self) -> None:
         with self._changed:
-            if self._progress.stop_at is None:
-                self.report(urgent=True, stop_at=self._boundary)
+            if not self._hold.stopping:
+                self._hold.stopping = True
+                self.report(urgent=True, stop_at=self._hold.boundary)
 
     def arrive(self, step: int, flushed: bool) -> Verdict:
         """Waits at the boundary for as long as the rank is held there."""
         with self._changed:
-            while (verdict := self._verdict(step, flushed)) is None:
+            while (verdict := self._hold.arrive(step, flushed, time.monotonic())) is None:
                 self._changed.wait(0.5)
-            if verdict is Verdict.GO:
-                self._boundary = step + 1
+            self._progress = replace(self._progress, begun=self._hold.boundary)
             return verdict
-
-    def _verdict(self, step: int, flushed: bool) -> Verdict | None:
-        halt, stopping = self._halt, self._progress.stop_at is not None
-        if halt is not None and halt.at is not None:
-            if step < halt.at:
-                return Verdict.GO
-            if step == halt.at and halt.ends_loop:
-                return Verdict.END_LOOP
-            if step == halt.at and not flushed and not stopping:
-                return Verdict.FLUSH
-        if self._orphaned_at and time.monotonic() - self._orphaned_at > HOLD_WITHOUT_DAEMON_S:
-            self._halt = None
-            return Verdict.GO
-        return None if halt is not None or stopping else Verdict.GO
 
     def _obey(self, orders: TrainerOrders) -> None:
         with self._changed:
-            if orders.halt is not None and orders.halt.id != (self._halt and self._halt.id):
-                self.report(halt_id=orders.halt.id, halt_at=self._boundary)
-            self.period, self._halt = orders.period, orders.halt
-            self._ordered, self._orphaned_at = True, None
+            if self._hold.obey(orders.halt) and orders.halt:
+                self.report(halt_id=orders.halt.id, halt_at=self._hold.boundary)
+            self.orders, self._ordered = orders, True
             self._changed.notify_all()
 
     def _keep_in_touch(self) -> None:
@@ -107,7 +86,8 @@ class Gate:
                 finally:
                     channel.close()
             with self._changed:
-                self._orphaned_at, self._sent = self._orphaned_at or time.monotonic(), None
+                self._hold.orphan(time.monotonic())
+                self._sent = None
             time.sleep(REPORT_EVERY_S)
 
     def _is_news(self, progress: Progress) -> bool:
@@ -115,10 +95,9 @@ class Gate:
         sent = self._sent
         if sent is None or self._contact.local_rank == 0 or not sent.snapshot_s:
             return True
-        return (
-            replace(progress, step=sent.step, step_s=sent.step_s, snapshot_s=sent.snapshot_s)
-            != sent
-        )
+        steady = replace(progress, **{name: getattr(sent, name) for name in _EACH_STEP})
+        # Now and then all the same, as the daemon must learn of a snapshot that this rank missed.
+        return steady != sent or time.monotonic() - self._sent_at >= REPEAT_S
 
     def _converse(self, channel: BlockingChannel) -> None:
         contact = self._contact
@@ -133,7 +112,7 @@ class Gate:
             if (progress := self._progress) != self._sent and (woken or self._is_news(progress)):
                 channel.send(progress)
                 with self._changed:
-                    self._sent = progress
+                    self._sent, self._sent_at = progress, time.monotonic()
                     self._changed.notify_all()
             woken = False
             for descriptor, _ in poller.poll(REPORT_EVERY_S * 1000):

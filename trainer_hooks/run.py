@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, Self
 
-import msgspec
 import torch.distributed as dist
 
-from ftd.protocol.trainer import CONTACT_VARIABLE, Contact
 from trainer_hooks.accumulation import accumulate
+from trainer_hooks.contact import find_contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state import Place, Snapshotter, StateError
 from trainer_hooks.supervised import Supervised
@@ -50,8 +49,7 @@ class Run:
         rescue: bool | None,
         allow_nonfinite: Sequence[str],
     ) -> None:
-        variable = os.environ.get(CONTACT_VARIABLE)
-        contact = msgspec.json.decode(variable, type=Contact) if variable else None
+        contact = find_contact()
         place = Place(0, 1, 0, 1)
         if contact is not None:
             place = Place(

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ftd.core.boundary import Need
+from ftd.core.slots import capacity
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
@@ -25,7 +27,7 @@ from ftd.protocol.trainer import (
 from trainer_hooks.restore_source import Refusal
 from trainer_hooks.state import Buffer, Rescued, Snapshotter, TornCapture
 
-OPTIMIZER_STEP_S = 1.0  # a rescue waits this long for an optimizer step that is under way
+SEAL_S = 1.0  # at least, for the copies of a snapshot that a rescue finds under way
 
 
 class Slots:
@@ -35,10 +37,16 @@ class Slots:
         contact: Contact,
         snapshotter: Snapshotter,
         on_quit: Callable[[], None],
+        is_stuck: Callable[[float], bool],
     ) -> None:
+        """`is_stuck` says, given the seconds waited, if the step will not reach its boundary."""
         self.in_error = False  # the training thread is waiting after an exception
+        self.released = threading.Event()  # the launcher has no more use for this rank's state
         self._channel, self._contact = channel, contact
         self._snapshotter, self._on_quit = snapshotter, on_quit
+        self._is_stuck = is_stuck
+        self._size = self._capacity = 0  # of the last snapshot, and of the slots to ask for
+        self._slowest_s = 0.0  # of the snapshots so far
         # Held while a buffer is being filled, which keeps a freeze from interleaving with it.
         self._changed = threading.Condition()
         self._buffers: dict[int, Buffer] = {}
@@ -49,14 +57,17 @@ class Slots:
         self._listener = threading.Thread(target=self._listen, name="ftd-launcher", daemon=True)
         self._listener.start()
 
-    def snapshot(self, snapshot: SnapshotId, patience: Callable[[int], float]) -> float | None:
+    def snapshot(self, snapshot: SnapshotId, need: Need, longest_step_s: float) -> float | None:
         """Returns how long the copy blocked, or None if no buffer came in time."""
         with self._changed:
             began = time.perf_counter()
             capture = self._snapshotter.prepare()
             waiting_since = time.perf_counter()
             size = capture.nbytes
-            if not self._changed.wait_for(lambda: self._has_lease(size), patience(size)):
+            self._size, self._capacity = size, capacity(self._capacity, size, self._size)
+            outgrown = self._lease is not None and self._buffers[self._lease].size < size
+            patience = need.patience(size, longest_step_s, outgrown)
+            if not self._changed.wait_for(lambda: self._has_lease(size), patience):
                 return None
             waited = time.perf_counter() - waiting_since
             assert self._lease is not None
@@ -66,13 +77,12 @@ class Slots:
             blocked = time.perf_counter() - began - waited
         # On CUDA the copies are still running.
         threading.Thread(
-            target=self._seal, args=(slot, snapshot, finish, size), name="ftd-seal", daemon=True
+            target=self._seal,
+            args=(slot, snapshot, finish, began + waited),
+            name="ftd-seal",
+            daemon=True,
         ).start()
         return blocked
-
-    @property
-    def has_lease(self) -> bool:
-        return self._lease is not None
 
     def _has_lease(self, size: int) -> bool:
         if self._problem is not None:
@@ -81,21 +91,25 @@ class Slots:
             return False
         if self._lease is not None and self._buffers[self._lease].size >= size:
             return True
-        self._ask(size)
+        self._ask()
         return False
 
-    def _ask(self, size: int) -> None:
+    def _ask(self) -> None:
         if not self._asked:
             self._asked, self._lease = True, None
-            self._channel.send(Lease(size))
+            self._channel.send(Lease(self._capacity))
 
-    def _seal(self, slot: int, id: SnapshotId, finish: Callable[[], Contents], size: int) -> None:
+    def _seal(
+        self, slot: int, id: SnapshotId, finish: Callable[[], Contents], began: float
+    ) -> None:
         try:
             with suppress(TornCapture):
-                self._channel.send(Sealed(slot, id, finish()))
+                contents = finish()
+                self._slowest_s = max(self._slowest_s, took_s := time.perf_counter() - began)
+                self._channel.send(Sealed(slot, id, contents, took_s))
             with self._changed:
                 if not (id.final or self._frozen):
-                    self._ask(size)  # so that the next buffer is ready before it is needed
+                    self._ask()  # so that the next buffer is ready before it is needed
         except Exception as error:
             self._problem = error
         finally:
@@ -130,6 +144,8 @@ class Slots:
                     self._give_up(error)
         except Disconnected as error:
             self._give_up(RuntimeError(f"lost the launcher: {error}"))
+        finally:
+            self.released.set()
 
     def _give_up(self, error: Exception) -> None:
         with self._changed:
@@ -145,8 +161,8 @@ class Slots:
                     self._changed.notify_all()
             case Denied():
                 self._give_up(Refusal(message))
-            case Freeze():
-                self._channel.send(self._freeze())
+            case Freeze(patience_s):
+                self._channel.send(self._freeze(patience_s))
             case Rescue(share, leased):
                 assert self._rescued is not None
                 contents = self._rescued.write(share, self._map(leased))
@@ -167,14 +183,16 @@ class Slots:
             self._buffers[leased.slot] = Buffer(descriptor, leased.size, self._snapshotter.device)
         return self._buffers[leased.slot]
 
-    def _freeze(self) -> Offer:
+    def _freeze(self, patience_s: float) -> Offer:
         with self._changed:
             self._frozen = True
             # Behind a stuck collective, a CUDA copy never ends, and its buffer is not ours to give.
-            if not self._changed.wait_for(lambda: not self._sealing, OPTIMIZER_STEP_S):
+            if not self._changed.wait_for(lambda: not self._sealing, SEAL_S + self._slowest_s):
                 return Offer(None, writing=True)
         if self._snapshotter.can_rescue:
-            self._rescued = self._snapshotter.freeze(0 if self.in_error else OPTIMIZER_STEP_S)
+            self._rescued = self._snapshotter.freeze(
+                patience_s, lambda waited_s: self.in_error or self._is_stuck(waited_s)
+            )
         if self._rescued is None:
             return Offer(None)
         sizes = map(self._rescued.nbytes, range(self._contact.local_world_size))

@@ -1,35 +1,33 @@
 """What happens at a step boundary under `ftd run`."""
 
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ftd.core.boundary import MUST_SNAPSHOT_S, Need, Schedule, Verdict
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import FailureKind, Progress, Stage
+from ftd.protocol.job import STAGES, FailureKind, Progress, Stage
 from ftd.protocol.open_files import flush_files
 from ftd.protocol.snapshots import SnapshotId
 from ftd.protocol.trainer import Attach, Contact, Raised, Restored, RestorePoint
-from trainer_hooks.gate import Gate, Verdict
+from trainer_hooks.gate import Gate
 from trainer_hooks.restore_source import LauncherSource, Refusal, expect
 from trainer_hooks.signals import SignalShield
 from trainer_hooks.slots import Slots
 from trainer_hooks.state import Snapshotter, StateError
-from trainer_hooks.stopwatch import EXCUSED, FORWARD, OTHER, Stopwatch
+from trainer_hooks.stopwatch import EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
 from trainer_hooks.waits import Waits
 from trainer_hooks.witness import Witness
 
-MUST_SNAPSHOT_S = 900.0
-RESCUE_S = 300.0
-# With an explicit cadence, a rank waits for the previous snapshot to complete on all hosts.
-COMPLETION_S = 3.0
-SLOWEST_COPY = 50e6  # bytes a second
+COLLECTIVE_S = (
+    1.0  # a rescue takes a rank that waits in one for this long to be waiting for the dead
+)
 
 
 class Supervised:
@@ -47,12 +45,11 @@ class Supervised:
         self._step_times: deque[float] = deque(maxlen=9)
         self._snapshot_times: deque[float] = deque(maxlen=5)
         self._step_began = 0.0
-        self._starved = False
+        self._longest_step_s = 0.0
         self._stopwatch = Stopwatch(contact.rank, snapshotter.device)
         self._first_part = FORWARD  # of a step, unless the script takes its batches from ftd
         self._stage: Stage = "save"
         self._phases: list[str] = []
-        self._released = threading.Event()
         self._pid = os.getpid()
         self._shield = SignalShield(self._signalled)
 
@@ -66,9 +63,11 @@ class Supervised:
         self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
         try:
             point: RestorePoint = expect(self._channel, RestorePoint)
-            self._start = self._snapshotted = point.step
+            self._stage_file = self._channel.descriptor()
+            self._start = point.step
+            self._schedule = Schedule(point.step, self._snapshot_every, self._persist_every)
             every = None if self._persist_every is None else int(self._persist_every)
-            progress = Progress(point.step, persist_every=every, stage=self._stage)
+            progress = Progress(point.step, persist_every=every, stage=self._stage, taken=())
             self._gate = Gate(contact, progress, Witness(contact.rank, self._snapshotter.device))
             if point.layout is not None:
                 self._snapshotter.restore(LauncherSource(self._channel, point, point.layout))
@@ -77,7 +76,7 @@ class Supervised:
             self._channel.close()
             self._shield.close()
             raise
-        self._slots = Slots(self._channel, contact, self._snapshotter, self._quit)
+        self._slots = Slots(self._channel, contact, self._snapshotter, self._quit, self._is_stuck)
         self._channel.send(Restored(self._snapshotter.can_rescue))
         on_cuda = self._snapshotter.device is not None
         self._waits = Waits(self._stopwatch, self._snapshotter.modules, on_cuda)
@@ -92,7 +91,7 @@ class Supervised:
         self._snapshot_if_due(step)
         flushed = False
         while (verdict := self._gate.arrive(step, flushed)) is Verdict.FLUSH:
-            self._must_snapshot(step, final=True)
+            self._snapshot(step, Need.MUST, final=True)
             flushed = True
         if verdict is not Verdict.GO:
             return False
@@ -107,6 +106,7 @@ class Supervised:
 
     def finished(self, step: int) -> None:
         self._step_times.append(time.perf_counter() - self._step_began)
+        self._longest_step_s = max(self._step_times)
         typical = _median(self._step_times)
         self._gate.report(urgent=step == self._start + 1, step=step, step_s=typical)
         if timing := self._stopwatch.end():
@@ -123,15 +123,14 @@ class Supervised:
             self._report_stage()
 
     def _report_stage(self) -> None:
-        if self._stage == "left" or not self._phases:
-            self._gate.report(stage=self._stage, phase="")
-        else:
-            self._gate.report(stage="phase", phase=self._phases[-1])
+        in_phase = self._phases and self._stage != "left"
+        stage, phase = ("phase", self._phases[-1]) if in_phase else (self._stage, "")
+        self._gate.report(stage=stage, phase=phase)
+        # The side thread cannot tell of it if what follows keeps the GIL.
+        os.pwrite(self._stage_file, bytes([STAGES.index(stage)]), 0)
 
     def loop_ended(self, step: int) -> None:
-        """Long work may follow, with no boundary at which a host that has to leave could flush."""
-        if step > self._snapshotted and self._snapshot(step, False, 0):
-            self._snapshotted = step
+        self._snapshot_if_due(step, ends_loop=True)
 
     def stop(self) -> None:
         self._gate.stop()
@@ -148,37 +147,26 @@ class Supervised:
             self._phases.pop()
             self._report_stage()
 
-    def _snapshot_if_due(self, step: int) -> None:
-        if step <= self._snapshotted:
-            return
-        # Early, so that state which cannot be saved fails now, and so that buffers exist.
-        if self._snapshotted == self._start:
-            self._must_snapshot(step, final=False)
-        elif any(
-            every and step % every == 0 for every in (self._snapshot_every, self._persist_every)
-        ):
-            waits = self._slots.has_lease or not self._starved
-            self._starved = not self._snapshot(step, False, COMPLETION_S if waits else 0)
-        elif not self._snapshot_every and (period := self._gate.period) and step % period == 0:
-            self._snapshot(step, False, 0)
-        else:
-            return
-        self._snapshotted = step
+    def _snapshot_if_due(self, step: int, ends_loop: bool = False) -> None:
+        if need := self._schedule.need(step, self._gate.orders, ends_loop):
+            self._snapshot(step, need)
 
-    def _snapshot(self, step: int, final: bool, patience: float) -> bool:
+    def _snapshot(self, step: int, need: Need, final: bool = False) -> None:
         self._enter_stage("save")
-        blocked = self._slots.snapshot(
-            SnapshotId(step, self._contact.generation, final),
-            lambda size: patience and patience + size / SLOWEST_COPY,
-        )
+        snapshot = SnapshotId(step, self._contact.generation, final)
+        blocked = self._slots.snapshot(snapshot, need, self._longest_step_s)
+        self._schedule.tried(snapshot, taken=blocked is not None)
         if blocked is not None:
             self._snapshot_times.append(blocked)
-            self._gate.report(snapshot_s=_median(self._snapshot_times))
-        return blocked is not None
-
-    def _must_snapshot(self, step: int, final: bool) -> None:
-        if not self._snapshot(step, final, MUST_SNAPSHOT_S):
+            self._gate.report(snapshot_s=_median(self._snapshot_times), taken=self._schedule.taken)
+        elif need is Need.MUST:
             raise RuntimeError(f"no snapshot buffer came free in {MUST_SNAPSHOT_S:g} s")
+
+    def _is_stuck(self, waited_s: float) -> bool:
+        """On the side thread. With no optimizer begun, only the device can still be behind."""
+        if self._snapshotter.optimizer_stepped or self._snapshotter.optimizer_unfinished:
+            return self._stopwatch.part == WAITING and waited_s > COLLECTIVE_S
+        return waited_s > COLLECTIVE_S + self._longest_step_s
 
     def leave(self, step: int, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
@@ -198,9 +186,9 @@ class Supervised:
 
     def _save(self, step: int) -> None:
         try:
-            self._gate.report(urgent=True, left=True, step=step)
+            self._gate.report(urgent=True, left=True, step=step, left_at=(step, self._contact.rank))
             self._snapshotter.boundary(step)
-            self._must_snapshot(step, final=True)
+            self._snapshot(step, Need.MUST, final=True)
             self._slots.await_seal(MUST_SNAPSHOT_S)
         except Exception as error:
             self._fail(error)
@@ -211,7 +199,7 @@ class Supervised:
         self._slots.in_error = True
         self._gate.deliver()
         if self._report(error):
-            self._released.wait(RESCUE_S)
+            self._slots.released.wait()  # the launcher bounds its own waits, and its death ends it
 
     def _report(self, error: BaseException) -> bool:
         kind: FailureKind | None = "fatal" if isinstance(error, StateError) else None
@@ -230,7 +218,7 @@ class Supervised:
         self._gate.deliver()
         flush_files()
         if self._slots.in_error:
-            self._released.set()
+            self._slots.released.set()
         else:
             self._channel.close()
             os._exit(0)

@@ -9,7 +9,7 @@
 set -eu
 
 case "$FTD_EVENT:$FTD_KIND" in
-health:degraded | health:failed | job:failed | alert:kept)
+health:degraded | health:failed | job:failed | alert:kept | alert:overdue)
     exec curl --config "$1" --silent --show-error --fail --max-time 20 \
         --header "Content-Type: application/json" --data-binary @-
     ;;

@@ -10,9 +10,9 @@ import trio
 
 from ftd.cli.arguments import DEFAULT_STORE
 from ftd.cli.client import survey
+from ftd.core.slots import SLOTS
 from ftd.errors import FtdError
 from ftd.health.results import Result
-from ftd.launcher.buffers import SLOTS
 from ftd.launcher.memory import Region, available
 from ftd.protocol.control import Status
 from ftd.sockets import SOCKET_VARIABLE

@@ -21,6 +21,8 @@ def job_lines(jobs: Sequence[JobStatus], now: float, everything: bool) -> Iterat
         yield Line("")
         owner = "" if job.uid in (None, os.geteuid()) else f" of uid {job.uid}"
         yield Line(f"job {job.name}{owner}: {summary}", HEADING)
+        if job.checkpoint_overdue:
+            yield _field("alert", job.checkpoint_overdue, ALARM)
         yield from _alerts(job, everything)
         if job.note and job.note != describe(job.alerts):
             yield _field("note", job.note, WARNING)
@@ -31,7 +33,8 @@ def job_lines(jobs: Sequence[JobStatus], now: float, everything: bool) -> Iterat
 
 
 def _is_well(job: JobStatus) -> bool:
-    return job.phase == "running" and job.checkpoint_finite and not job.alerts
+    is_saved = job.checkpoint_finite and not job.checkpoint_overdue
+    return job.phase == "running" and is_saved and not job.alerts
 
 
 def _field(name: str, value: str, style: str = "") -> Line:

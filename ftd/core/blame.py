@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ftd.core.hangs import HangWatch
 from ftd.core.incidents import rank_span
-from ftd.core.succession import RollCall
+from ftd.core.roll import RollCall
 from ftd.protocol.job import Report, Sighting
 from ftd.protocol.records import Cause, StackGroup
 from ftd.protocol.stacks import own_frame
@@ -67,6 +67,14 @@ def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> 
     if suspects:
         detail += f", on {len(hosts)} hosts, such as {hosts[0]} (rank {first})"
     return Cause("stuck", detail=detail, evidence=tuple(evidence), stacks=stacks)
+
+
+def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:
+    groups = gathered_stacks(roll.present, inspection)[:MAX_GROUPS]
+    detail = f"has shown no sign of work for {quiet_s:.0f} s, and has not entered supervise()"
+    if groups and (place := own_frame(groups[0].frames)):
+        detail += f": rank {rank_span(groups[0].ranks)} is at {place}"
+    return Cause("stalled", detail=f"{detail}; ftd keeps waiting", stacks=tuple(groups))
 
 
 def _suspects(

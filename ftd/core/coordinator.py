@@ -5,54 +5,66 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from ftd.core import timing
-from ftd.core.cadence import snapshot_period
+from ftd.core import suspects, timing
+from ftd.core.changes import Changes
+from ftd.core.checkpointing import Checkpointing
 from ftd.core.claims import Quorum
 from ftd.core.detectors import Detectors
 from ftd.core.errands import Errands
-from ftd.core.halting import Halting
+from ftd.core.failure_watch import FailureWatch
+from ftd.core.incidents import counts_steps, plural
 from ftd.core.inventory import take_stock
-from ftd.core.leaving import Finishers, boundary_patience, stop_signal
+from ftd.core.leaving import Finishers, stop_signal
 from ftd.core.ledger import is_committed
 from ftd.core.liveness import Liveness
 from ftd.core.local import LocalTrainers
 from ftd.core.membership import Arrivals
-from ftd.core.restarts import back_off
+from ftd.core.overdue import Unsaved
+from ftd.core.restarts import seems_to_progress
+from ftd.core.roll import RollCall
 from ftd.core.scribe import Scribe
-from ftd.core.snapshots import Completion
+from ftd.core.slots import must_keep
 from ftd.core.spells import Spells
-from ftd.core.succession import RollCall, needs_new_caretakers, succeed
+from ftd.core.succession import needs_new_caretakers, succeed
+from ftd.core.timing import Pace
 from ftd.protocol.job import SHORT_OF_HOSTS, Append, Contest, Directive, Keep, Report
 from ftd.protocol.records import Address, Ended, Generation, Member, View
-from ftd.protocol.snapshots import SnapshotId
-
-# A script without hooks reports no steps, so only its lifetime can count as progress.
-UNHOOKED_PROGRESS_S = 60.0
 
 
 class Coordinator:
     def __init__(
-        self, me: Member, view: View, liveness: Liveness, local: LocalTrainers, now: float
+        self,
+        me: Member,
+        view: View,
+        liveness: Liveness,
+        local: LocalTrainers,
+        unsaved: Unsaved,
+        now: float,
     ) -> None:
-        self._me, self._liveness, self._local = me, liveness, local
+        self._me, self._liveness, self._local, self._unsaved = me, liveness, local, unsaved
         self.scribe = Scribe(local, now)
         self._arrivals = Arrivals()
         self._errands = Errands()
-        self._period: int | None = None
+        self._checkpointing = Checkpointing(self.scribe, unsaved, view)
         self._begin(view, now)
 
     def _begin(self, view: View, now: float) -> None:
         assert view.generation is not None
         self._generation = view.generation
         self._nonces = {member.nonce for member in view.generation.members}
-        self._began_at = self._listening_since = now
-        self._completion = Completion(view.generation)
-        self._halting = Halting(self._me.nonce, now)
+        self._listening_since = now
+        self._names = {member.name for member in view.generation.members}
+        self._checkpointing.begin(view)
+        self._completion = self._checkpointing.completion
+        self._changes = Changes(self._me.nonce, self._arrivals, now)
+        self._failures = FailureWatch()
+        self._rescue_s = self._exit_s = 0.0
+        self._benched: set[str] = set()  # the nonces of spares
         self._detectors = Detectors(self._me.nonce, view, now)
         self.quorum: Quorum | None = None
         self._stop: Literal["", "quit", "rescue"] = ""
         self._stop_signal = ""
-        self._lost_touch = False
+        self._lost_touch = self._saving = False
         self.finishers = Finishers(view.generation)
         self._spells = Spells()
         self._note = ""
@@ -61,7 +73,7 @@ class Coordinator:
     @property
     def is_changing(self) -> bool:
         """Whether it is waiting on the members, and so must know if they are alive."""
-        return bool(self._stop or self._halting.halt or "broken" in self._spells)
+        return bool(self._stop or self._changes.halt or self._failures)
 
     def adopt(self, directive: Directive | None) -> None:
         """What an earlier coordinator knew, and the ledger does not hold."""
@@ -72,6 +84,7 @@ class Coordinator:
     def paused(self, now: float) -> None:
         self._listening_since = now
         self._spells.clear()
+        self._changes.paused()
         self._detectors.paused(now)
         self.scribe.begin()
         if self.quorum:
@@ -82,22 +95,18 @@ class Coordinator:
     ) -> list[Append | Contest]:
         if view.state.generation != self._generation.number:
             self._begin(view, now)
-        self.scribe.persistence.notice_commit(view, now)
+        self.scribe.persistence.notice_commit(view)
         roll = self._call_roll(view, heard, now)
-        in_touch = all(now - heard[r.member.nonce][1] < timing.STALE for r in roll.present)
-        roll = self._detectors.review(roll, in_touch, bool(self._stop), now)
+        silent = [r for r in roll.present if now - heard[r.member.nonce][1] >= timing.STALE]
+        roll = self._detectors.review(roll, not silent, bool(self._stop), now)
         self._errands.update(roll, self._completion.complete, now)
         self.scribe.notice = self._detectors.notice(view, now)
         self.scribe.wanted_step = self._errands.wanted_step
-        self._completion.adopt(report.keep for report in roll.present)
-        ending = self._halting.halt is not None or any(
-            report.progress and report.progress.left for report in roll.present
-        )
-        self._completion.update(roll.stocks, roll.reached, now, not self._stop, hurry=ending)
+        self._checkpointing.update(roll, silent, bool(self._stop), bool(self._changes.halt), now)
         self._note = self.scribe.note = ""
         effects: list[Append | Contest] = []
         wish = self._run(roll, now) if self._generation.training else self._wait(roll, now)
-        if self._awaits_holders(roll, now):
+        if self._awaits_holders(roll, now) or self._awaits_only_copy(roll, wish, now):
             wish = None
         effects += self._contest(roll, heard, now)
         if self.quorum and self._is_deciding(roll):
@@ -110,7 +119,8 @@ class Coordinator:
                     )
                 self.scribe.needs_store(self.quorum.error, view, now)
                 return effects
-        effects += self.scribe.write(roll, wish, self._completion.complete, now)
+        savable = self._completion.savable(roll.stocks)
+        effects += self.scribe.write(roll, wish, savable, self._checkpointing.due, now)
         return effects
 
     def _is_deciding(self, roll: RollCall) -> bool:
@@ -150,11 +160,11 @@ class Coordinator:
         common = Directive(
             generation=self._generation.number,
             keep=Keep(completion.complete, self.scribe.persistence.pinned, completion.void_through),
-            period=self._period,
-            halt=self._halting.halt,
+            period=self._checkpointing.period,
+            halt=self._changes.halt,
             stop=self._stop,
             gossip=gossip,
-            note=self.scribe.note or self._note or self._detectors.note,
+            note=self.scribe.note or self._note or self._changes.note or self._detectors.note,
             abort=self.scribe.abort,
             stop_signal=self._stop_signal,
             finished=self.finishers.encode(),
@@ -162,6 +172,10 @@ class Coordinator:
             findings=self._detectors.findings,
             dismissed=self._errands.dismissed,
             lost_touch=self._lost_touch,
+            snapshot_at=self._checkpointing.request.step,
+            rescue_s=self._rescue_s,
+            overdue=self._unsaved.warning,
+            saving=self._saving,
         )
         orders = upload.orders if upload and not upload.doomed else {}
         special = {nonce: replace(common, upload=order) for nonce, order in orders.items()}
@@ -169,6 +183,8 @@ class Coordinator:
             special[nonce] = replace(special.get(nonce, common), stop="quit")
         for nonce, answer in self._errands.answers.items():
             special[nonce] = replace(special.get(nonce, common), answer=answer)
+        for nonce in sorted(self._benched):
+            special[nonce] = replace(special.get(nonce, common), note=suspects.BENCHED_NOTE)
         return common, special
 
     def _call_roll(
@@ -177,12 +193,14 @@ class Coordinator:
         generation = self._generation
         present, behind, lost = [], [], {}
         silent, long_ago = self._liveness.unanswered_since, now - timing.MUTE
-        overdue = self._spells.length("stopping", now) > timing.STOP
+        pace = self._local.pace(view)._replace(longest_s=self._detectors.longest_s)
+        overdue_s = self._spells.length("stopping", now) - pace.stop(self._rescue_s)
+        overdue = overdue_s > 0
         for member in generation.members:
             last, heard_at = heard.get(member.nonce, (None, 0.0))
             report = last if last and last.generation == generation.number else None
             in_doubt = report is None or heard_at < long_ago or member.nonce in silent or overdue
-            if in_doubt and (why := self._why_lost(view, member, report, heard_at, now)):
+            if in_doubt and (why := self._why_lost(view, member, report, heard_at, overdue_s, now)):
                 lost[member] = why
             elif report is not None:
                 present.append(report)
@@ -197,28 +215,59 @@ class Coordinator:
         ]
         steps = [report.progress.step for report in present if report.progress]
         reached = max([generation.start_step, *steps])
-        hooked = any(report.facts.attached for report in present)
+        hooked = counts_steps(generation) or any(report.facts.attached for report in present)
+        step_s, idle_s = self._local.step_s or generation.step_s, self._local.idle_for(now)
+        if hooked:
+            trained_s = (reached - generation.start_step) * step_s
+            progressed = reached > max(generation.tally.high_water, generation.start_step)
+        else:
+            failures = [r.facts.failure for r in present if r.facts.failure]
+            progressed = generation.training and seems_to_progress(
+                view.state.settings, generation.tally, failures, idle_s
+            )
+            trained_s = idle_s * progressed
+        evidence = self._weigh_suspects(spares, trained_s, progressed, pace)
+        hosts = [*present, *behind, *spares]
         return RollCall(
             view=view,
             generation=generation,
             present=present,
             behind=behind,
             lost=lost,
-            spares=spares,
-            stocks=take_stock(view.state, [*present, *behind, *spares]),
+            spares=[
+                replace(r, cooling=True) if r.member.nonce in self._benched else r for r in spares
+            ],
+            stocks=take_stock(view.state, map(_as_kept, hosts) if self._stop else hosts),
             reached=reached,
-            progressed=reached > max(generation.tally.high_water, generation.start_step)
-            if hooked
-            else now - self._began_at > UNHOOKED_PROGRESS_S,
+            progressed=progressed,
             hooked=hooked,
             planned=self._stop == "quit",
-            step_s=self._local.step_s or generation.step_s,
-            idle_s=self._local.idle_for(now),
+            step_s=step_s,
+            idle_s=idle_s,
             starting_s=self._local.starting_s,
+            trained_s=trained_s,
+            pace=pace,
+            suspects=evidence,
         )
 
+    def _weigh_suspects(
+        self, spares: list[Report], trained_s: float, progressed: bool, pace: Pace
+    ) -> suspects.Suspects:
+        cleared = {*(r.member.name for r in spares if r.pardoned), *self._detectors.cleared}
+        known = tuple(s for s in self._generation.tally.suspects if s.host not in cleared)
+        known = suspects.serve(known, self._names, trained_s, progressed, pace)
+        out = suspects.benched(known)
+        self._benched = {r.member.nonce for r in spares if r.member.name in out and not r.leave}
+        return known
+
     def _why_lost(
-        self, view: View, member: Member, report: Report | None, heard_at: float, now: float
+        self,
+        view: View,
+        member: Member,
+        report: Report | None,
+        heard_at: float,
+        overdue_s: float,
+        now: float,
     ) -> str:
         if member == self._me:
             return ""
@@ -230,13 +279,10 @@ class Coordinator:
         needed = self._stop or not self._generation.training or self._local.done or never_began
         needed = needed or (self.quorum is not None and self.quorum.has_rival)
         quiet_for = now - max(heard_at if report else 0, self._listening_since)
-        if (
-            needed or "leaving" in self._spells or "parked" in self._spells
-        ) and quiet_for > timing.MUTE:
+        if (needed or self._changes.awaits_members) and quiet_for > timing.MUTE:
             return "its daemon does not answer"
-        overdue = self._spells.length("stopping", now) - timing.STOP
         grace = report.facts.shutdown_timeout or 0 if report else 0
-        if overdue > grace and not (report and self._has_stopped(report)):
+        if overdue_s > grace and not (report and self._has_stopped(report)):
             return "its trainers did not stop"
         return ""
 
@@ -252,14 +298,28 @@ class Coordinator:
             and any(holder.nonce not in known for holder in restore.holders)
         )
 
+    def _awaits_only_copy(
+        self, roll: RollCall, wish: Generation | Ended | None, now: float
+    ) -> bool:
+        """A silent member may only have stalled, and what it alone holds is worth a wait."""
+        complete, steps = self._completion.complete, 0
+        silent = [member.name for member in roll.lost if not self._liveness.refused(member)]
+        if silent and complete and isinstance(wish, Generation) and not wish.rolls_back:
+            steps = complete.step - wish.start_step
+        waited_s = self._spells.lasted("bereft", steps > 0, now)
+        if not 0 <= waited_s < roll.pace.holder(steps * roll.step_s, roll.view.state.resumed):
+            return False
+        self._note = f"waiting for host {silent[0]}, which alone holds {plural(steps, 'step')}"
+        return True
+
     def _has_stopped(self, report: Report) -> bool:
         facts = report.facts
         return facts.generation == self._generation.number and facts.trainers != "running"
 
     def _run(self, roll: RollCall, now: float) -> Generation | Ended | None:
         """One turn of a training generation. Returns the record that should end it, if any."""
-        self._update_period(roll)
         self.finishers.update(roll)
+        self._failures.update(roll, now)
         if fault := self._fault(roll, now):
             self._stop = self._stop or "rescue"
         elif not self._stop and self._is_finished(roll):
@@ -269,26 +329,32 @@ class Coordinator:
             sudden = self._missing(roll) or any(report.hurry for report in roll.present)
             planned = self._stop == "quit" or (self._leaving(roll) and not sudden)
             self._stop_signal = stop_signal(roll.present) if self._stop and planned else ""
+        if self._stop == "rescue" and not self._rescue_s:
+            self._rescue_s = self._rescue_patience(roll)
         self._lost_touch |= bool(self._stop and self._missing(roll))
+        self._saving = bool(self._stop_signal) and any(r.facts.saving for r in roll.present)
         self._spells.lasted("stopping", bool(self._stop), now)
         everybody = len(roll.present) + len(roll.lost) == len(self._generation.members)
         # On a broken GPU, trainers may take minutes to die.
         awaited = [r for r in roll.present if not (r.leave and r.leave.kind == "unhealthy")]
         if not (self._stop and everybody and all(map(self._has_stopped, awaited or roll.present))):
             return None
-        return fault or self._succeed(roll)
+        self._exit_s = self._exit_s or self._spells.length("stopping", now)
+        return fault or self._succeed(roll, now)
 
-    def _succeed(self, roll: RollCall) -> Generation | Ended:
-        return succeed(roll, self._detectors.vigil(roll), self._detectors.hang)
+    def _rescue_patience(self, roll: RollCall) -> float:
+        if self._detectors.hang or self._changes.ran_out:
+            return timing.HURRIED_RESCUE  # the ranks have had their time
+        complete = self._completion.complete
+        return roll.pace.rescue((roll.reached - (complete.step if complete else 0)) * roll.step_s)
 
-    def _update_period(self, roll: RollCall) -> None:
-        if hosts := [report.progress for report in roll.present if report.progress]:
-            self._period = snapshot_period(
-                self._period,
-                max(progress.step_s for progress in hosts),
-                max(progress.snapshot_s for progress in hosts),
-                roll.view.state.settings.snapshot_budget,
-            )
+    def _succeed(self, roll: RollCall, now: float) -> Generation | Ended:
+        vigil, hang = self._detectors.vigil(roll), self._detectors.hang
+        record = succeed(roll, vigil, hang, self._failures.late)
+        if isinstance(record, Ended):
+            return record
+        exit_s = self._exit_s if self._stop else self._generation.exit_s
+        return replace(record, unsaved_s=self._unsaved.age(now), exit_s=exit_s)
 
     def _fault(self, roll: RollCall, now: float) -> Ended | None:
         """What no restart can mend."""
@@ -301,7 +367,7 @@ class Coordinator:
                 )
         limit = roll.view.state.settings.max_checkpoint_age
         left = self._local.progress and self._local.progress.left
-        if limit is not None and not left and now - self.scribe.persistence.committed_at > limit:
+        if limit is not None and not left and self._unsaved.age(now) > limit:
             return Ended("failed", f"no checkpoint was committed for {limit:g} s")
         return None
 
@@ -316,46 +382,15 @@ class Coordinator:
         return [r for r in roll.present if r.leave and r.member not in self.finishers]
 
     def _stop_for_failure(self, roll: RollCall, now: float) -> Literal["", "rescue"]:
-        facts = [r.facts for r in roll.present if r.facts.generation == self._generation.number]
-        failed = any(f.failure or f.trainers == "stopped" for f in facts)
         # A finished step proves every member alive, whatever the pings say.
-        if self._missing(roll) and (failed or self._local.is_stalled(now)):
+        if self._missing(roll) and (self._failures or self._local.is_stalled(now)):
             return "rescue"
         if self._detectors.hang or any(report.hurry for report in roll.present):
             return "rescue"
-        broken_for = self._spells.lasted("broken", failed, now)
-        return "rescue" if broken_for >= back_off(self._generation.tally, roll.progressed) else ""
+        return "rescue" if self._failures.has_waited(roll, now) else ""
 
     def _stop_for_change(self, roll: RollCall, now: float) -> Literal["", "quit", "rescue"]:
-        members = self._generation.members
-        self._arrivals.update(roll.spares, now)
-        leaving = self._leaving(roll)
-        leaving_for = self._spells.lasted("leaving", bool(leaving), now)
-        size = len(roll.next_members()) if roll.spares and len(roll.present) == len(members) else 0
-        full = size == roll.view.state.settings.nnodes[1]
-        growing = size > len(members) and (
-            full or self._arrivals.settled(now) or self._halting.halt is not None
-        )
-        progress = {report.member.nonce: report.progress for report in roll.present}
-        finishing = any(r.facts.is_done(self._generation.number) for r in roll.present)
-        changing = leaving_for >= 0 or growing
-        self._halting.update(
-            (changing or self._errands.wants_snapshot) and not finishing,
-            [progress.get(member.nonce) for member in members],
-            now,
-        )
-        halt = self._halting.halt
-        parked = False
-        if halt is not None and halt.at is not None and not halt.ends_loop:
-            flushed = roll.stocks.get(SnapshotId(halt.at, self._generation.number, final=True))
-            parked = flushed is not None
-            if changing and flushed and flushed.whole and flushed.shared_copies == len(members):
-                return "quit"
-        if changing and self._halting.not_started:
-            return "quit"
-        if self._spells.lasted("parked", parked, now) > timing.FLUSH:
-            return "rescue"
-        return "rescue" if not parked and leaving_for > boundary_patience(leaving) else ""
+        return self._changes.update(roll, self._leaving(roll), self._errands.wants_snapshot, now)
 
     def _wait(self, roll: RollCall, now: float) -> Generation | Ended | None:
         """One turn of a generation that has too few hosts to train."""
@@ -364,10 +399,12 @@ class Coordinator:
         settings = roll.view.state.settings
         self._arrivals.update([*roll.present, *roll.spares], now)
         size = len(roll.next_members())
-        if size == settings.nnodes[1] or (size and self._arrivals.settled(now)):
-            return self._succeed(roll)
+        if size == settings.nnodes[1] or (
+            size and self._arrivals.settled(roll.pace.join_window, now)
+        ):
+            return self._succeed(roll, now)
         if needs_new_caretakers(roll):
-            return self._succeed(roll)
+            return self._succeed(roll, now)
         if all(report.facts.exiting for report in roll.present):
             return Ended("stopped", f"by {roll.present[0].facts.exiting}")
         here = [r.member.name for r in (*roll.present, *roll.spares) if r.leave is None]
@@ -383,3 +420,12 @@ class Coordinator:
             if settings.nnodes[0] == settings.nnodes[1] > 1:
                 self._note += "; with --nnodes MIN:MAX, fewer hosts could train meanwhile"
         return None
+
+
+def _as_kept(report: Report) -> Report:
+    """Without what the host may yet recycle, which is no restore point to count on."""
+    facts = report.facts
+    if facts.trainers != "running":
+        return report
+    kept = (h for h in facts.holdings if must_keep(h.snapshot, report.keep, report.generation))
+    return replace(report, facts=replace(facts, holdings=tuple(kept)))

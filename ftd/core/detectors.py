@@ -5,13 +5,13 @@ import dataclasses
 from msgspec.structs import replace
 
 from ftd.core import timing
-from ftd.core.blame import has_answered, name_hang, sightings
+from ftd.core.blame import has_answered, name_hang, name_stall, sightings
 from ftd.core.ejection import Allowance, broken_hosts, health_cause, still_out
-from ftd.core.hangs import HangWatch
+from ftd.core.hangs import FIRST_START_WATCHED_S, STALLED_START_S, HangWatch
 from ftd.core.incidents import describe
 from ftd.core.membership import can_join, is_resting
+from ftd.core.roll import RollCall
 from ftd.core.stragglers import Straggler, Stragglers
-from ftd.core.succession import RollCall
 from ftd.protocol.job import Findings, Report
 from ftd.protocol.records import Cause, Ejection, Noticed, View, Vigil
 
@@ -32,15 +32,26 @@ class Detectors:
         self.inspection = self.note = ""
         self.findings = Findings()
         self.distrusted: set[str] = set()  # hosts that are to take no part in a rescue
-        self._me = me
+        self._me, self._hung_before = me, view.generation.vigil.hung_hosts
         self._watch = HangWatch(view.generation, view.state, now)
         self._stragglers = Stragglers(now)
         self._ejected: dict[str, Cause] = {}  # by nonce
         self._broken: dict[str, Cause] = {}
+        self._stalled: Cause | None = None
+        self._told_of_stall = False
         self._alerts: dict[str, Cause] = {}  # by host name, as first worded
         self._noted: list[Cause] = []
         self._noticed: dict[tuple[str, str], float] = {}
         self._listening_since = self._inspected_at = self._looked_at = self._now = now
+
+    @property
+    def longest_s(self) -> float:
+        return self._watch.longest_s
+
+    @property
+    def cleared(self) -> tuple[str, ...]:
+        """The host that was named for a hang which has proved to be a long wait."""
+        return self._hung_before[-1:] if self._watch.outlasted else ()
 
     def adopt(self, findings: Findings) -> None:
         self._watch.adopt(findings.spells)
@@ -88,7 +99,7 @@ class Detectors:
         else:
             self._watch.restart(now)
             self.inspection = ""
-        alerts: list[Cause] = []
+        alerts = [self._stalled] if self._stalled else []
         if whole and (unfit or self._stragglers.named or self.hang):
             allowance = Allowance(roll, self._heard_all, self._ejected)
             alerts += self._eject_for_hang(roll, allowance)
@@ -117,16 +128,32 @@ class Detectors:
             )
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
-        left_s = self._watch.update(roll.present, roll.step_s, now)
+        left_s = self._watch.update(roll.present, roll.pace, now)
         if left_s > min(INSPECT_EARLY_S, self._watch.limits.quiet_s / 4):
-            self.inspection = ""
-        elif not self.inspection:
+            self._watch_first_start(roll, now)
+        elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
+            self.hang = name_hang(roll, self._watch, self.inspection, now)
+            self._distrust_silent(roll)
+
+    def _watch_first_start(self, roll: RollCall, now: float) -> None:
+        """Nothing tells how long it may take, so one that stands still is only reported."""
+        quiet_s = self._watch.quiet_for(now)
+        is_first = self._watch.stage == "start" and not roll.generation.step_s
+        is_watched = (
+            roll.idle_s < FIRST_START_WATCHED_S and roll.view.state.settings.hang_timeout != 0
+        )
+        if not (is_first and is_watched and quiet_s >= STALLED_START_S):
+            self.inspection, self._stalled = "", None
+        elif not self._told_of_stall and self._has_stacks(roll, now):
+            self._stalled = name_stall(roll, self.inspection, quiet_s)
+            self.inspection, self._told_of_stall = "", True
+
+    def _has_stacks(self, roll: RollCall, now: float) -> bool:
+        """Asks for them, if it has not yet."""
+        if not self.inspection:
             self.inspection, self._inspected_at = f"{self._me}@{now:.6f}", now
-        elif left_s <= 0 and self.hang is None:
-            answered = all(has_answered(report, self.inspection) for report in roll.present)
-            if answered or now - self._inspected_at > timing.INSPECT:
-                self.hang = name_hang(roll, self._watch, self.inspection, now)
-                self._distrust_silent(roll)
+        answered = all(has_answered(report, self.inspection) for report in roll.present)
+        return answered or now - self._inspected_at > timing.INSPECT
 
     def _distrust_silent(self, roll: RollCall) -> None:
         """A rescue would only wait for a rank that runs no thread, where others can do it."""
@@ -137,7 +164,7 @@ class Detectors:
 
     def _eject_for_hang(self, roll: RollCall, allowance: Allowance) -> list[Cause]:
         hang = self.hang
-        if hang is None or hang.host not in _hung_lately(roll):
+        if hang is None or hang.host not in self._hung_lately(roll):
             return []
         nonces = [r.member.nonce for r in roll.present if r.member.name == hang.host]
         if nonces[0] in self._ejected:
@@ -212,7 +239,7 @@ class Detectors:
         same_rank = straggler.timing.rank == vigil.slow_rank and straggler.host != vigil.slow_host
         if same_rank and straggler.from_the_start:
             return "this rank was slow on another host too, so the script gives it more to do"
-        return None if straggler.is_persistent(bool(report.symptoms)) else ""
+        return None if straggler.is_persistent(bool(report.symptoms), roll.pace.restart_s) else ""
 
     def notice(self, view: View, now: float) -> Noticed | None:
         """The alerts that the ledger has yet to hold."""
@@ -237,8 +264,8 @@ class Detectors:
             if cause.kind == "straggler":
                 vigil = replace(vigil, slow_host=cause.host, slow_rank=cause.ranks[0])
         if self.hang is None:
-            return vigil
-        hung = dict.fromkeys(filter(None, (*_hung_lately(roll), self.hang.host)))
+            return replace(vigil, hung_hosts=self._hung_lately(roll))
+        hung = dict.fromkeys(filter(None, (*self._hung_lately(roll), self.hang.host)))
         return replace(
             vigil,
             hang_step=roll.reached,
@@ -247,9 +274,7 @@ class Detectors:
             hung_hosts=tuple(hung)[-HUNG_HOSTS_KEPT:],
         )
 
-
-def _hung_lately(roll: RollCall) -> tuple[str, ...]:
-    vigil = roll.generation.vigil
-    return (
-        vigil.hung_hosts if (roll.reached - vigil.hang_step) * roll.step_s < FORGET_HANGS_S else ()
-    )
+    def _hung_lately(self, roll: RollCall) -> tuple[str, ...]:
+        if (roll.reached - roll.generation.vigil.hang_step) * roll.step_s >= FORGET_HANGS_S:
+            return ()
+        return tuple(host for host in self._hung_before if host not in self.cleared)

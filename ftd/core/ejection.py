@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from ftd.core.membership import is_resting, pick
-from ftd.core.succession import RollCall
+from ftd.core.roll import RollCall
 from ftd.protocol.job import Report
 from ftd.protocol.records import Cause, Ejection
 

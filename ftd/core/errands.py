@@ -3,7 +3,7 @@
 from ftd.core import timing
 from ftd.core.blame import gathered_stacks, has_answered
 from ftd.core.ledger import is_committed
-from ftd.core.succession import RollCall
+from ftd.core.roll import RollCall
 from ftd.protocol.job import Errand, Stacks
 from ftd.protocol.snapshots import SnapshotId
 

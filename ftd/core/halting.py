@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ftd.core import timing
 from ftd.protocol.job import Halt, Progress
 
 
@@ -15,7 +14,9 @@ class Halting:
         self._me = me
         self._since = self._retry_at = now
 
-    def update(self, wanted: bool, hosts: Sequence[Progress | None], now: float) -> None:
+    def update(
+        self, wanted: bool, hosts: Sequence[Progress | None], hold_s: float, now: float
+    ) -> None:
         stop_wanted = any(progress and progress.stop_at is not None for progress in hosts)
         # Once a rank has left its block, the job is about to finish, and is best left to.
         left = any(progress and progress.left for progress in hosts)
@@ -32,5 +33,5 @@ class Halting:
             self.not_started = True
         elif len(boundaries) == len(hosts):
             self.halt = Halt(self.halt.id, max(boundaries), ends_loop=stop_wanted)
-        elif self.halt.at is None and now - self._since > timing.HOLD:
-            self.halt, self._retry_at = None, now + timing.HOLD
+        elif self.halt.at is None and now - self._since > hold_s:
+            self.halt, self._retry_at = None, now + hold_s

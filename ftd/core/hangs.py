@@ -1,17 +1,21 @@
 """When a job that finishes no step has hung, by limits for each stage that it learns."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from ftd.protocol.job import Report, Stage
+from ftd.core.timing import QUIET_STEP, Pace
+from ftd.protocol.job import STAGES, Report, Stage
 from ftd.protocol.records import Generation, JobState, Spell
 
-_STAGES: tuple[Stage, ...] = get_args(Stage)
 _STARTING: tuple[Stage, ...] = ("start", "first")
 
-QUIET_STEPS = 10
 RAISE_BY = 3  # for each hang at one step
+# A second hang there costs its host its place, so first a wait that is merely long gets this.
+SECOND_CHANCE_S = 120.0
 WORKING_MARGIN = 3
+# A run's first start-up cannot be told from a script without hooks, which is watched this long.
+FIRST_START_WATCHED_S = 3600.0
+STALLED_START_S = 30.0
 
 
 class Limits(NamedTuple):
@@ -27,7 +31,7 @@ class _Rule(NamedTuple):
 
 
 _RULES: dict[Stage, _Rule] = {
-    "step": _Rule(10, 10, 1.5, 1800),
+    "step": _Rule(QUIET_STEP, QUIET_STEP, 1.5, 1800),
     "first": _Rule(300, 30, 3, 3600),
     "start": _Rule(600, 60, 3, 3600),
     "save": _Rule(900, 900, 3, 3600),
@@ -37,7 +41,7 @@ _RULES: dict[Stage, _Rule] = {
 
 def most_patient(stages: Iterable[Stage]) -> Stage:
     """Ranks wait for each other, so one's slow stage is everybody's. Who has left holds nobody."""
-    return max((s for s in stages if s != "left"), key=_STAGES.index, default="left")
+    return max((s for s in stages if s != "left"), key=STAGES.index, default="left")
 
 
 class HangWatch:
@@ -52,11 +56,17 @@ class HangWatch:
         self.limits = Limits(float("inf"), float("inf"))
         self._floor = self._reached = generation.start_step
         self._work = 0
+        self._counts_steps, self._first_start_s = generation.step_s > 0, 0.0
+        self.outlasted = False  # what was last taken for a hang has come again, and has ended
         self.restart(now)
 
     @property
     def spells(self) -> tuple[Spell, ...]:
         return tuple(self._spells.values())
+
+    @property
+    def longest_s(self) -> float:
+        return max((spell.total_s for spell in self._spells.values()), default=0)
 
     def adopt(self, spells: Iterable[Spell]) -> None:
         for spell in spells:
@@ -73,7 +83,7 @@ class HangWatch:
     def stalled_for(self, now: float) -> float:
         return now - self._began_at
 
-    def update(self, reports: Sequence[Report], step_s: float, now: float) -> float:
+    def update(self, reports: Sequence[Report], pace: Pace, now: float) -> float:
         """Returns the seconds left until the job counts as hung."""
         if any(report.progress and report.progress.at_prompt for report in reports):
             self.restart(now)
@@ -89,16 +99,22 @@ class HangWatch:
         elif work != self._work or reached > self._reached:
             self._worked_at = now
         self.stage, self._floor, self._reached, self._work = stage, floor, reached, work
-        counts_steps = self._generation.step_s > 0 or any(r.facts.attached for r in reports)
-        if stage == "left" or not counts_steps or self._settings.hang_timeout == 0:
+        if not self._counts_steps and any(report.facts.attached for report in reports):
+            # The other hosts get as long as this one took to start, on top of their limit.
+            self._counts_steps, self._first_start_s = True, self.stalled_for(now)
+        if stage == "left" or not self._counts_steps or self._settings.hang_timeout == 0:
             return float("inf")
-        self.limits = self._limits(stage, step_s)
+        self.limits = self._limits(stage, pace)
         return min(
             self.limits.quiet_s - self.quiet_for(now), self.limits.working_s - self.stalled_for(now)
         )
 
     def _learn(self, floor: int, now: float) -> None:
         spell = Spell(self.stage, round(self._longest_quiet), round(self.stalled_for(now)))
+        vigil = self._generation.vigil
+        if self._reached == vigil.hang_step and self.stage != "start" and floor > self._floor:
+            usual = self._spells.get("first") if self.stage == "first" else None
+            self.outlasted |= spell.quiet_s - (usual.quiet_s if usual else 0) >= QUIET_STEP
         if self.stage in self._starting:
             self._starting[self.stage] = _longer(spell, self._starting[self.stage])
         elif self.stage not in _STARTING:
@@ -111,17 +127,18 @@ class HangWatch:
                 self.adopt([Spell("step", max(first.quiet_s - usual.quiet_s, 0), first.total_s)])
             self._starting = {}
 
-    def _limits(self, stage: Stage, step_s: float) -> Limits:
+    def _limits(self, stage: Stage, pace: Pace) -> Limits:
         rule, learnt = _RULES[stage], self._spells.get(stage)
         override, vigil = self._settings.hang_timeout, self._generation.vigil
         if override is not None and stage == "step":
             return Limits(override, override)
-        step_limit = override or max(_RULES["step"].least_s, QUIET_STEPS * step_s)
         raised = RAISE_BY**vigil.hangs if self._reached == vigil.hang_step else 1
+        step_limit = override or max(pace.quiet_step, SECOND_CHANCE_S / RAISE_BY * (raised > 1))
         own_s = max(rule.least_s, rule.margin * learnt.quiet_s) if learnt else rule.unlearnt_s
         quiet_s = max(
             own_s * (raised if stage == vigil.hang_stage else 1),
             step_limit * raised,
+            rule.unlearnt_s + 2 * self._first_start_s if stage == "start" and not learnt else 0,
             # A restore waits for the store.
             self._settings.store_timeout + rule.least_s if stage == "save" else 0,
         )
@@ -137,4 +154,6 @@ def _longer(spell: Spell, known: Spell | None) -> Spell:
 def _stage(report: Report) -> Stage:
     if report.facts.is_done(report.generation):
         return "left"
-    return report.progress.stage if report.progress else "start"
+    # The launcher has it from the training thread, so also from a rank that holds the GIL.
+    stages = (report.progress.stage if report.progress else None, report.facts.stage)
+    return most_patient(filter(None, stages)) if any(stages) else "start"

@@ -31,7 +31,13 @@ _PHRASES = {
     "slow": "{who} is slow: {detail}",
     "kept": "{who} {detail}",
     "uneven": "{detail}",
+    "left": "{who} left its loop {detail} while other ranks went on; to end early, "
+    "call run.stop() on any rank",
+    "outage": "the job has trained before, so it keeps trying for {detail} in case of an outage",
+    "overdue": "a checkpoint is overdue: {detail}",
+    "stalled": "the script {detail}",
 }
+CAUSE_KINDS = tuple(_PHRASES)
 _ROUTINE = ("opened", "formed")
 _NAMED = 4
 _FRAMES_SHOWN = 8

@@ -13,10 +13,12 @@ from msgspec.structs import replace
 
 from ftd.core import timing
 from ftd.core.coordinator import Coordinator
+from ftd.core.hangs import FIRST_START_WATCHED_S
 from ftd.core.leaving import Finishers
 from ftd.core.ledger import is_committed
 from ftd.core.local import LocalTrainers
 from ftd.core.outsider import Cooldown, Lease, misfit, opening
+from ftd.core.overdue import Unsaved
 from ftd.core.peers import Peers
 from ftd.core.probation import Probation
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
@@ -65,11 +67,18 @@ Effect = LauncherOrder | TrainerOrders | Suspect
 
 class Job:
     def __init__(
-        self, invocation: Invocation, view: View, facts: HostFacts, orders: Orders, now: float
+        self,
+        invocation: Invocation,
+        view: View,
+        facts: HostFacts,
+        orders: Orders,
+        now: float,
+        uptime_s: float = 0,
     ) -> None:
         self.invocation, self.me = invocation, invocation.member
         self.facts, self.orders = facts, orders
         self.local = LocalTrainers(self.me.nproc, now)
+        self.unsaved = Unsaved(self.local, orders.unsaved, now - uptime_s)
         self.peers = Peers(self.me, now)
         self.coordinator: Coordinator | None = None
         self.directive: Directive | None = None
@@ -86,7 +95,7 @@ class Job:
         self._lease, self._cooldown = Lease(), Cooldown()
         self._probation = Probation(self.me.name, orders.checkup)
         self.turned_at = self._polled_at = self._opened_at = now
-        self._polling = self._opening = self._pushing = self._lost_touch = False
+        self._polling = self._opening = self._pushing = self._lost_touch = self._pardoned = False
         self._exiting_since: float | None = None
         self._store_error = ""
         self._store_worked_at = now
@@ -109,6 +118,7 @@ class Job:
                 previous, self.view = self.view, view
                 if view.state.generation != previous.state.generation:
                     self._enter(view.generation, now)
+                    self.unsaved.enter(view, now)
                 self._pushing |= view.head.author == self.me.nonce
             case Appended():
                 if self._opening:
@@ -132,7 +142,7 @@ class Job:
         self.peers.liveness.suspects = hosts
 
     def pardon(self) -> None:
-        self._cooldown = Cooldown()
+        self._cooldown, self._pardoned = Cooldown(), not self.is_member
 
     def _store_answered(self, error: str, now: float) -> None:
         if not error or not self._store_error:
@@ -146,10 +156,9 @@ class Job:
         if was_member and not self.is_member and self._leave() is None:
             kinds = {cause.kind for cause in generation.causes if cause.host == self.me.name}
             # Making way for a world multiple is no fault of this host's.
-            if "benched" in kinds:
-                self._cooldown.strike(timing.BENCH_COOLDOWN, now)
-            elif "lost" in kinds or generation.number > self.local.generation + 1:
-                self._cooldown.strike(timing.COOLDOWN, now)
+            if "lost" in kinds or generation.number > self.local.generation + 1:
+                self._cooldown.strike(max(timing.COOLDOWN, self.view.state.restart_s), now)
+        self._pardoned &= not self.is_member
         self.local.begin(generation.number, generation.start_step, now)
         self.peers.enter(generation, now)
         self.directive = self.trainer_orders = None
@@ -173,9 +182,10 @@ class Job:
         is_open = self.view.state.status == "open"
         if is_open:
             self._probation.update(self.view, self.facts, self.unfit, self._cooldown, now)
+            self.unsaved.update(self.view, now)
             effects += self._take_part(now)
         else:
-            self.coordinator = self.directive = None
+            self.coordinator = self.directive = self.unsaved.warning = None
         effects += self.peers.pushes(self.view, self._pushing, now)
         self._pushing = False
         leaving = self._exit(now)
@@ -186,9 +196,9 @@ class Job:
             self.orders = orders
             effects.append(orders)
             self.tick = min(self.tick, ALERT_TICK)
-        if self.directive is not None:
-            self._lost_touch |= self.directive.lost_touch
-            trainer_orders = TrainerOrders(self.directive.period, self.directive.halt)
+        if (directive := self.directive) is not None:
+            self._lost_touch |= directive.lost_touch
+            trainer_orders = TrainerOrders(directive.period, directive.halt, directive.snapshot_at)
             if trainer_orders != self.trainer_orders:
                 self.trainer_orders = trainer_orders
                 effects.append(trainer_orders)
@@ -200,7 +210,7 @@ class Job:
         leader, directive = self.peers.elect(now, alert), self.directive
         if leader == self.me:
             self.coordinator = self.coordinator or Coordinator(
-                self.me, self.view, self.peers.liveness, self.local, now
+                self.me, self.view, self.peers.liveness, self.local, self.unsaved, now
             )
             self.peers.received(self.me.nonce, self._report(now), now)
             self.coordinator.adopt(self.directive)
@@ -214,6 +224,11 @@ class Job:
             effects += self.peers.resignations(now)
             self.coordinator = None
             self.directive = self.peers.directive() or self.directive
+            if not self.peers.hears_leader(now):
+                due = self.unsaved.due(self.view, self.local.pace(self.view), now)
+                self.unsaved.judge(due, lambda: "no coordinator answers this host", now)
+            elif self.directive is not None:
+                self.unsaved.follow(self.directive.overdue, now)
             if leader is not None:
                 effects += self.peers.send(leader, self._report(now), now)
         if pinged := self.peers.due_pings(now, alert, self.is_member):
@@ -275,6 +290,7 @@ class Job:
             ejection_paused=self.ejection_paused,
             errand=self.errand,
             lost_touch=self._lost_touch,
+            pardoned=self._pardoned,
         )
 
     def _keep(self) -> Keep:
@@ -323,14 +339,19 @@ class Job:
             checkup=self._probation.number,
             inspect=directive.inspect if directive and self.is_member else "",
             dismissed=self.orders.dismissed or bool(directive and directive.dismissed),
+            rescue_s=directive.rescue_s if directive else 0,
+            overdue=self.unsaved.warning,
+            unsaved=self.unsaved.memo,
+            saving=bool(directive and directive.saving),
         )
         active = self.view.state.status == "open" and self.is_member and leaving is None
         if not (active and generation and generation.training):
             return orders
         if self.orders.generation == generation.number and self.orders.trainers != "run":
             return replace(orders, trainers=self.orders.trainers)
+        idle_s = self.local.idle_for(now)
         counts_steps = self.facts.attached or generation.step_s > 0
-        watch = counts_steps and self.local.idle_for(now) > timing.WATCH_AFTER
+        watch = idle_s > timing.WATCH_AFTER and (counts_steps or idle_s < FIRST_START_WATCHED_S)
         return replace(orders, trainers=(directive and directive.stop) or "run", watch=watch)
 
     def _upload(self) -> UploadOrder | None:
@@ -408,7 +429,8 @@ class Job:
                 return Exit(
                     DISMISSED if self.orders.dismissed else STOPPED, f"left on {self.facts.exiting}"
                 )
-            patience = timing.FLUSH + (self.facts.shutdown_timeout or 0) + settings.store_timeout
+            patience = self.local.pace(self.view).flush + settings.store_timeout
+            patience += self.facts.shutdown_timeout or 0
             if now - self._exiting_since > patience:
                 return Exit(FAILED, "left without handing over this host's state")
         if not is_open or self.is_member:

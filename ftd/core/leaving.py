@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ftd.core import timing
-from ftd.core.succession import RollCall
+from ftd.core.roll import RollCall
 from ftd.protocol.job import Directive, Report
 from ftd.protocol.records import Generation, Member
 
 # These mean "end" to every script. Any other signal is a warning that the user chose.
 _ENDING_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+SHUTDOWN_S = 15.0  # half of what Slurm and Kubernetes allow by default
 
 
 def stop_signal(present: Sequence[Report]) -> str:
@@ -17,10 +17,18 @@ def stop_signal(present: Sequence[Report]) -> str:
     return next((name for name in warnings if name not in _ENDING_SIGNALS), "SIGTERM")
 
 
-def boundary_patience(leaving: Sequence[Report]) -> float:
+def boundary_patience(leaving: Sequence[Report], flush_s: float) -> float:
     """How long hosts that must leave wait for a step boundary."""
     given = (r.facts.shutdown_timeout for r in leaving if r.facts.exiting)
-    return min((seconds for seconds in given if seconds is not None), default=timing.FLUSH)
+    return min((seconds for seconds in given if seconds is not None), default=flush_s)
+
+
+def start_up_patience(roll: RollCall, leaving: Sequence[Report]) -> float:
+    """How long a planned change waits for start-up, which a kill may leave half done."""
+    if all(report.facts.exiting for report in roll.present):
+        return 0
+    is_signalled = any(report.facts.exiting for report in leaving)
+    return boundary_patience(leaving, SHUTDOWN_S if is_signalled else roll.pace.flush)
 
 
 class Finishers:

@@ -68,7 +68,7 @@ def _apply(state: JobState, body: Body, seq: int, time: float) -> JobState:
         case Generation():
             return _begin(state, body, seq)
         case Resumed():
-            return replace(state, resumed=True)
+            return replace(state, resumed=True, restart_s=body.restart_s)
         case Noticed():
             return state
         case Saving():

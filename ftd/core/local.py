@@ -1,22 +1,29 @@
 """The trainers on this host, as one."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from ftd.core import timing
 from ftd.core.hangs import most_patient
+from ftd.core.snapshots import has_missed
+from ftd.core.timing import Pace
 from ftd.protocol.job import Halt, HostFacts, Progress, Stage, Timing
+from ftd.protocol.records import View
+from ftd.protocol.snapshots import SnapshotId
 
 
 class LocalTrainers:
     def __init__(self, nproc: int, now: float) -> None:
         self._nproc = nproc
-        self.step_s = 0.0
+        self.step_s = self.snapshot_s = 0.0
+        self.persist_every: int | None = None
         self.begin(-1, 0, now)
 
     def begin(self, generation: int, start_step: int, now: float) -> None:
         self.generation = generation
         self._ranks: dict[int, Progress] = {}
-        self._step = start_step
+        self.step = start_step
         self._advanced_at = now
         self.first_step_after: float | None = None
         self.progress: Progress | None = None
@@ -29,14 +36,26 @@ class LocalTrainers:
         self._ranks[local_rank] = progress
         self._summed_for = None
         self.step_s = progress.step_s or self.step_s
-        if progress.step > self._step:
+        self.snapshot_s = progress.snapshot_s or self.snapshot_s
+        self.persist_every = progress.persist_every
+        if progress.step > self.step:
             if self.first_step_after is None:
                 self.first_step_after = now - self._advanced_at
-            self._step, self._advanced_at = progress.step, now
+            self.step, self._advanced_at = progress.step, now
 
     @property
     def starting_s(self) -> float:
         return max((self.first_step_after or 0) - self.step_s, 0)
+
+    def pace(self, view: View) -> Pace:
+        last = view.generation
+        return Pace(
+            step_s=self.step_s or (last.step_s if last else 0),
+            longest_s=max((spell.total_s for spell in last.vigil.spells), default=0) if last else 0,
+            snapshot_s=self.snapshot_s,
+            exit_s=last.exit_s if last else 0,
+            restart_s=view.state.restart_s,
+        )
 
     def idle_for(self, now: float) -> float:
         return now - self._advanced_at
@@ -77,16 +96,18 @@ class LocalTrainers:
             left=any(p.left for p in ranks),
             halt_id=halt_id,
             halt_at=halt_at,
-            stage=most_patient([*(p.stage for p in ranks), *self._unheard]),
+            stage=most_patient([*(p.stage for p in ranks), *self._stages_unheard(facts)]),
             work=sum(p.work for p in ranks),
             sightings=tuple(sighting for p in ranks for sighting in p.sightings),
             timing=self._slowest(),
             at_prompt=any(p.at_prompt for p in ranks),
+            taken=_taken_by_all(ranks),
+            begun=max((p.begun for p in ranks if p.left_at is None), default=0),
+            left_at=min((p.left_at for p in ranks if p.left_at), default=None),
         )
 
-    @property
-    def _unheard(self) -> list[Stage]:
-        return ["start"] * (len(self._ranks) < self._nproc)
+    def _stages_unheard(self, facts: HostFacts) -> list[Stage]:
+        return [facts.stage or "start"] * (len(self._ranks) < self._nproc)
 
     def _slowest(self) -> Timing | None:
         """Renewed once every rank has timed a new window."""
@@ -96,3 +117,10 @@ class LocalTrainers:
             if self._timing is None or serial != self._timing.serial:
                 self._timing = replace(max(timings, key=lambda t: t.own_s), serial=serial)
         return self._timing
+
+
+def _taken_by_all(ranks: Sequence[Progress]) -> tuple[SnapshotId, ...] | None:
+    if any(progress.taken is None for progress in ranks):
+        return None
+    taken = {snapshot for progress in ranks for snapshot in progress.taken or ()}
+    return tuple(s for s in sorted(taken) if not any(has_missed(p, s) for p in ranks))

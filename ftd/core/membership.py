@@ -72,8 +72,8 @@ class Arrivals:
                 )
         self._seen = seen
 
-    def settled(self, now: float) -> bool:
+    def settled(self, window_s: float, now: float) -> bool:
         return all(
-            now - since >= (timing.JOIN_WINDOW if warm else timing.WARM_UP)
+            now - since >= (window_s if warm else max(timing.WARM_UP, window_s))
             for warm, since in self._seen.values()
         )

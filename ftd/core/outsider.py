@@ -40,7 +40,8 @@ class Cooldown:
         self.until = float("-inf")
 
     def strike(self, base: float, now: float) -> None:
-        self._strikes = 1 if now - self.until > timing.FORGIVE else min(self._strikes + 1, 32)
+        is_forgiven = now - self.until > max(timing.FORGIVE, 32 * base)
+        self._strikes = 1 if is_forgiven else min(self._strikes + 1, 32)
         longest = max(timing.MAX_COOLDOWN, 32 * base)
         self.until = now + min(base * 2.0 ** (self._strikes - 1), longest)
 

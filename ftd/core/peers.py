@@ -13,7 +13,13 @@ from ftd.protocol.job import Directive, Report, Send
 from ftd.protocol.records import Generation, Member, View
 
 REACHABILITY_SAMPLE = 4  # of each end of the member list, pinged by a spare
-_FLEETING = {"step": 0, "step_s": 0, "phase": "", "stage": "step", "work": 0, "sightings": ()}
+_FLEETING = {
+    **dict.fromkeys(("step", "step_s", "begun", "work"), 0),
+    "phase": "",
+    "stage": "step",
+    "sightings": (),
+    "taken": None,
+}
 
 
 class Peers:

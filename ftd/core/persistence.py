@@ -111,29 +111,16 @@ class Persistence:
     def __init__(self, now: float) -> None:
         self.upload: Upload | None = None
         self.pinned: SnapshotId | None = None  # being uploaded, or about to be
-        self.committed_at = now
         self.problem = ""
         self._newest_folder: str | None = None
         self._retry_at = now
 
-    def notice_commit(self, view: View, now: float) -> None:
+    def notice_commit(self, view: View) -> None:
         checkpoints = view.state.checkpoints
         newest_folder = checkpoints[-1].folder if checkpoints else ""
         if self._newest_folder not in (None, newest_folder):
-            self.committed_at, self.problem = now, ""
+            self.problem = ""
         self._newest_folder = newest_folder
-        if view.generation and not view.generation.training and not self.problem:
-            self.committed_at = now  # a checkpoint does not age while the job waits for hosts
-
-    def is_due(self, view: View, snapshot: SnapshotId, every: int | None, now: float) -> bool:
-        limit = view.state.settings.max_checkpoint_age
-        if limit is not None and now - self.committed_at >= limit / 2:
-            return True
-        if every is None:
-            return now - self.committed_at >= view.state.settings.persist_interval
-        checkpoints = view.state.checkpoints
-        last = checkpoints[-1].snapshot.step if checkpoints else 0
-        return snapshot.step // every > last // every
 
     def step(
         self,

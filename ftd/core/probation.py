@@ -2,6 +2,7 @@
 
 from ftd.core import timing
 from ftd.core.outsider import Cooldown
+from ftd.core.timing import Pace
 from ftd.protocol.job import HostFacts, Unfit
 from ftd.protocol.records import Ejection, View
 
@@ -27,7 +28,8 @@ class Probation:
         if ejection != self._ejection:
             self._ejection, self._checked_while_cooling = ejection, None
             if ejection is not None and ejection.kind in _BY_THE_JOB:
-                cooldown.strike(timing.EJECTION_COOLDOWN, now)
+                pace = Pace(restart_s=view.state.restart_s)
+                cooldown.strike(pace.cooldown(timing.EJECTION_COOLDOWN), now)
         if ejection is None or unfit is not None:
             self.pending, self.verdict, self._checked_while_cooling = False, None, None
             return

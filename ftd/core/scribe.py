@@ -6,14 +6,15 @@ from ftd.core import timing
 from ftd.core.inventory import Stock
 from ftd.core.ledger import is_committed
 from ftd.core.local import LocalTrainers
+from ftd.core.overdue import Due
 from ftd.core.persistence import Persistence
+from ftd.core.roll import RollCall
 from ftd.core.spells import Spells
-from ftd.core.succession import RollCall
-from ftd.protocol.job import Append, Appended, Progress
+from ftd.protocol.job import Append, Appended
 from ftd.protocol.records import Cause, Ended, Generation, Noticed, Resumed, View
 from ftd.protocol.snapshots import SnapshotId
 
-LAST_SAVE_OF_FAILED_JOB_S = 60.0
+LAST_SAVE_OF_FAILED_JOB_S = 60.0  # of errors; an upload that goes well gets --store-timeout
 
 
 class Scribe:
@@ -22,6 +23,7 @@ class Scribe:
         self.notice: Noticed | None = None  # until the ledger shows it
         self.wanted_step: int | None = None  # an operator waits for a checkpoint this recent
         self._local = local
+        self._warning: Cause | None = None  # until the ledger shows it
         self._appending = False
         self._append_at = now
         self._store_error: tuple[str, float] | None = None  # with when errors began
@@ -31,6 +33,14 @@ class Scribe:
         """Starts its waits again, for a new generation or after a pause."""
         self._spells = Spells()
         self.note = self.abort = ""
+
+    @property
+    def problem(self) -> str:
+        return self._store_error[0] if self._store_error else self.persistence.problem
+
+    def warn(self, warning: Cause) -> None:
+        """It is recorded even if it is over by the time that the store takes records again."""
+        self._warning = warning
 
     def storeless_for(self, now: float) -> float:
         if self._store_error:
@@ -51,14 +61,18 @@ class Scribe:
         self,
         roll: RollCall,
         wish: Generation | Ended | None,
-        complete: SnapshotId | None,
+        savable: Stock | None,
+        due: Due | None,
         now: float,
     ) -> list[Append]:
         """`wish` is the record that should end the generation, once it is time for one."""
-        append = self._next_record(roll, wish, complete, now)
+        head = roll.view.head.body
+        if isinstance(head, Noticed) and self._warning in head.causes:
+            self._warning = None
+        append = self._next_record(roll, wish, self._worth_saving(roll, wish, savable, due), now)
         error = self._store_error[0] if self._store_error else ""
-        if error or self.persistence.problem:
-            self.note = f"cannot save: {error or self.persistence.problem}"
+        if self.problem:
+            self.note = f"cannot save: {self.problem}"
         self.needs_store(error if wish is not None else "", roll.view, now)
         if append is None or self._appending or now < self._append_at:
             return []
@@ -69,18 +83,19 @@ class Scribe:
         self,
         roll: RollCall,
         wish: Generation | Ended | None,
-        complete: SnapshotId | None,
+        wanted: Stock | None,
         now: float,
     ) -> Append | None:
         view, seq = roll.view, roll.view.head.seq
-        wanted = self._worth_saving(roll, wish, complete, now)
         reports = {r.member.nonce: r for r in (*roll.present, *roll.behind, *roll.spares)}
         saving = self.persistence.step(view, reports, roll.stocks, wanted, self._appending, now)
         if isinstance(wish, Generation):
             return Append(seq, wish)
-        if not view.state.resumed and self._local.first_step_after is not None:
-            return Append(seq, Resumed(self._local.first_step_after))
+        if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
+            return Append(seq, Resumed(after_s, after_s + roll.generation.exit_s))
         ending_for = self._spells.lasted("ending", wish is not None, now)
+        if self._warning:
+            return Append(seq, Noticed((self._warning,)))
         if wish is None:
             return saving or (Append(seq, self.notice) if self.notice else None)
         wish = replace(wish, reached=roll.reached, idle_s=roll.idle_s)
@@ -89,7 +104,7 @@ class Scribe:
             return Append(seq, self._checked(roll, wish))
         failed = wish.outcome == "failed"
         patience = view.state.settings.store_timeout
-        if failed:
+        if failed and self.persistence.problem:
             patience = min(patience, LAST_SAVE_OF_FAILED_JOB_S)
         if ending_for > patience and (self.persistence.problem or failed):
             reason = f"the last checkpoint could not be saved: {self.persistence.problem}"
@@ -100,8 +115,8 @@ class Scribe:
         self,
         roll: RollCall,
         wish: Generation | Ended | None,
-        complete: SnapshotId | None,
-        now: float,
+        savable: Stock | None,
+        due: Due | None,
     ) -> Stock | None:
         state = roll.view.state
         if isinstance(wish, Ended) or not roll.generation.training:
@@ -114,17 +129,15 @@ class Scribe:
                 if stock.usable(None) and not (failed and stock.snapshot.step <= floor)
             ]
             return max(usable, key=lambda stock: stock.snapshot, default=None)
-        stock = roll.stocks.get(complete) if complete else None
-        progress = self._local.progress or Progress()
-        if stock is None or not roll.view.state.resumed:
+        if savable is None:
             return None
-        due = self.persistence.is_due(roll.view, stock.snapshot, progress.persist_every, now)
+        steps, progress = [due.step] if due else [], self._local.progress
         if self.wanted_step is not None and not is_committed(
             state, SnapshotId(self.wanted_step, -1)
         ):
-            due |= stock.snapshot.step >= self.wanted_step
-        due = due or (progress.left and stock.snapshot.final)
-        return stock if due and stock.usable(None) else None
+            steps.append(self.wanted_step)
+        is_last = progress is not None and progress.left and savable.snapshot.final
+        return savable if is_last or any(savable.snapshot.step >= s for s in steps) else None
 
     def _checked(self, roll: RollCall, end: Ended) -> Ended:
         """A job has finished only if the state that its script left with is the one committed."""

@@ -1,20 +1,29 @@
 """The coordinator's account of which memory snapshots are complete, and which never will be."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from ftd.core.inventory import Stock
-from ftd.protocol.job import Keep
+from ftd.core.slots import newest
+from ftd.protocol.job import Keep, Progress
 from ftd.protocol.records import Generation
 from ftd.protocol.snapshots import SnapshotId
 
-# An incomplete snapshot is given up once nothing has been added to it for this long.
-VOID_AFTER_S = 2.0
+# Once every rank has taken a snapshot, only copying is left. It is given up when that has added
+# nothing for this long, and for twice as long after each that was given up so.
+COPYING_S = 2.0
+MAX_DOUBLINGS = 5
 SLOWEST_TRANSFER = 50e6  # bytes a second
+NOTICE_S = 0.3  # for a request to reach every rank
 
 
-def newest(*snapshots: SnapshotId | None) -> SnapshotId | None:
-    return max((snapshot for snapshot in snapshots if snapshot is not None), default=None)
+def has_missed(progress: Progress, snapshot: SnapshotId) -> bool:
+    """Whether a rank has passed the snapshot's boundary without taking it."""
+    if progress.taken is None or snapshot in progress.taken:
+        return False
+    has_passed = max(progress.step, progress.begun) > snapshot.step
+    return has_passed or any(later > snapshot for later in progress.taken)
 
 
 class Completion:
@@ -25,6 +34,7 @@ class Completion:
         self.complete = generation.restore.snapshot if generation.restore else None
         self.void_through: SnapshotId | None = None
         self._grew: dict[SnapshotId, tuple[int, float]] = {}
+        self._given_up = 0
 
     def adopt(self, keeps: Iterable[Keep]) -> None:
         """Hosts have acted on what an earlier coordinator told them."""
@@ -32,33 +42,66 @@ class Completion:
             self.complete = newest(self.complete, keep.complete)
             self.void_through = newest(self.void_through, keep.void_through)
 
-    def update(
-        self, stocks: dict[SnapshotId, Stock], reached: int, now: float, may_void: bool, hurry: bool
-    ) -> None:
-        """`hurry` is for when ranks are waiting for a slot for their last snapshot."""
+    def is_pending(self, snapshot: SnapshotId) -> bool:
         settled = newest(self.complete, self.void_through)
-        grew = {}
-        for snapshot in sorted(stocks):
-            if snapshot.generation != self._generation.number or (settled and snapshot <= settled):
-                continue
+        is_current = snapshot.generation == self._generation.number
+        return is_current and (settled is None or snapshot > settled)
+
+    def update(
+        self,
+        stocks: dict[SnapshotId, Stock],
+        hosts: Sequence[Progress],
+        now: float,
+        may_void: bool,
+        hurry: bool,
+    ) -> None:
+        """`hurry` is for when ranks are waiting for a slot for a snapshot that matters more."""
+        grew, members = {}, len(self._generation.members)
+        for snapshot in sorted(filter(self.is_pending, stocks)):
             stock = stocks[snapshot]
-            if stock.survives_any_host(len(self._generation.members)):
+            if stock.survives_any_host(members):
                 self.complete = snapshot
-                continue
-            files = stock.shared_copies + sum(len(holding.ranks) for _, holding in stock.holders)
-            had, since = self._grew.get(snapshot, (files, now))
-            grew[snapshot] = (files, since if files == had else now)
-            size = 0 if hurry else max(holding.size for _, holding in stock.holders)
-            overdue = now - grew[snapshot][1] > VOID_AFTER_S + size / SLOWEST_TRANSFER
-            # Ranks train on past a final snapshot only if its flush was called off.
-            if overdue and may_void and (not snapshot.final or snapshot.step < reached):
+            elif may_void and any(has_missed(progress, snapshot) for progress in hosts):
                 self.void_through = snapshot
+            elif may_void and _is_only_copying(stock, hosts, members):
+                files = stock.shared_copies + sum(len(held.ranks) for _, held in stock.holders)
+                had, since = self._grew.get(snapshot, (files, now))
+                grew[snapshot] = (files, since if files == had else now)
+                if now - grew[snapshot][1] > (COPYING_S if hurry else self._copying_s(stock)):
+                    self.void_through, self._given_up = snapshot, self._given_up + (not hurry)
         self._grew = grew
 
+    def _copying_s(self, stock: Stock) -> float:
+        size = max(holding.size for _, holding in stock.holders)
+        return (COPYING_S + size / SLOWEST_TRANSFER) * 2.0 ** min(self._given_up, MAX_DOUBLINGS)
 
-def must_keep(snapshot: SnapshotId, keep: Keep, generation: int) -> bool:
-    """A launcher's side of the rule. A replica may be of a generation that it has yet to see."""
-    if snapshot in (keep.complete, keep.saving):
-        return True
-    settled = newest(keep.complete, keep.void_through)
-    return snapshot.generation >= generation and (settled is None or snapshot > settled)
+    def savable(self, stocks: dict[SnapshotId, Stock]) -> Stock | None:
+        """The newest that all hosts keep and that has every file. An upload needs no replicas."""
+        members = len(self._generation.members)
+        for snapshot in sorted(filter(self.is_pending, stocks), reverse=True):
+            if stocks[snapshot].shared_copies >= members and stocks[snapshot].whole:
+                return stocks[snapshot]
+        stock = stocks.get(self.complete) if self.complete else None
+        return stock if stock and stock.usable(None) else None
+
+
+def _is_only_copying(stock: Stock, hosts: Sequence[Progress], members: int) -> bool:
+    # Ranks train on past a final snapshot only if its flush was called off.
+    passed = sum(progress.step > stock.snapshot.step for progress in hosts) == members
+    return passed or (stock.whole and not stock.snapshot.final)
+
+
+class SnapshotRequest:
+    """The step at which all ranks are to take the snapshot that a checkpoint waits for."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self._misses = 0
+
+    def update(self, wanted: bool, reached: int, step_s: float, idle_s: float) -> None:
+        """`wanted` is whether a checkpoint is due and no snapshot for it is on its way."""
+        if not wanted or step_s <= 0 or (self.step is not None and reached <= self.step):
+            return
+        self._misses = 0 if self.step is None else min(self._misses + 1, MAX_DOUBLINGS)
+        notice_s = NOTICE_S * 2**self._misses + min(idle_s, step_s)
+        self.step = reached + math.ceil(notice_s / step_s)

@@ -1,5 +1,6 @@
 """A job as one host sees it, for `ftd status`."""
 
+from ftd.core.incidents import describe
 from ftd.core.job import Job
 from ftd.protocol.control import JobStatus, MemberStatus
 from ftd.protocol.job import Findings
@@ -39,6 +40,8 @@ def job_status(job: Job) -> JobStatus:
         slowest_ratio=slowest_ratio,
         goodput=_goodput(job),
         alerts=findings.alerts,
+        steps_at_risk=job.unsaved.steps if job.is_member else None,
+        checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
     )
 
 

@@ -52,12 +52,14 @@ class Straggler(NamedTuple):
             lines.append(f"{who}, in ms: {parts}, waiting {waiting:.1f}")
         return lines
 
-    def is_persistent(self, corroborated: bool) -> bool:
+    def is_persistent(self, corroborated: bool, restart_s: float = 0) -> bool:
+        """It may pass by itself, so it must first have cost as much as a restart would."""
         patience = CORROBORATED_PATIENCE_S if corroborated else PATIENCE_S
         if math.log(self.at_least) >= GROSS:
             patience = GROSS_PATIENCE_S
         lasted = self.rounds >= ROUNDS_TO_EJECT and self.seconds >= patience
-        return lasted and math.log(self.at_least) >= SLOW
+        lost_s = self.seconds * (1 - 1 / self.ratio)
+        return lasted and lost_s >= restart_s and math.log(self.at_least) >= SLOW
 
 
 class _Streak:

@@ -1,73 +1,33 @@
 """What follows a generation whose trainers have stopped: the next one, or the job's end."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from ftd.core.inventory import Stock, choose_restore
-from ftd.core.membership import launch_order, pick
-from ftd.core.restarts import Verdict, is_excused, judge
-from ftd.protocol.job import Failure, Report
-from ftd.protocol.records import Cause, Ended, Generation, Member, Restore, View, Vigil
+from ftd.core.culprits import find_fault
+from ftd.core.inventory import choose_restore
+from ftd.core.restarts import Verdict, judge
+from ftd.core.roll import RollCall
+from ftd.core.suspects import benched
+from ftd.protocol.records import Cause, Ended, Generation, Member, Restore, Vigil
 from ftd.protocol.snapshots import SnapshotId
 
-_WITHOUT_CULPRIT = ("hang", "abort", "follow_on")
 
-
-@dataclass(frozen=True)
-class RollCall:
-    view: View
-    generation: Generation
-    present: Sequence[Report]  # members, in rank order
-    behind: Sequence[Report]  # members that have yet to see this generation
-    lost: Mapping[Member, str]  # with the evidence
-    spares: Sequence[Report]
-    stocks: dict[SnapshotId, Stock]
-    reached: int
-    progressed: bool
-    hooked: bool  # otherwise `progressed` only says that the trainers lasted a while
-    planned: bool  # the trainers were stopped for a change, not for a failure
-    step_s: float
-    idle_s: float
-    starting_s: float  # what the first step took beyond a typical one
-
-    @property
-    def candidates(self) -> list[Report]:
-        """A host that was put out must know it before its offer to join counts."""
-        return [r for r in self.spares if r.generation == self.generation.number]
-
-    def staying(self, without: str = "") -> list[Member]:
-        return [r.member for r in self.present if r.leave is None and r.member.name != without]
-
-    def next_members(self, without: str = "") -> list[Member]:
-        settings = self.view.state.settings
-        if self.generation.training:
-            return pick(settings, self.staying(without), self.candidates)
-        if self.generation.opens is None:
-            warm = [r.member for r in self.present if r.leave is None and r.facts.warm]
-            return pick(settings, warm, self.candidates)
-        # Nobody has had a rank yet. The founder keeps a place, since it coordinates.
-        founder = [r.member for r in self.present if r.leave is None]
-        if not all(r.facts.warm for r in self.present if r.leave is None):
-            return []
-        return sorted(pick(settings, founder, self.candidates), key=launch_order)
-
-
-def succeed(roll: RollCall, vigil: Vigil, hang: Cause | None = None) -> Generation | Ended:
+def succeed(
+    roll: RollCall, vigil: Vigil, hang: Cause | None, late: Collection[str]
+) -> Generation | Ended:
+    """`late` names the hosts whose trainers failed well after the first."""
     generation = roll.generation
-    verdict = _verdict(roll, hang)
+    verdict = judge(roll, find_fault(roll, hang, late))
     ranks = generation.ranks()
     causes = [Cause("lost", m.name, tuple(ranks[m.nonce]), why) for m, why in roll.lost.items()]
     causes += verdict.causes
     if verdict.give_up:
         return Ended("failed", verdict.give_up, tuple(causes))
 
-    members = roll.next_members()
-    bench = verdict.bench or _unproven_joiner(roll, verdict)
-    if bench and (others := roll.next_members(without=bench)):
-        members = others
-        causes.append(Cause("benched", bench))
+    members = roll.next_members(verdict.tally.suspects)
+    out = set(benched(verdict.tally.suspects)) - {member.name for member in members}
+    causes += [Cause("benched", m.name) for m in roll.staying() if members and m.name in out]
     world_size = sum(member.nproc for member in members) or None
     restore, rolls_back = _restore_point(roll, verdict, world_size)
     if restore is None and any(cause.kind == "corrupt" for cause in causes):
@@ -110,58 +70,6 @@ def succeed(roll: RollCall, vigil: Vigil, hang: Cause | None = None) -> Generati
         useful_s=max(generation.useful_s + useful_s, 0),
         wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,
     )
-
-
-def _verdict(roll: RollCall, hang: Cause | None) -> Verdict:
-    current = [r for r in roll.present if r.facts.generation == roll.generation.number]
-    # What fails on broken hardware says nothing about the script.
-    failures = [
-        (report.member, report.facts.failure)
-        for report in current
-        if report.facts.failure
-        and not is_excused(report.facts)
-        and not (report.leave and report.leave.kind == "unhealthy")
-    ]
-    disturbed = bool(roll.lost) or roll.planned or any(r.leave for r in roll.present)
-    # A host that was missed, and is back, finds its collectives broken by the others' stop.
-    disturbed |= any(report.lost_touch for report in current)
-    cause = hang
-    if hang is not None:
-        failures = [(roll.generation.members[0], Failure("hang", 0, hang.detail))]
-    if not disturbed and failures and all(f.kind in _WITHOUT_CULPRIT for _, f in failures):
-        cause = _early_exit(current, hang) or hang
-    verdict = judge(
-        roll.view.state.settings,
-        roll.generation.tally,
-        failures,
-        disturbed=disturbed,
-        reached=roll.reached,
-        progressed=roll.progressed,
-        hooked=roll.hooked,
-        lasted_s=roll.idle_s,
-    )
-    if cause is None:
-        return verdict
-    return verdict._replace(causes=(cause,), bench="", tally=replace(verdict.tally, suspect=""))
-
-
-def _early_exit(reports: Sequence[Report], hang: Cause | None) -> Cause | None:
-    """A rank that ended well by its own lights, and so left the others without their peer."""
-    gone = [r for r in reports if r.facts.exited]
-    if not gone:
-        return None
-    first = min(gone, key=lambda report: report.progress.step if report.progress else -1)
-    stacks = hang.stacks if hang else ()
-    return Cause("quit", first.member.name, first.facts.exited[:1], stacks=stacks)
-
-
-def _unproven_joiner(roll: RollCall, verdict: Verdict) -> str:
-    """If collectives have not worked since a host joined, that host is the thing to take away."""
-    if roll.reached > roll.generation.start_step:
-        return ""
-    if [cause.kind for cause in verdict.causes] != ["collective"]:
-        return ""
-    return next((c.host for c in reversed(roll.generation.causes) if c.kind == "joined"), "")
 
 
 def _restore_point(

@@ -177,12 +177,16 @@ class IncidentWatch:
             why = ": ".join(filter(None, ["the job failed", body.reason, describe(body.causes)]))
             self._about_job(session, "job", "failed", why, body.causes)
         for alert in body.causes[:MAX_CAUSES] if isinstance(body, Noticed) else ():
-            self._about_job(session, "alert", alert.kind, describe([alert]), (alert,))
+            if alert.kind != "overdue":  # which was reported when it began
+                self.alert(session, alert)
         fold.add(record)
         if incident := fold.unfinished():
             rest = f"{plural(incident.world_size, 'rank')} go on from step {incident.step}"
             summary = f"{incident.line()}; {rest if incident.world_size else 'waiting for hosts'}"
             self._about_job(session, "job", incident.causes[0].kind, summary, incident.causes)
+
+    def alert(self, session: Session, cause: Cause) -> None:
+        self._about_job(session, "alert", cause.kind, describe([cause]), (cause,))
 
     def _about_host(
         self, event: Event, kind: str, summary: str, evidence: tuple[str, ...] = ()

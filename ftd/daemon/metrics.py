@@ -143,6 +143,8 @@ def _add_job(page: _Page, uid: int, job: JobStatus, named: bool) -> None:
         ("snapshot_step", "The newest complete snapshot in memory.", job.snapshot_step),
         ("checkpoint_step", "The newest committed checkpoint.", job.checkpoint_step),
         ("checkpoint_age_seconds", "Time since the newest commit.", age),
+        ("checkpoint_overdue", "Whether a due checkpoint is late.", bool(job.checkpoint_overdue)),
+        ("steps_at_risk", "Steps finished since the newest commit.", job.steps_at_risk),
         ("checkpoint_finite", "0 if it holds NaN.", job.checkpoint_finite if saved else None),
         ("restarts_total", "Restarts after trainer failures.", job.restarts),
         ("goodput_ratio", "Share of time that went into steps that count.", job.goodput),

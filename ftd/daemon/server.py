@@ -235,7 +235,8 @@ class Daemon:
             pool = self._pools.cluster or await self._open_job_pool(hello, allowance, stack)
             # Whom the cluster's pool calls is not for any user to say.
             may_seed = pool is not self._pools.cluster or self._administers(caller)
-            hooks = (self._health.advise, self._pools.publish, self._watch.recorded)
+            watch = self._watch
+            hooks = (self._health.advise, self._pools.publish, watch.recorded, watch.alert)
             session = self._sessions[key] = Session(hello, caller, pool, may_seed, *hooks)
             stack.callback(self._note_gossip)
             stack.callback(self._sessions.pop, key)

@@ -1,7 +1,7 @@
 """The shell around one job's state machine, for as long as its launcher is connected."""
 
 import secrets
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import msgspec
@@ -13,6 +13,7 @@ from ftd.cell import Pulse
 from ftd.core.job import Job, Suspect
 from ftd.core.pacing import rest_after
 from ftd.core.status import job_status
+from ftd.core.turns import origin
 from ftd.daemon.callers import Caller
 from ftd.daemon.pacing import Pacer
 from ftd.daemon.pool import Pool
@@ -54,14 +55,17 @@ class Session:
         before_turn: Callable[[Job], None],
         on_change: Callable[[], None],
         on_own_record: Callable[["Session", Record], None],
+        on_overdue: Callable[["Session", Cause], None],
     ) -> None:
         self.uid, self.pool, self._launcher = launcher.uid, pool, launcher
         self._allowance, self._may_seed = launcher.allowance, may_seed
         self._before_turn, self._on_change = before_turn, on_change
-        self._on_own_record = on_own_record
+        self._on_own_record, self._on_overdue = on_own_record, on_overdue
         with self._allowance.working():
             now = trio.current_time()
-            self.job = Job(hello.invocation, hello.view, hello.facts, hello.orders, now)
+            self.job = Job(
+                hello.invocation, hello.view, hello.facts, hello.orders, now, hello.uptime_s
+            )
             # Kept here, so that other jobs' turns do no work on this one's state.
             self.is_needed = self.job.is_needed
         self.job.gossip = pool.address
@@ -144,16 +148,13 @@ class Session:
         self._pacer.hurry()
 
     def _hear(self, event: LauncherEvent) -> None:
-        source: Hashable = type(event)
-        said: object = event
+        source, said = origin(event)
         match event:
             case LedgerSeen(view) if view.head.seq > self.job.view.head.seq:
                 check_view(view)
-                self._pacer.forget()  # hosts that have gone
                 if view.head.author == self.job.me.nonce:
                     self._on_own_record(self, view.head)
-            case Received(sender, message):
-                source, said = (hash(sender), type(message)), message
+            case Received(message=message):
                 if isinstance(message, Report):
                     check_member(message.member)
                 if message.gossip and self._may_seed:
@@ -221,6 +222,7 @@ class Session:
 
     def _turn(self, now: float) -> None:
         self._before_turn(self.job)
+        warned = self.job.orders.overdue
         for effect in self.job.step(now):
             if isinstance(effect, Suspect):
                 self._suspects.append(effect.host)
@@ -230,6 +232,9 @@ class Session:
                         outbox.put(effect)
             else:
                 self._outbox.put(effect)
+        # Not by way of the ledger, as the store may be the very cause.
+        if self.job.coordinator and (warning := self.job.orders.overdue) and warning != warned:
+            self._on_overdue(self, warning)
 
 
 def check_hello(hello: LauncherHello) -> None:

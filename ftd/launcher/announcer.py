@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ftd import text
 from ftd.core.incidents import Incidents, counts_steps, describe, grounds, plural, rank_span, source
 from ftd.protocol.job import Orders
-from ftd.protocol.records import Cause, Ended, Generation, Member, View
+from ftd.protocol.records import Cause, Ended, Generation, Member, Noticed, View
 
 _SOURCES = {"scratch": "scratch", "memory": "memory", "store": "the store"}
 HOSTS_LISTED = 8
@@ -29,11 +29,16 @@ class Announcer:
         self._me, self._view = me, view
         self._incidents = Incidents()
         self._note = ""
+        self._overdue: Cause | None = None
 
     def ordered(self, orders: Orders) -> None:
         if orders.note and orders.note != self._note:
             say(self._me.name, orders.note)
-        self._note = orders.note
+        if orders.overdue and orders.overdue != self._overdue:
+            say(self._me.name, f"WARNING: {describe([orders.overdue])}")
+        elif self._overdue and not orders.overdue and self._view.state.status == "open":
+            say(self._me.name, "the checkpoint is no longer overdue")
+        self._note, self._overdue = orders.note, orders.overdue
 
     def saw(self, view: View) -> None:
         before, self._view = self._view.state, view
@@ -48,6 +53,8 @@ class Announcer:
             self._show_tracebacks(body.causes)
         elif not isinstance(body, Generation) and (incident := self._incidents.add(view.head)):
             say(self._me.name, f"training again: {incident.line()}")
+        if isinstance(body, Noticed):
+            self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
         for checkpoint in view.state.checkpoints[-1:]:
             if not checkpoint.finite and checkpoint not in before.checkpoints:
                 keys = ", ".join(getattr(body, "nonfinite", ())) or "see `ftd checkpoint list`"

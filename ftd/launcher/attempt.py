@@ -2,7 +2,6 @@
 
 import signal
 import socket
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,32 +10,27 @@ import psutil
 import trio
 
 from ftd.cell import Pulse
-from ftd.core import timing
-from ftd.core.restarts import blame_order
-from ftd.launcher.buffers import SLOTS, replica_lane
+from ftd.core.culprits import blame_order
+from ftd.core.hangs import most_patient
 from ftd.launcher.grace import Grace
 from ftd.launcher.host import Host
-from ftd.launcher.memory import OutOfMemory
+from ftd.launcher.replication import Replication
+from ftd.launcher.rescue import rescue
 from ftd.launcher.restore import Restorer
 from ftd.launcher.spawning import start_trainers
 from ftd.launcher.trace import trace
 from ftd.launcher.trainer_link import TrainerLink
-from ftd.launcher.transfer import Replica, send_replica
 from ftd.protocol.blocking import peer_credentials
 from ftd.protocol.channel import Channel
-from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import Failure, FailureKind, Orders
+from ftd.protocol.job import Failure, FailureKind, Orders, Stage
 from ftd.protocol.records import Generation
 from ftd.protocol.signals import notices
-from ftd.protocol.snapshots import rank_file
-from ftd.protocol.trainer import Freeze, Quit, Raised, Sealed
+from ftd.protocol.trainer import Quit, Raised
 from ftd.protocol.warm import Exited
 
-OFFER_S = 3.0
-QUIT_S = 0.5
+QUIT_S = 0.5  # for a trainer's side thread to flush its files
 CLEAN_UP_S = 1.0  # for a trainer's own `finally` blocks, after an error of its own
-SLOWEST_COPY = 500e6  # bytes a second
-RESCUE_S = timing.STOP / 2  # a host that takes too long to stop is given up for lost
+CLEAN_UP_SHARE = 0.1  # or this share of what a restart costs, if that is longer
 GRACE_S = 30.0  # torchrun's default --shutdown-timeout
 COORDINATOR_S = 2.0  # for the stop that reaches all hosts' trainers together
 # A scheduler signals processes one by one, so the launcher's turn may come after a trainer has
@@ -58,7 +52,7 @@ class Attempt:
         self._changed = Pulse()
         self._killing = self._in_grace = False
         self._signal_expected_until: float | None = None
-        self._to_replicate: deque[tuple[int, Sealed]] = deque(maxlen=SLOTS * host.me.nproc)
+        self._replication = Replication(host, generation)
         self._scopes: list[trio.CancelScope] = []
         self._restorer = Restorer(
             generation,
@@ -78,13 +72,13 @@ class Attempt:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(start_trainers, host, self.generation, store_socket)
             nursery.start_soon(self._restorer.prefetch, self._ranks)
-            nursery.start_soon(self._replicate)
+            nursery.start_soon(self._replication.run)
             nursery.start_soon(self._notice_end)
             nursery.start_soon(self._report_held_failure)
             orders = await self._await_stop()
             trace("ordered")
             if (orders.generation, orders.trainers) == (number, "rescue"):
-                await self._rescue_while_wanted()
+                await rescue(host, self.generation, self._trainers.values(), self._changed)
             trace("flushed")
             await self._await_expected_signal()
             if not self._trainers and orders.generation == number:
@@ -127,7 +121,17 @@ class Attempt:
         self._in_grace = True
         seconds = GRACE_S if host.shutdown_timeout is None else host.shutdown_timeout
         number = signal.Signals.__members__.get(name, signal.SIGTERM)
-        await self._grace.give(number, seconds)
+        await self._grace.give(number, seconds, self._is_any_host_saving)
+
+    def _is_any_host_saving(self, here: bool) -> bool:
+        """A sharded save needs every rank until the slowest host has written its files."""
+        self._host.note(saving=here)
+        return here or self._host.orders.value.saving
+
+    def stage(self) -> Stage:
+        running = (rank for rank in range(len(self._ranks)) if rank not in self._exited)
+        links = (self._trainers.get(local_rank) for local_rank in running)
+        return most_patient(link.stage if link else "start" for link in links)
 
     def _any(self, condition: Callable[[TrainerLink], object]) -> bool:
         return any(map(condition, self._trainers.values()))
@@ -146,7 +150,7 @@ class Attempt:
             self._restorer,
             self._changed,
             partial(self._said, local_rank),
-            partial(self._sealed, local_rank),
+            partial(self._replication.add, local_rank),
         )
         self._host.note(attached=len(self._trainers) == len(self._ranks))
         started = self._host.processes.trainers.get(local_rank)
@@ -170,7 +174,9 @@ class Attempt:
         if self._killing or local_rank in self._failures:
             return
         host, rank = self._host, self._ranks.start + local_rank
-        self._failures[local_rank] = Failure(raised.kind, rank, raised.summary, raised.traceback)
+        self._failures[local_rank] = Failure(
+            raised.kind, rank, raised.summary, raised.traceback, raised.os_error
+        )
         if raised.summary.startswith(_SIGNS_OF_A_SIGNAL):
             self._expect_signal()
         elif raised.kind == "exception" and (self._in_grace or host.facts.value.exiting):
@@ -223,9 +229,6 @@ class Attempt:
             self._host.note(exited=(*self._host.facts.value.exited, rank))
         self._changed.fire()
 
-    def _sealed(self, local_rank: int, sealed: Sealed) -> None:
-        self._to_replicate.append((local_rank, sealed))
-
     async def _notice_end(self) -> None:
         count = len(self._ranks)
         await self._changed.until(
@@ -247,72 +250,6 @@ class Attempt:
             await self._changed.until(lambda: not self._any(lambda t: t.connected and t.restored))
         await self._changed.until(lambda: not self._any(lambda trainer: trainer.sealing))
 
-    async def _replicate(self) -> None:
-        """Copies each rank's own file into the next host's memory."""
-        members, buffers = self.generation.members, self._host.buffers
-        keeper = members[(members.index(self._host.me) + 1) % len(members)]
-        while keeper != self._host.me:
-            await self._changed.until(lambda: self._to_replicate)
-            try:
-                with await self._host.links.connect(keeper.address, keeper.nonce) as channel:
-                    while True:
-                        await self._changed.until(lambda: self._to_replicate)
-                        local_rank, sealed = self._to_replicate.popleft()
-                        name = rank_file(self._ranks[local_rank])
-                        if (file := buffers.file(sealed.snapshot, name)) is not None:
-                            lane, layout = replica_lane(local_rank), sealed.contents.layout
-                            replica = Replica(sealed.snapshot, layout, lane, file.info)
-                            await send_replica(channel, replica, file)
-            except (Disconnected, trio.TooSlowError):
-                await trio.sleep(0.5)  # that snapshot is void, and a later one will do
-
-    async def _rescue_while_wanted(self) -> None:
-        async def give_up_when_superseded() -> None:
-            with trio.move_on_after(RESCUE_S):
-                await self._host.orders.until(lambda o: o.generation != self.generation.number)
-            nursery.cancel_scope.cancel()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(give_up_when_superseded)
-            await self._rescue()
-            nursery.cancel_scope.cancel()
-
-    async def _rescue(self) -> None:
-        """Saves the newest boundary that any local trainer still holds, as a full copy."""
-        for trainer in self._trainers.values():
-            if trainer.has_exited and not trainer.sealing:
-                trainer.give_back()
-        frozen = [t for t in self._trainers.values() if t.can_rescue and not t.has_exited]
-        size = max((holding.size for holding in self._host.facts.value.holdings), default=0)
-        with trio.move_on_after(OFFER_S + size / SLOWEST_COPY):
-            for trainer in frozen:
-                await trainer.send(Freeze())
-            await self._changed.until(
-                lambda: all(t.offer or t.has_exited or not t.connected for t in frozen)
-            )
-        steps = {t: t.offer.step for t in frozen if t.offer and t.offer.step is not None}
-        best = max(steps.values(), default=0)
-        if best <= self.generation.start_step:
-            return
-        able = {trainer.local_rank: trainer for trainer, step in steps.items() if step == best}
-        shares = {local_rank: [local_rank] for local_rank in able}
-        orphans = [share for share in range(len(self._ranks)) if share not in able]
-        for index, share in enumerate(orphans):
-            shares[list(able)[index % len(able)]].append(share)
-
-        async def copy(trainer: TrainerLink) -> None:
-            assert trainer.offer is not None
-            # A slot may have to be allocated first, which is ten times slower than a copy.
-            timeout = OFFER_S + 10 * sum(trainer.offer.sizes) / SLOWEST_COPY
-            with trio.move_on_after(timeout), suppress(OutOfMemory):
-                for share in shares[trainer.local_rank]:
-                    if trainer.offer.sizes[share]:
-                        await trainer.rescue(share)
-
-        async with trio.open_nursery() as nursery:
-            for trainer in able.values():
-                nursery.start_soon(copy, trainer)
-
     async def _quit(self) -> None:
         with trio.move_on_after(QUIT_S):
             for trainer in list(self._trainers.values()):
@@ -320,7 +257,8 @@ class Attempt:
                     await trainer.send(Quit())
         await self._last_words()
         culprits = {rank for rank, failure in self._failures.items() if failure.kind != "follow_on"}
-        with trio.move_on_after(CLEAN_UP_S):
+        restart_s = self._host.view.value.state.restart_s
+        with trio.move_on_after(max(CLEAN_UP_S, CLEAN_UP_SHARE * restart_s)):
             await self._changed.until(lambda: culprits <= self._exited)
 
 

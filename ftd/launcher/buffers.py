@@ -12,14 +12,12 @@ from dataclasses import dataclass, field
 import trio
 
 from ftd.cell import Pulse
-from ftd.core.snapshots import must_keep
+from ftd.core.slots import SLOTS, is_void, to_recycle
 from ftd.errors import FtdError
 from ftd.launcher.memory import OutOfMemory, Region, available
 from ftd.protocol.job import Holding, Keep
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, rank_file, shared_file
 from ftd.text import size as in_bytes
-
-SLOTS = 3  # complete, filling, uploading
 
 
 class LayoutDiffers(FtdError):
@@ -68,13 +66,19 @@ class Buffers:
         self._nproc, self._on_change = nproc, on_change
         self._lanes: dict[int, list[Slot]] = {}
         self._held: dict[SnapshotId, _Held] = {}
-        self._keep, self._generation = Keep(), -1
+        self._keep, self._generation, self._training = Keep(), -1, True
         self._ids = itertools.count()
         self._freed = Pulse()
 
     def keep(self, keep: Keep, generation: int) -> None:
         self._keep, self._generation = keep, generation
         self._freed.fire()
+
+    def follow(self, training: bool) -> None:
+        """While this host's trainers do not run, no snapshot gives up its slot."""
+        if training != self._training:
+            self._training = training
+            self._freed.fire()
 
     def file(self, snapshot: SnapshotId, name: str) -> HeldFile | None:
         return self._held[snapshot].files.get(name) if snapshot in self._held else None
@@ -149,13 +153,12 @@ class Buffers:
             self._changed()
 
     def _expendable(self, slots: list[Slot], urgent: bool) -> SnapshotId | None:
-        here = sorted(s for s, held in self._held.items() if any(x in slots for x in held.slots))
-        spent = [s for s in here if not must_keep(s, self._keep, self._generation)]
-        if urgent and not spent:
-            # Only replicated state is rescued, so the newest full copy here can stand alone.
-            full = [s for s in here if self._held[s].holding(s).shared]
-            spent = [s for s in here if s != self._keep.saving and s not in full[-1:]]
-        return spent[0] if spent else None
+        here = {
+            snapshot: urgent and held.holding(snapshot).shared
+            for snapshot, held in self._held.items()
+            if any(slot in slots for slot in held.slots)
+        }
+        return to_recycle(here, self._keep, self._generation, self._training, urgent)
 
     def _drop(self, snapshot: SnapshotId) -> None:
         held = self._held.pop(snapshot)
@@ -180,4 +183,5 @@ class Buffers:
 
     def _changed(self) -> None:
         self._freed.fire()
-        self._on_change(tuple(held.holding(s) for s, held in sorted(self._held.items())))
+        offered = (s for s in sorted(self._held) if not is_void(s, self._keep, self._generation))
+        self._on_change(tuple(self._held[snapshot].holding(snapshot) for snapshot in offered))

@@ -66,7 +66,10 @@ class DaemonLink:
                     raise FtdError(f"the daemon at {self._path} has not come back; start it again")
                 if absent_for > ABSENCE_NOTED_S and not said and not self._may_start:
                     said = True
-                    self._say(f"the daemon at {self._path} is away; trainers go on without it")
+                    self._say(
+                        f"the daemon at {self._path} is away; trainers go on without it, "
+                        "but no checkpoint is committed until it is back"
+                    )
                 await trio.sleep(RETRY_S if absent_for < ABSENCE_NOTED_S else 10 * RETRY_S)
         finally:
             if self._child is not None and self._child.process.stdin is not None:

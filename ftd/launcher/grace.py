@@ -25,12 +25,14 @@ class Grace:
         self.saves = Saves(trainers, say)
         self._trainers, self._say = trainers, say
 
-    async def give(self, number: signal.Signals, seconds: float) -> None:
+    async def give(
+        self, number: signal.Signals, seconds: float, agree: Callable[[bool], bool]
+    ) -> None:
         """Returns once the trainers have ended, or are to be killed as `seconds` have passed."""
         deadline = trio.current_time() + seconds
         # A handler may save too, and must be left the time.
         handled = any(_handles(trainer, number) for trainer in self._trainers())
-        await self.saves.outlast(seconds / 2 if handled else seconds)
+        await self.saves.outlast(seconds / 2 if handled else seconds, agree)
         with trio.move_on_at(deadline) as grace:
             async with trio.open_nursery() as nursery:
                 for trainer in self._trainers():

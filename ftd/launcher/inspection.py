@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sysconfig
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import dropwhile
 
@@ -13,7 +14,7 @@ import trio
 
 from ftd.core.blame import merge_stacks
 from ftd.launcher.host import Host
-from ftd.protocol.job import Stacks
+from ftd.protocol.job import Stacks, Stage
 from ftd.protocol.records import StackGroup
 from ftd.protocol.stacks import MAX_FRAMES, frame_text
 
@@ -38,11 +39,12 @@ class _Thread(msgspec.Struct):
     owns_gil: bool = False
 
 
-async def watch_for_work(host: Host) -> None:
+async def watch_for_work(host: Host, stage: Callable[[], Stage | None]) -> None:
     while True:
         await host.orders.until(lambda orders: orders.watch)
         before = None
         while host.orders.value.watch:
+            host.note(stage=stage())
             trainers, attached = list(host.processes.trainers.values()), host.facts.value.attached
             usage = await trio.to_thread.run_sync(
                 _usage, trainers, attached, abandon_on_cancel=True
@@ -50,7 +52,9 @@ async def watch_for_work(host: Host) -> None:
             if before is not None and _shows_work(before, usage):
                 host.note(work=host.facts.value.work + 1)
             before = usage
-            await trio.sleep(LOOK_EVERY_S)
+            with trio.move_on_after(LOOK_EVERY_S):
+                await host.orders.until(lambda orders: not orders.watch)
+        host.note(stage=None)
 
 
 def _usage(trainers: list[psutil.Process], attached: bool) -> dict[int, tuple[int, float]]:

@@ -124,7 +124,7 @@ class Launcher:
         me = invocation.member
         self._options, self._invocation, self._key = options, invocation, key
         self._say = partial(say, me.name)
-        self._code = INTERRUPTED
+        self._code, self._started_at = INTERRUPTED, trio.current_time()
         self._daemon = DaemonLink(options.socket, me.name, self._say)
         self._clerk = Clerk(me.nonce, store, ledger, self._say)
         buffers = Buffers(me.nproc, lambda holdings: self._host.note(holdings=holdings))
@@ -157,7 +157,11 @@ class Launcher:
         ledger.on_news = host.view.set
         host.view.watchers += [lambda view: self._daemon.tell(LedgerSeen(view)), announcer.saw]
         self._feed = FactsFeed(self._daemon.tell)
-        host.facts.watchers.append(self._feed.changed)
+        # The buffers first: the daemon may count on all that a stopped host says it holds.
+        host.facts.watchers += [
+            lambda f: buffers.follow(f.trainers == "running"),
+            self._feed.changed,
+        ]
         host.orders.watchers += [lambda o: buffers.keep(o.keep, o.generation), announcer.ordered]
         host.orders.watchers.append(self._heed_dismissal)
         host.processes.ready.watchers.append(lambda ready: host.note(warm=ready))
@@ -170,7 +174,7 @@ class Launcher:
             await self._nursery.start(host.links.run, listener)
             start(hear_signals, host, self._nursery.cancel_scope)
             start(follow_checkups, host)
-            start(watch_for_work, host)
+            start(watch_for_work, host, self._trainers.stage)
             start(answer_inspections, host)
             start(self._daemon.run, self._hello, self._obey, self._is_training)
             start(self._feed.run)
@@ -226,6 +230,7 @@ class Launcher:
             view=host.view.value,
             facts=host.facts.value,
             orders=host.orders.value,
+            uptime_s=trio.current_time() - self._started_at,
         )
 
     def _obey(self, order: LauncherOrder, answer: Callable[[LauncherEvent], None]) -> None:

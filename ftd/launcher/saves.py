@@ -41,8 +41,11 @@ class Saves:
             await trio.sleep(GLANCE_EVERY_S)
             await self._look()
 
-    async def outlast(self, patience: float) -> None:
-        """Returns between two saves, or after `patience` seconds."""
+    async def outlast(self, patience: float, agree: Callable[[bool], bool] = bool) -> None:
+        """Returns between two saves, or after `patience` seconds.
+
+        `agree` is told whether a save is under way here, and answers for the whole job.
+        """
         began = quiet_since = trio.current_time()
         needed, longest_pause, awaited = min(BETWEEN_FILES_S, patience / 4), 0.0, ""
         with trio.move_on_after(patience) as waiting:
@@ -56,9 +59,11 @@ class Saves:
                 # For a script that never pauses that long, its longest pauses are the best bet.
                 if now - began > LATE_SHARE * patience:
                     needed = min(needed, longest_pause / 2)
-                if now - quiet_since > needed:
+                is_quiet = now - quiet_since > needed
+                if not agree(bool(awaited) and not is_quiet) and is_quiet:
                     break
                 await trio.sleep(POLL_S)
+        agree(False)
         if waiting.cancelled_caught and awaited:
             self._say(f"waiting no longer for {awaited}, which may be torn; see --shutdown-timeout")
 

@@ -8,10 +8,11 @@ import trio
 from ftd.cell import Pulse
 from ftd.launcher.buffers import Buffers, HeldFile, LayoutDiffers, Slot
 from ftd.launcher.hashing import digest
-from ftd.launcher.memory import OutOfMemory
+from ftd.launcher.memory import OutOfMemory, Region
 from ftd.launcher.restore import Restorer, Unrestorable
 from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
+from ftd.protocol.job import STAGES, Stage
 from ftd.protocol.snapshots import FileInfo
 from ftd.protocol.trainer import (
     Denied,
@@ -43,12 +44,19 @@ class TrainerLink:
         self.local_rank = local_rank
         self.connected = True
         self.restored = self.can_rescue = self.sealing = self.has_exited = False
+        self.slowest_snapshot_s = 0.0
         self.offer: Offer | None = None
         self.rescuing: Slot | None = None
         self._channel, self._buffers, self._restorer = channel, buffers, restorer
         self._changed, self._on_raised, self._on_sealed = changed, on_raised, on_sealed
         self._lease: Slot | None = None
         self._leasing = trio.CancelScope()
+        self._stage = Region(1)
+        self._stage.view[0] = STAGES.index("save")  # it begins with its restore
+
+    @property
+    def stage(self) -> Stage:
+        return STAGES[self._stage.view[0] % len(STAGES)]
 
     async def send(self, message: object, descriptor: int | None = None) -> None:
         with suppress(Disconnected):  # `serve` hears of it too
@@ -58,7 +66,7 @@ class TrainerLink:
         try:
             async with trio.open_nursery() as nursery:
                 try:
-                    await self.send(await self._restorer.point())
+                    await self.send(await self._restorer.point(), self._stage.fd)
                 except Unrestorable as error:
                     await self.send(Denied(error.kind, str(error)))
                 while True:
@@ -133,6 +141,7 @@ class TrainerLink:
         if slot is None or slot.id != sealed.slot:
             raise Disconnected("the trainer sealed a slot that it did not hold")
         self.sealing = True
+        self.slowest_snapshot_s = max(self.slowest_snapshot_s, sealed.took_s)
         try:
             files = []
             for extent in sealed.contents.extents:

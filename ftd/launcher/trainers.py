@@ -13,8 +13,8 @@ from ftd.network import listen_on
 from ftd.protocol.blocking import peer_uid
 from ftd.protocol.channel import Channel, serve
 from ftd.protocol.control import PROTOCOL
-from ftd.protocol.job import FailureKind
-from ftd.protocol.trainer import Attach, Crashed, Denied, Quit, Raised
+from ftd.protocol.job import FailureKind, Stage
+from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit, Raised
 from ftd.protocol.warm import Exited
 
 HELLO_TIMEOUT_S = 10
@@ -32,6 +32,9 @@ class Trainers:
     def fail(self, kind: FailureKind, reason: str) -> None:
         if self._attempt is not None:
             self._attempt.raised(0, Raised(kind, reason, ""))
+
+    def stage(self) -> Stage | None:
+        return self._attempt.stage() if self._attempt else None
 
     def pass_on_root_cause(self) -> None:
         try:
@@ -86,6 +89,7 @@ class Trainers:
             attached=False,
             failure=None,
             exited=(),
+            stage=None,
         )
         try:
             if starts and generation:
@@ -104,11 +108,13 @@ class Trainers:
             return
         channel = Channel(sock)
         with trio.fail_after(HELLO_TIMEOUT_S):
-            hello = await channel.receive(Attach | Crashed)
+            hello = await channel.receive(Attach | Crashed | Imported)
         attempt = self._attempt
         if attempt is None or attempt.generation.number != hello.generation:
             return
-        if isinstance(hello, Crashed):
+        if isinstance(hello, Imported):
+            self._host.note(expects_hooks=True)
+        elif isinstance(hello, Crashed):
             attempt.raised(hello.local_rank, hello.raised)
             await channel.send(Quit())
         elif hello.protocol != PROTOCOL:

@@ -31,6 +31,7 @@ class LauncherHello(Request, frozen=True):
     view: View
     facts: HostFacts
     orders: Orders
+    uptime_s: float = 0  # of the launcher
 
 
 class TrainerHello(Request, frozen=True):
@@ -130,6 +131,8 @@ class JobStatus(Struct, frozen=True):
     goodput: float | None = None  # the share of the run's time that went into steps that count
     alerts: tuple[Cause, ...] = ()  # stragglers, and ejections that were withheld
     uid: int | None = None  # its owner, as the kernel tells the daemon
+    steps_at_risk: int | None = None  # finished since the last checkpoint
+    checkpoint_overdue: str = ""  # the warning, with its reason
 
 
 class Status(Struct, frozen=True, tag=True):

@@ -8,6 +8,7 @@ from ftd.protocol.trainer import Raised
 
 MAX_TRACEBACK = 16_000
 MAX_SUMMARY = 400
+MAX_CHAIN = 32
 
 _FOLLOW_ON_TYPES = {"DistNetworkError", "DistStoreError"}
 _TRANSPORT = re.compile(r"gloo|nccl|TCPStore|c10d|ProcessGroup", re.IGNORECASE)
@@ -18,13 +19,19 @@ _LOST_PEER = re.compile(
 )
 
 
+def _chain(error: BaseException) -> list[BaseException]:
+    """The error, and those that led to it, the first one last."""
+    chain = [error]
+    while len(chain) < MAX_CHAIN and (
+        earlier := error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    ):
+        chain.append(error := earlier)
+    return chain
+
+
 def follows_another(error: BaseException) -> bool:
     """Judges by the first error of a chain: clean-up after a real one often fails too."""
-    for _ in range(32):
-        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        if earlier is None:
-            break
-        error = earlier
+    error = _chain(error)[-1]
     text = str(error)
     return type(error).__name__ in _FOLLOW_ON_TYPES or bool(
         isinstance(error, RuntimeError) and _TRANSPORT.search(text) and _LOST_PEER.search(text)
@@ -36,7 +43,10 @@ def describe(error: BaseException, kind: FailureKind | None = None) -> Raised:
     first_line = str(error).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
     kind = kind or ("follow_on" if follows_another(error) else "exception")
-    return Raised(kind, _encodable(summary[:MAX_SUMMARY]), _encodable(text[-MAX_TRACEBACK:]))
+    os_error = any(isinstance(link, OSError) for link in _chain(error))
+    return Raised(
+        kind, _encodable(summary[:MAX_SUMMARY]), _encodable(text[-MAX_TRACEBACK:]), os_error
+    )
 
 
 def _encodable(text: str) -> str:

@@ -3,7 +3,7 @@
 Each is a whole state rather than a change, so that a lost or repeated one does no harm.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -38,6 +38,7 @@ class Failure(Struct, frozen=True):
     rank: int
     summary: str
     traceback: str = ""
+    os_error: bool = False  # of a file or a connection, as in an outage
 
 
 class Holding(Struct, frozen=True):
@@ -83,6 +84,11 @@ class Stacks(Struct, frozen=True):
     groups: tuple[StackGroup, ...] = ()
 
 
+# In order of patience. A `first` step may compile; `phase` is also the time between loops.
+Stage = Literal["step", "first", "start", "save", "phase", "left"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
 class HostFacts(Struct, frozen=True, tag=True):
     """What a launcher knows at first hand."""
 
@@ -101,6 +107,9 @@ class HostFacts(Struct, frozen=True, tag=True):
     work: int = 0  # rises while watched trainers do I/O, or their children compute
     stacks: Stacks | None = None
     exited: tuple[int, ...] = ()  # ranks that have exited with 0, in order
+    expects_hooks: bool = False  # the script has imported `supervise`
+    stage: Stage | None = None  # as its watched trainers last told it, which needs no side thread
+    saving: bool = False  # a script without hooks is to stop, and is writing its own checkpoint
 
     def is_done(self, generation: int) -> bool:
         return self.trainers == "done" and self.generation == generation
@@ -145,10 +154,6 @@ class Sighting(Struct, frozen=True):
     place: str
 
 
-# In order of patience. A `first` step may compile; `phase` is also the time between loops.
-Stage = Literal["step", "first", "start", "save", "phase", "left"]
-
-
 class Progress(Struct, frozen=True):
     """Of one trainer, or of all on a host."""
 
@@ -166,6 +171,9 @@ class Progress(Struct, frozen=True):
     sightings: tuple[Sighting, ...] = ()
     timing: Timing | None = None  # of a host's slowest rank
     at_prompt: bool = False  # a debugger waits for a person
+    taken: tuple[SnapshotId, ...] | None = None  # the last few snapshots that no rank has missed
+    begun: int = 0  # steps, by ranks that have not left the block of their own accord
+    left_at: tuple[int, int] | None = None  # the step and rank of the first that has
 
 
 ErrandKind = Literal["checkpoint", "stop", "stacks"]
@@ -216,6 +224,7 @@ class Report(Struct, frozen=True, tag=True):
     ejection_paused: bool = False
     errand: Errand | None = None
     lost_touch: bool = False  # as any coordinator of this generation has said
+    pardoned: bool = False  # an operator has undrained it since it was put out
 
 
 class Directive(Struct, frozen=True, tag=True):
@@ -238,6 +247,10 @@ class Directive(Struct, frozen=True, tag=True):
     answer: Stacks | None = None  # to this host's errand
     dismissed: bool = False  # an operator is stopping the job
     lost_touch: bool = False  # members were missing during the stop, though they may be back
+    snapshot_at: int | None = None  # the step whose snapshot a due checkpoint waits for
+    rescue_s: float = 0  # how long a rescue waits for a rank to finish its step
+    overdue: Cause | None = None
+    saving: bool = False  # as some host's facts say
 
 
 class Push(Struct, frozen=True, tag=True):
@@ -257,6 +270,11 @@ class Exit(Struct, frozen=True):
     message: str
 
 
+class UnsavedSince(Struct, frozen=True):
+    step: int  # the last that is saved
+    at: float  # seconds after the launcher started
+
+
 class Orders(Struct, frozen=True, tag=True):
     """What the daemon wants its launcher to be doing."""
 
@@ -272,6 +290,10 @@ class Orders(Struct, frozen=True, tag=True):
     watch: bool = False  # the job has stalled, so signs of work matter
     inspect: str = ""
     dismissed: bool = False
+    rescue_s: float = 0
+    overdue: Cause | None = None
+    unsaved: UnsavedSince | None = None  # kept for the next daemon
+    saving: bool = False  # on some host, so the signal waits on all
 
 
 class Send(Struct, frozen=True, tag=True):
@@ -349,3 +371,4 @@ LauncherOrder = Orders | Send | Append | Poll | Contest
 class TrainerOrders(Struct, frozen=True, tag=True):
     period: int | None = None
     halt: Halt | None = None
+    snapshot_at: int | None = None

@@ -79,14 +79,35 @@ class Restore(Struct, frozen=True):
     layout: Layout | None = None  # set if memory suffices; otherwise the manifest has it
 
 
+class Suspect(Struct, frozen=True):
+    """A host on which failures have begun."""
+
+    host: str
+    strikes: int = 0
+    fresh: int = 0  # of those, since the job last got further than ever
+    benched: bool = False  # it sits out, if the job can do without it
+    benchings: int = 0
+    served_s: float = 0  # that the job has trained since its last failure
+    proven: bool = False  # the others have got further without it
+
+
 class Tally(Struct, frozen=True):
     """The job-wide count of trainer failures."""
 
     restarts: int = 0
-    tries: int = 0  # failures since the job last got further than ever
+    tries: int = 0  # failures of the streak that count against the script
     high_water: int = 0
-    suspect: str = ""  # the one host on which the last failure began
+    suspect: str = ""  # no longer written; `suspects` has taken its place
     shown: str = ""  # identifies the last traceback recorded
+    suspects: tuple[Suspect, ...] = ()  # the one that failed last comes last
+    streak: int = 0  # failures since the job last got further than ever
+    moves: int = 0  # of those, the ones that came again when other hosts had been left out
+    failing_s: float = 0  # since the first of the streak
+    crawls: int = 0  # failures in a row that got further, but by very little
+    excused: int = 0  # restarts that were bad hosts', and so are free of --max-restarts
+    trained_s: float = 0  # in this run
+    last: str = ""  # identifies the last failure
+    lasted_s: float = 0  # how long its trainers had run without a step
 
 
 class Ejection(Struct, frozen=True):
@@ -138,6 +159,8 @@ class Generation(Struct, frozen=True, tag="generation"):
     vigil: Vigil = Vigil()
     useful_s: float = 0  # of this run so far, in steps that count
     wasted_s: float = 0  # in recoveries, and in steps that were done again
+    unsaved_s: float = 0  # the age of the job's unsaved work
+    exit_s: float = 0  # what the last trainers took to stop
 
     @property
     def start_step(self) -> int:
@@ -161,6 +184,7 @@ class Resumed(Struct, frozen=True, tag="resumed"):
     """The generation finished its first step."""
 
     after_s: float
+    restart_s: float = 0  # that, and what the last trainers took to stop
 
 
 class Saving(Struct, frozen=True, tag="saving"):
@@ -185,7 +209,7 @@ class Pruned(Struct, frozen=True, tag="pruned"):
 
 
 class Noticed(Struct, frozen=True, tag="noticed"):
-    """Verdicts that ejected nobody."""
+    """Warnings, and verdicts that ejected nobody."""
 
     causes: tuple[Cause, ...]
 
@@ -225,6 +249,7 @@ class JobState(Struct, frozen=True):
     passed_over: tuple[Checkpoint, ...] = ()  # newer than the restore point, until the next commit
     saving: Saving | None = None
     pruned: tuple[str, ...] = ()  # by the last prune record, and perhaps not yet deleted
+    restart_s: float = 0  # as last measured
 
 
 class Record(Struct, frozen=True):

@@ -31,6 +31,12 @@ class Attach(Message, frozen=True):
     local_rank: int
 
 
+class Imported(Message, frozen=True):
+    """The script has imported `supervise`. Sent on a connection of its own in place of Attach."""
+
+    generation: int
+
+
 class Crashed(Message, frozen=True):
     """An uncaught exception, sent on a connection of its own in place of Attach."""
 
@@ -43,9 +49,12 @@ class Raised(Message, frozen=True):
     kind: FailureKind
     summary: str
     traceback: str
+    os_error: bool = False
 
 
 class RestorePoint(Message, frozen=True):
+    """Comes with a descriptor, whose first byte the trainer keeps at its stage's index."""
+
     step: int
     layout: Layout | None  # None to start afresh
     ranks: tuple[int, ...] = ()
@@ -83,6 +92,7 @@ class Sealed(Message, frozen=True):
     slot: int
     snapshot: SnapshotId
     contents: Contents
+    took_s: float = 0  # to lay it out and copy it
 
 
 class Denied(Message, frozen=True):
@@ -91,7 +101,7 @@ class Denied(Message, frozen=True):
 
 
 class Freeze(Message, frozen=True):
-    pass
+    patience_s: float = 0  # for a step whose optimizer has begun to reach its boundary
 
 
 class Offer(Message, frozen=True):

@@ -10,7 +10,8 @@ from contextlib import nullcontext
 
 from ftd.core.incidents import describe, plural, source
 from ftd.protocol.gossip import MAX_HOSTS
-from ftd.protocol.records import Committed, Ended, Generation, Record
+from ftd.protocol.records import Committed, Ended, Generation, Noticed, Record
+from ftd.sim.coverage import Coverage
 from ftd.sim.mutations import WITHOUT
 from ftd.sim.storm import Storm
 from ftd.sim.violation import Violation
@@ -46,17 +47,20 @@ def _phrase(record: Record) -> str:
             return f"committed step {body.snapshot.step}"
         case Ended():
             return f"{body.outcome}: {body.reason}"
+        case Noticed():
+            return describe(body.causes)
     return type(body).__name__.lower()
 
 
 def _print_timeline(storm: Storm) -> None:
+    print(storm.summary)
     records = [view.head for view in storm.cluster.ledger[1:]]
     written = [(r.time, f"  record {r.seq} by {r.author}: {_phrase(r)}") for r in records]
     for when, line in sorted(storm.log + written):
         print(f"{when:9.3f}  {line}")
 
 
-def _run(seed: int, options: argparse.Namespace) -> bool:
+def _run(seed: int, options: argparse.Namespace, coverage: Coverage) -> bool:
     storm, problem = Storm(seed, options.hosts), ""
     try:
         storm.run()
@@ -65,6 +69,7 @@ def _run(seed: int, options: argparse.Namespace) -> bool:
     except Exception:
         problem = f"the code under test raised\n{traceback.format_exc()}"
     cluster, hosts = storm.cluster, len(storm.names)
+    coverage.add(cluster)
     if options.verbose or (problem and options.seeds == 1):
         _print_timeline(storm)
     if problem:
@@ -84,11 +89,12 @@ def _run(seed: int, options: argparse.Namespace) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
-    began = time.process_time()
+    began, coverage = time.process_time(), Coverage()
     with WITHOUT[options.without]() if options.without else nullcontext():
         seeds = range(options.seed, options.seed + options.seeds)
-        passed = sum(_run(seed, options) for seed in seeds)
+        passed = sum(_run(seed, options, coverage) for seed in seeds)
     spent = time.process_time() - began
+    print(*coverage.lines(), sep="\n", file=sys.stderr)
     print(f"{passed} of {plural(len(seeds), 'seed')} passed in {spent:.1f} CPU s", file=sys.stderr)
     return int(passed < len(seeds))
 

@@ -1,19 +1,19 @@
 """A launcher's snapshots: its own slots, its neighbour's replicas, and their upload."""
 
-from collections.abc import Iterable
+from collections import deque
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ftd.core.snapshots import must_keep
+from ftd.core import slots
 from ftd.protocol.job import Holding, UploadOrder, UploadProgress
 from ftd.protocol.snapshots import FileInfo, SnapshotId, StoredFile, rank_file
 
 if TYPE_CHECKING:
     from ftd.sim.host import Host
 
-SLOTS = 3
-REPLICA_S = 0.01
+REPLICA_WAIT_S = 5.0  # for a slot
 UPLOAD_RETRY_S = 1.0
 
 
@@ -22,44 +22,110 @@ def digest(snapshot: SnapshotId, name: str) -> bytes:
     return f"{snapshot.generation}/{snapshot.step}/{snapshot.final:d}/{name[:-12]}".encode()
 
 
+@dataclass(eq=False)
+class Slot:
+    size: int
+    ready_at: float  # when it has been allocated
+    leased: bool = True
+    holding: Holding | None = None
+
+
 class Buffers:
+    """`ftd.core.slots` decides what is recycled, as it does for `ftd.launcher.buffers`."""
+
     def __init__(self, host: "Host") -> None:
         self._host = host
-        self.slots: dict[SnapshotId, Holding] = {}
-        self.replicas: dict[SnapshotId, Holding] = {}
+        self._own: list[Slot] = []
+        self._replicas: list[Slot] = []
+        self._arrivals: deque[tuple[Holding, float]] = deque(maxlen=slots.SLOTS)
+        self.lease: Slot | None = None  # the trainers'
+        self._wanted: int | None = None
 
-    def _spare(self, snapshots: Iterable[SnapshotId]) -> list[SnapshotId]:
-        orders = self._host.orders
-        return sorted(s for s in snapshots if not must_keep(s, orders.keep, orders.generation))
+    def ask(self, size: int) -> None:
+        if self._wanted is None:
+            self.give_back()
+            self._wanted = size
+            self.serve()
 
-    def seal(self, own: Holding, neighbour: "Host") -> bool:
-        if own.snapshot not in self.slots and len(self.slots) == SLOTS:
-            if not (spare := self._spare(self.slots)):
-                return False
-            del self.slots[spare[0]]
-        self.slots[own.snapshot] = own
-        self._tell()
+    def give_back(self) -> None:
+        if self.lease:
+            self.lease.leased = False
+        self.lease = self._wanted = None
+
+    def serve(self) -> None:
+        """Hands slots to those who wait, whenever one may have come free."""
+        if self._wanted is not None and (slot := self._lease(self._own, self._wanted)):
+            self.lease, self._wanted = slot, None
+        while self._arrivals:
+            replica, until = self._arrivals[0]
+            if self._host.cluster.now <= until:
+                if not (slot := self._lease(self._replicas, 0)):
+                    return
+                self._fill(self._replicas, slot, replica)
+            self._arrivals.popleft()
+
+    def _lease(self, lane: list[Slot], size: int, rescuing: bool = False) -> Slot | None:
         host = self._host
+        if len(lane) == slots.SLOTS and all(slot.leased or slot.holding for slot in lane):
+            held = {slot.holding.snapshot: slot.holding.shared for slot in lane if slot.holding}
+            training = host.facts.trainers == "running"
+            spent = slots.to_recycle(
+                held, host.orders.keep, host.orders.generation, training, rescuing
+            )
+            if spent is None:
+                return None
+            for slot in self._own + self._replicas:
+                if slot.holding and slot.holding.snapshot == spent:
+                    slot.holding = None
+            self._tell()
+        for slot in [slot for slot in lane if not (slot.leased or slot.holding)]:
+            if slot.size >= size:
+                slot.leased = True
+                return slot
+            lane.remove(slot)
+        lane.append(Slot(size, host.cluster.now + host.cluster.script.allocate_s))
+        return lane[-1]
+
+    def seal(self, own: Holding, neighbour: "Host") -> None:
+        slot, self.lease, host = self.lease, None, self._host
+        assert slot is not None
+        self._fill(self._own, slot, own)
         if neighbour is not host and host.cluster.carries_data(host, neighbour):
-            neighbour.later(REPLICA_S, neighbour.buffers.hold_replica, replace(own, shared=False))
-        return True
+            delay = host.cluster.script.replica_s
+            neighbour.later(delay, neighbour.buffers.hold_replica, replace(own, shared=False))
+
+    def rescue(self, own: Holding, neighbour: "Host") -> None:
+        self.give_back()
+        self.lease = self._lease(self._own, own.size, rescuing=True)
+        if self.lease:
+            self.seal(own, neighbour)
 
     def hold_replica(self, replica: Holding) -> None:
-        for snapshot in self._spare(self.replicas):
-            del self.replicas[snapshot]
-        if len(self.replicas) < SLOTS:
-            self.replicas[replica.snapshot] = replica
-        self._tell()
+        self._arrivals.append((replica, self._host.cluster.now + REPLICA_WAIT_S))
+        self.serve()
+
+    def _fill(self, lane: list[Slot], slot: Slot, holding: Holding) -> None:
+        slot.leased = False
+        if not any(s.holding and s.holding.snapshot == holding.snapshot for s in lane):
+            slot.holding = holding
+            self._tell()
+
+    def _held(self) -> dict[SnapshotId, Holding]:
+        held = {slot.holding.snapshot: slot.holding for slot in self._replicas if slot.holding}
+        for own in filter(None, (slot.holding for slot in self._own)):
+            replicated = held[own.snapshot].ranks if own.snapshot in held else ()
+            held[own.snapshot] = replace(own, ranks=own.ranks + replicated)
+        return held
 
     def _tell(self) -> None:
-        holdings = dict(self.replicas)
-        for snapshot, own in self.slots.items():
-            replicated = holdings[snapshot].ranks if snapshot in holdings else ()
-            holdings[snapshot] = replace(own, ranks=own.ranks + replicated)
-        self._host.tell(holdings=tuple(holdings.values()))
+        keep, generation = self._host.orders.keep, self._host.orders.generation
+        offered = (
+            h for s, h in sorted(self._held().items()) if not slots.is_void(s, keep, generation)
+        )
+        self._host.tell(holdings=tuple(offered))
 
     def holding(self, snapshot: SnapshotId) -> Holding | None:
-        return next((h for h in self._host.facts.holdings if h.snapshot == snapshot), None)
+        return self._held().get(snapshot)
 
     def _holds(self, order: UploadOrder) -> bool:
         holding = self.holding(order.snapshot)

@@ -51,6 +51,9 @@ class Cluster(Network):
         self.gossipers: dict[Address, Gossiper] = {}
         self.ports = count()
         self.invariants = Invariants(self)
+        # Called for each step that a generation finishes, and for each new record.
+        self.on_step: Callable[[], None] = lambda: None
+        self.on_record: Callable[[Record], None] = lambda record: None
 
         # What the store holds. A folder or manifest has the digest of each file.
         self.ledger = [extend(None, Created("uuid", "job"), "", "", 0)]
@@ -82,7 +85,7 @@ class Cluster(Network):
         **options: Any,
     ) -> Self:
         cluster = cls(names, nnodes, **options)
-        within = 10 + until_step * max(1, cluster.script.step_s)
+        within = 10 + cluster.script.start_s + until_step * max(1, cluster.script.step_s)
         cluster.run_until(lambda: cluster.step >= until_step, within)
         return cluster
 
@@ -146,6 +149,7 @@ class Cluster(Network):
         self.ledger.append(self.invariants.check_record(seq, record))
         if isinstance(record.body, Generation):
             self.worlds[record.body.number] = World(self, record.body)
+        self.on_record(record)
 
     def upload(self, folder: str, files: dict[str, bytes]) -> None:
         self.store_requests["upload"] += len(files)

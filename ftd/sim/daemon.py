@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from ftd.core.gossip.events import Probe
 from ftd.core.job import Effect, Job, Suspect
 from ftd.core.pacing import rest_after
-from ftd.protocol.job import LauncherEvent, Received
+from ftd.core.turns import Turns, origin
+from ftd.protocol.job import LauncherEvent, Progress, Received
 from ftd.sim.clock import NEVER
 from ftd.sim.gossip import Gossiper
 
@@ -21,7 +22,10 @@ class Daemon:
     def __init__(self, host: "Host") -> None:
         self._host, self._cluster = host, host.cluster
         cluster = host.cluster
-        self.job = Job(host.invocation, host.view, host.facts, host.orders, cluster.now)
+        now, uptime_s = cluster.now, cluster.now - host.started_at
+        self.job = Job(host.invocation, host.view, host.facts, host.orders, now, uptime_s)
+        self.started_at = now
+        self._turns = Turns(self.job, now)
         address = (host.name, 1024 + next(cluster.ports) % 60000)
         self.gossip = Gossiper(cluster, cluster.gossipers, host, address, self.wake)
         self.job.gossip = address
@@ -36,11 +40,21 @@ class Daemon:
             return
         if isinstance(event, Received) and event.message.gossip:
             self.gossip.meet(event.message.gossip)
-        if self.job.handle(event, self._cluster.now):
-            self.wake()
+        if self.job.handle(event, now := self._cluster.now):
+            self._turns.heard(*origin(event), now)
+            self._follow()
 
-    def wake(self, delay: float = WAKE_S) -> None:
-        at = max(self._cluster.now + delay, self._rests_until)
+    def trainer_reported(self, generation: int, local_rank: int, progress: Progress) -> None:
+        self.job.trainer_reported(generation, local_rank, progress, now := self._cluster.now)
+        self._turns.heard(local_rank, progress, now)
+        self._follow()
+
+    def wake(self) -> None:
+        self._turns.hurry()
+        self._follow()
+
+    def _follow(self) -> None:
+        at = max(self._turns.due, self._cluster.now + WAKE_S, self._rests_until)
         if at < self._wake_at:
             self._wake_at = at
             self._cluster.at(at, self._host, self._turn, (at,))
@@ -51,6 +65,7 @@ class Daemon:
         self._wake_at = NEVER
         job, now = self.job, self._cluster.now
         job.unfit, job.symptoms = self._host.unfit, self._host.symptoms
+        self._turns.begin(now)
         effects = job.step(now)
         if job.coordinator:
             hosts = len(job.peers.reports)
@@ -60,7 +75,8 @@ class Daemon:
                 self._host.later(worked, self._perform, effects)
         else:
             self._perform(effects)
-        self.wake(job.tick)
+        self._turns.end(now)
+        self._follow()
 
     def _perform(self, effects: list[Effect]) -> None:
         for effect in effects:

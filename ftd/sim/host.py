@@ -42,6 +42,7 @@ STOP_S = 0.02
 RECONNECT_S = 0.05
 INSPECT_S = 0.2
 CHECKUP_S = 1.0
+WATCH_S = 4.0
 
 
 class Host(Process):
@@ -71,7 +72,10 @@ class Host(Process):
         self.notes: list[str] = []
         self.buffers = Buffers(self)
         self.store = StoreClient(self, self._see)
+        self.started_at = cluster.now
         self._beating = False
+        self._stopping: Trainers | None = None
+        self._watching: Orders | None = None  # the orders that began the watch
         self.start_daemon()
         self.later(warm_s, lambda: self.tell(warm=True))
 
@@ -117,6 +121,8 @@ class Host(Process):
         if self.daemon:
             self.daemon.gossip.stop()
             self.daemon = None
+            if self.trainers:
+                self.trainers.orphan()
 
     def start_daemon(self) -> None:
         if not self.alive or self.daemon:
@@ -149,8 +155,7 @@ class Host(Process):
             if local_rank and progress.sightings:
                 seen = replace(progress.sightings[0], rank=rank)
                 progress = replace(progress, sightings=(seen,))
-            self.daemon.job.trainer_reported(number, local_rank, progress, self.cluster.now)
-        self.daemon.wake()
+            self.daemon.trainer_reported(number, local_rank, progress)
 
     def _receive(self, sender: "Host", message: PeerMessage) -> None:
         if isinstance(message, Ping):
@@ -207,6 +212,15 @@ class Host(Process):
             self.later(INSPECT_S, self._inspect, orders.inspect)
         if orders.checkup != before.checkup:
             self.later(CHECKUP_S, self._check_up, orders.checkup)
+        if orders.watch != before.watch:
+            self._watching = orders if orders.watch else None
+            if orders.watch:
+                self.later(0, self._watch, orders)
+            elif self.facts.stage:
+                self.tell(stage=None)
+        if orders.dismissed and not self.facts.exiting:
+            self.tell(exiting="`ftd stop`")
+        self.buffers.serve()
         self._follow_orders()
 
     def _inspect(self, inspection: str) -> None:
@@ -215,11 +229,24 @@ class Host(Process):
     def _check_up(self, number: int) -> None:
         self.tell(checkup=Checkup(number, self.checkup_problem))
 
+    def _watch(self, since: Orders) -> None:
+        """What the launcher sees of stalled trainers from outside."""
+        if since is not self._watching:
+            return
+        trainers = self.trainers
+        if trainers and trainers.alive:
+            work = self.facts.work + (trainers.is_working and not trainers.entered)
+            if (trainers.stage, work) != (self.facts.stage, self.facts.work):
+                self.tell(stage=trainers.stage, work=work)
+        self.later(WATCH_S, self._watch, since)
+
     def _follow_orders(self) -> None:
-        orders, facts = self.orders, self.facts
-        if facts.trainers == "running":
-            if facts.generation != orders.generation or orders.trainers != "run":
-                self.later(STOP_S, self._stop, self.trainers)
+        orders, facts, trainers = self.orders, self.facts, self.trainers
+        if facts.trainers == "running" and trainers:
+            must_stop = facts.generation != orders.generation or orders.trainers != "run"
+            if must_stop and self._stopping is not trainers:
+                self._stopping = trainers
+                self.later(STOP_S, self._freeze, trainers)
         elif facts.generation != orders.generation:
             run = orders.trainers == "run" and self.view.state.generation == orders.generation
             self.tell(
@@ -228,19 +255,32 @@ class Host(Process):
                 attached=False,
                 failure=None,
                 exited=(),
+                stage=None,
+                expects_hooks=facts.expects_hooks or (run and self.cluster.script.hooked),
             )
             if run:
                 self.trainers = Trainers(self, self.cluster.worlds[orders.generation])
                 self.trainers.orders = (self.job and self.job.trainer_orders) or TrainerOrders()
                 self.cluster.invariants.check_start(self, self.trainers)
+                self.buffers.serve()
 
-    def _stop(self, trainers: Trainers) -> None:
+    def _freeze(self, trainers: Trainers) -> None:
+        how = self.orders.trainers if self.orders.generation == self.facts.generation else ""
+        wait_s = trainers.freeze(self.orders.rescue_s if how == "rescue" else 0)
+        self.later(wait_s, self._kill_trainers, trainers, how)
+
+    def _kill_trainers(self, trainers: Trainers, how: str) -> None:
         if trainers.alive:
-            how = self.orders.trainers if self.orders.generation == self.facts.generation else ""
-            if how == "rescue":
+            if how == "rescue" and self.orders.generation == self.facts.generation:
                 trainers.rescue()
+            trainers.replay()
             trainers.world.hurried |= self.drained_now
             trainers.flushed = how == "quit" and not trainers.failed
             trainers.end()
+        self.buffers.give_back()
+        self.later(self.cluster.script.exit_s, self._reap)
+
+    def _reap(self) -> None:
+        if self.facts.trainers == "running":
             self.tell(trainers="stopped")
         self._follow_orders()

@@ -1,72 +1,68 @@
 """Synchronous trainers as their launcher and daemon see them. A host's ranks move as one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ftd.protocol.job import Failure, FailureKind, Holding, Progress, TrainerOrders
+from ftd.core import slots
+from ftd.core.boundary import Hold, Need, Schedule, Verdict
+from ftd.protocol.job import Failure, FailureKind, Holding, Progress, Stage, TrainerOrders
 from ftd.protocol.snapshots import Layout, SnapshotId
 from ftd.sim.clock import NEVER, Action
+from ftd.sim.script import Script
 from ftd.sim.signs import Signs
-from ftd.sim.world import RETRY_S, STORE_IS_DOWN, World
+from ftd.sim.world import STORE_IS_DOWN, World
 
 if TYPE_CHECKING:
     from ftd.sim.host import Host
 
+__all__ = ["Script", "Trainers"]
+
 SNAPSHOT_S = 0.01
-
-
-@dataclass
-class Script:
-    steps: int = 10**6
-    start_s: float = 0.1
-    step_s: float = 0.25
-    snapshot_every: int | None = None
-    persist_every: int | None = None
-    sharded: bool = False
-    per_rank: bool = False
-    rescue: bool = True
-    hooked: bool = True
-    nonfinite_from: float = NEVER
-    epilogue_s: float = 0.05  # from leaving the block to the exit
-    jitter: float = 0  # of a step's time, as the deviation of its logarithm
-    works: bool = False  # whether `extra_s` shows as work, as compiling or loading would
-    extra_s: "Callable[[Trainers], float]" = lambda trainers: 0  # added to the coming step
-    phase: "Callable[[Trainers], str]" = lambda trainers: ""  # that `extra_s` is declared as
-    hangs: "Callable[[Trainers], bool]" = lambda trainers: False
-    crashes_on_import: "Callable[[Trainers], bool]" = lambda trainers: False
-    crashes: "Callable[[Trainers], bool]" = lambda trainers: False
-    stops: "Callable[[Trainers], bool]" = lambda trainers: False
-    breaks: "Callable[[Trainers], bool]" = lambda trainers: False
-    skips_snapshot: "Callable[[Trainers], bool]" = lambda trainers: False
-    fingerprint: "Callable[[Trainers], str]" = lambda trainers: "model"
+STATE_BYTES = 1 << 20
+REPORT_EVERY_S = 0.1
+FIRST_ORDERS_S = 2.0
+HELD_POLL_S = 0.5
+SLOT_POLL_S = 0.05
 
 
 class Trainers:
+    """`ftd.core.boundary` decides what they do at a boundary, as it does for the hooks."""
+
     def __init__(self, host: "Host", world: World) -> None:
         self.host, self.world, self.script = host, world, host.cluster.script
         self.name, self.generation = host.name, world.generation
         self.ranks = tuple(world.ranks[host.me.nonce])
         self.step = self.generation.start_step
-        self.stop_at = self.generation.stop_at
         self.alive = True
-        self.entered = self.failed = self.at_boundary = self.parked = self.flushed = False
-        self.hung = self.holds_gil = self.is_working = False
+        self.entered = self.failed = self.flushed = self.stopping = False
+        self.hung = self.holds_gil = False
+        self.is_working = self.script.works or not self.script.hooked
+        self.late_until = -NEVER  # its optimizer has stepped, and it reaches the boundary then
         self.collectives = 0
         self.own_s = 0.0
         self.signs = Signs(self)
-        self.progress = Progress(persist_every=self.script.persist_every, stage="first")
+        self.progress = Progress(self.step, persist_every=self.script.persist_every, taken=())
+        self.progress = replace(self.progress, stage="first")
         self.orders = TrainerOrders()
+        self._hold = Hold(self.step, host.cluster.now)
+        self._schedule = Schedule(self.step, self.script.snapshot_every, self.script.persist_every)
+        self._is_held = self._has_flushed = self._is_unsent = False
+        self._size = self._capacity = 0
+        self._sent_at = -NEVER
         world.trainers[host.me.nonce] = self
-        self.later(self.script.start_s, self._import)
+        self.later(self.script.start_s + self.script.extra_start_s(self), self._import)
+
+    @property
+    def stage(self) -> Stage:
+        return self.progress.stage if self.entered else "start"
 
     def later(self, delay: float, action: Action) -> None:
         self.host.later(delay, self._act, action)
 
     def _act(self, action: Action) -> None:
-        if self.alive and not self.failed:
+        if self.alive and not (self.failed or self.stopping):
             action()
 
     def end(self) -> None:
@@ -78,44 +74,65 @@ class Trainers:
     def fail(self, kind: FailureKind, summary: str) -> None:
         self.failed = True
         self.world.leave(self)
-        traceback = f'File "train.py", line {len(summary)}\n{summary}'
-        failure = Failure(kind, self.ranks[0], summary, traceback if kind != "signal" else "")
+        has_traceback = kind not in ("signal", "abort")
+        traceback = f'File "train.py", line {len(summary)}\n{summary}' * has_traceback
+        if has_traceback:
+            self.replay()
         # A rank that only saw a peer go stays, in case its state is to be rescued.
-        if kind == "follow_on" and self.entered:
-            self.host.tell(failure=failure)
-        else:
+        if kind != "follow_on" or not self.entered:
             self.end()
-            self.host.tell(failure=failure, trainers="stopped")
+        os_error = summary.startswith("OSError")
+        self.host.tell(failure=Failure(kind, self.ranks[0], summary, traceback, os_error))
+
+    # The daemon's socket
 
     def replay(self) -> None:
         if self.alive and self.entered:
-            self.report()
+            self.report(urgent=True)
+
+    def report(self, urgent: bool = False, **changes: Any) -> None:
+        self.progress = replace(self.progress, step=self.step, **changes)
+        was_unsent, self._is_unsent = self._is_unsent, True
+        if urgent:
+            self._send()
+        elif not was_unsent:
+            due_in = self._sent_at + REPORT_EVERY_S - self.host.cluster.now
+            self.host.later(max(due_in, 0), self._send)
+
+    def _send(self) -> None:
+        if self._is_unsent and self.alive and not self.holds_gil:
+            self._is_unsent, self._sent_at = False, self.host.cluster.now
+            self.host.trainers_report(self)
+
+    def orphan(self) -> None:
+        self._hold.orphan(self.host.cluster.now)
 
     def obey(self, orders: TrainerOrders) -> None:
         self.orders = orders
         if not (self.alive and self.entered) or self.failed or self.holds_gil or self.progress.left:
             return
-        self._answer_halt()
-        if self.at_boundary:
-            self._leave_boundary()
+        if self._hold.obey(orders.halt) and orders.halt:
+            self.report(urgent=True, halt_id=orders.halt.id, halt_at=self._hold.boundary)
+        self._act(self._poll_hold)
 
-    def rescue(self) -> None:
-        able = self.script.rescue and not self.script.sharded and not self.holds_gil
-        if able and self.alive and self.entered and self.step > self.generation.start_step:
-            self._snapshot(final=True)
-
-    def report(self, **changes: Any) -> None:
-        self.progress = replace(self.progress, step=self.step, **changes)
-        if not self.holds_gil:
-            self.host.trainers_report(self)
+    # Start-up
 
     def _import(self) -> None:
-        if self.script.crashes_on_import(self):
-            self.fail("exception", "ImportError: no module named flash")
+        if self.script.lacks_data(self):
+            self.fail("exception", "OSError: the data is not mounted")
+        elif self.script.crashes_on_import(self):
+            self._crash("ImportError: no module named flash")
         elif self.script.hooked:
+            self.is_working = False
             self._join(self._enter_block)
         else:
             self.later(self.script.steps * self.script.step_s, self._exit)
+
+    def _crash(self, summary: str) -> None:
+        if self.script.aborts(self):
+            self.fail("abort", "killed by SIGABRT")
+        else:
+            self.fail("exception", summary)
 
     def _join(self, then: Action) -> None:
         if not self.hung:
@@ -130,91 +147,171 @@ class Trainers:
         elif problem:
             self.fail(*problem)
         else:
-            self.entered = self.at_boundary = True
-            self.report()
+            self.entered, self._hold = True, Hold(self.step, self.host.cluster.now)
+            self.report(urgent=True)
             self.signs.watch()
-            self.obey(self.orders)
+            if self.host.daemon:
+                self.obey(self.orders)
+            self.later(0 if self.host.daemon else FIRST_ORDERS_S, self._reach_boundary)
 
-    def _answer_halt(self) -> None:
-        halt = self.orders.halt
-        if halt and halt.id != self.progress.halt_id:
-            self.report(halt_id=halt.id, halt_at=self.step + (not self.at_boundary))
+    # A boundary
 
-    def _leave_boundary(self) -> None:
-        halt = self.orders.halt
-        ends = halt and halt.ends_loop and halt.at == self.step
-        stopped = self.stop_at is not None and self.step >= self.stop_at
-        if self.step >= self.script.steps or ends or stopped or self.script.breaks(self):
-            self.at_boundary = False
-            return self._leave_block()
-        if halt and halt.at is None and self.step >= (self.progress.halt_at or 0):
+    def _reach_boundary(self) -> None:
+        stop_at, ran_out = self.generation.stop_at, self.step >= self.script.steps
+        then = self._leave_block if ran_out else self._arrive
+        self._has_flushed = False
+        if self.script.breaks(self) or (stop_at is not None and self.step >= stop_at):
+            self._leave_block()
+        elif need := self._schedule.need(self.step, self.orders, ran_out):
+            self._snapshot(need, False, then)
+        else:
+            then()
+
+    def _arrive(self) -> None:
+        verdict = self._hold.arrive(self.step, self._has_flushed, self.host.cluster.now)
+        was_held, self._is_held = self._is_held, verdict is None
+        if verdict is Verdict.GO:
+            self._begin_step()
+        elif verdict is Verdict.END_LOOP:
+            self._leave_block()
+        elif verdict is Verdict.FLUSH:
+            self._has_flushed = True
+            self._snapshot(Need.MUST, True, self._arrive)
+        elif not was_held:
+            self._keep_polling()
+
+    def _poll_hold(self) -> None:
+        if self._is_held:
+            self._arrive()
+
+    def _keep_polling(self) -> None:
+        def poll() -> None:
+            self._poll_hold()
+            if self._is_held:
+                self._keep_polling()
+
+        self.later(HELD_POLL_S, poll)
+
+    def _snapshot(self, need: Need, final: bool, then: Action) -> None:
+        size, lease = STATE_BYTES + self.script.growth * self.step, self.host.buffers.lease
+        self._size, self._capacity = size, slots.capacity(self._capacity, size, self._size)
+        patience = need.patience(
+            size, self.progress.step_s, lease is not None and lease.size < size
+        )
+        snapshot = SnapshotId(self.step, self.generation.number, final)
+        self._await_slot(snapshot, self.host.cluster.now + patience, then)
+
+    def _await_slot(self, snapshot: SnapshotId, deadline: float, then: Action) -> None:
+        buffers, now = self.host.buffers, self.host.cluster.now
+        if buffers.lease is None or buffers.lease.size < self._size:
+            buffers.ask(self._capacity)
+        skips = self.script.skips_snapshot(self)
+        if buffers.lease and buffers.lease.ready_at <= now and not skips:
+            if self.script.copy_s:
+                self.later(self.script.copy_s, partial(self._seal, snapshot, then))
+            else:
+                self._seal(snapshot, then)
+        elif now < deadline and (snapshot.final or not skips):
+            self.report(stage="save")
+            self.later(SLOT_POLL_S, partial(self._await_slot, snapshot, deadline, then))
+        elif snapshot.final:
+            self.fail("exception", "RuntimeError: no snapshot buffer came free")
+        else:
+            self._schedule.tried(snapshot, taken=False)
+            then()
+
+    def _seal(self, snapshot: SnapshotId, then: Action) -> None:
+        self.host.buffers.seal(self._holding(snapshot), self.world.neighbours[self.host])
+        if not snapshot.final:
+            self.host.buffers.ask(self._capacity)
+        self._schedule.tried(snapshot, taken=True)
+        self.report(snapshot_s=self.script.copy_s or SNAPSHOT_S, taken=self._schedule.taken)
+        then()
+
+    def _holding(self, snapshot: SnapshotId) -> Holding:
+        script = self.script
+        fingerprint = f"{script.fingerprint(self)}{script.growth * snapshot.step or ''}"
+        layout = Layout(self.world.size, 2, fingerprint, script.sharded, script.per_rank)
+        return Holding(snapshot, layout, True, self.ranks)
+
+    def freeze(self, patience_s: float) -> float:
+        """Returns how long a rescue waits for this rank, which from now on begins nothing new."""
+        self.stopping = True
+        late_s = max(self.late_until - self.host.cluster.now, 0)
+        return min(late_s, patience_s) if self._can_rescue() else 0
+
+    def _can_rescue(self) -> bool:
+        able = self.script.rescue and not self.script.sharded and not self.holds_gil
+        return able and self.alive and self.entered and not self.script.skips_snapshot(self)
+
+    def rescue(self) -> None:
+        if not self._can_rescue() or self.late_until > self.host.cluster.now + 1e-9:
             return
-        if halt and halt.at == self.step:
-            self.parked = self.parked or self._snapshot(final=True)
-            if not self.parked:
-                self.later(RETRY_S, lambda: self.obey(self.orders))
-            return
-        if not halt and self.progress.stop_at is not None:
-            return
-        self.at_boundary = self.parked = False
-        self._begin_step()
+        if self.late_until > -NEVER:
+            self._count_step()
+        if self.step > self.generation.start_step:
+            snapshot = SnapshotId(self.step, self.generation.number, final=True)
+            self.host.buffers.rescue(self._holding(snapshot), self.world.neighbours[self.host])
+
+    # A step
 
     def _begin_step(self) -> None:
         script = self.script
         self.own_s = script.step_s * self.host.slowdown
         if script.jitter:
             self.own_s *= self.host.cluster.random.lognormvariate(0, script.jitter)
-        extra_s = script.extra_s(self)
+        extra_s, phase = script.extra_s(self), script.phase(self)
         self.is_working = script.works and extra_s > 0
-        if phase := script.phase(self):
-            self.report(stage="phase", phase=phase)
+        stage = "step" if self.step > self.generation.start_step else "first"
+        self.report(stage="phase" if phase else stage, phase=phase, begun=self._hold.boundary)
         self.later(self.own_s + extra_s, self._compute)
 
     def _compute(self) -> None:
         self.is_working = False
         self.hung = self.hung or self.script.hangs(self)
-        if self.script.crashes(self):
-            self.fail("exception", "ValueError: bad batch")
+        if self.script.lacks_data(self):
+            self.fail("exception", "OSError: the data is not mounted")
+        elif self.script.crashes(self):
+            self._crash("ValueError: bad batch")
         else:
-            self._join(self._finish_step)
+            self._join(self._optimize)
 
-    def _finish_step(self) -> None:
-        stopping = self.progress.stop_at is None and self.script.stops(self)
-        self.step += 1
+    def _optimize(self) -> None:
+        if late_s := self.script.late_s(self):
+            self.late_until = self.host.cluster.now + late_s
+            self.later(late_s, self._finish_step)
+        else:
+            self._finish_step()
+
+    def _count_step(self) -> None:
+        self.step, self.late_until = self.step + 1, -NEVER
         if self.step > self.world.reached:
             self.world.reached, self.world.stepped_at = self.step, self.host.cluster.now
-        period = self.script.snapshot_every or self.orders.period
-        if self.step == self.generation.start_step + 1 or (period and self.step % period == 0):
-            self._snapshot(final=False)
-        stop_at = self.step if stopping else self.progress.stop_at
+            self.host.cluster.on_step()
+
+    def _finish_step(self) -> None:
+        if not self._hold.stopping and self.script.stops(self):
+            self._hold.stopping = True
+            self.report(urgent=True, stop_at=self._hold.boundary)
+        self._count_step()
         self.report(
+            urgent=self.step == self.generation.start_step + 1,
             step_s=self.world.step_s,
-            snapshot_s=SNAPSHOT_S,
-            stop_at=stop_at,
-            stage="step",
             phase="",
             sightings=(),
             timing=self.signs.step_finished(),
         )
-        self.at_boundary = True
-        self.obey(self.orders)
+        self._reach_boundary()
 
-    def _snapshot(self, final: bool) -> bool:
-        script, world = self.script, self.world
-        if script.skips_snapshot(self):
-            return False
-        layout = Layout(world.size, 2, script.fingerprint(self), script.sharded, script.per_rank)
-        snapshot = SnapshotId(self.step, self.generation.number, final)
-        own = Holding(snapshot, layout, True, self.ranks)
-        return self.host.buffers.seal(own, world.neighbours[self.host])
+    # The end
 
     def _leave_block(self) -> None:
-        saved = self._snapshot(final=True)
-        self.report(left=True, stage="left" if saved else "save")
-        if saved:
-            self.later(self.script.epilogue_s, self._exit)
-        else:
-            self.later(RETRY_S, self._leave_block)
+        self.report(urgent=True, left=True, left_at=(self.step, self.ranks[0]))
+        self._snapshot(Need.MUST, True, self._run_epilogue)
+
+    def _run_epilogue(self) -> None:
+        self.report(urgent=True, stage="left")
+        self.later(self.script.epilogue_s, self._exit)
 
     def _exit(self) -> None:
         self.end()

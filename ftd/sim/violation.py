@@ -9,6 +9,8 @@ HISTORY = "4. Planned changes lose no step, and the surviving history has each s
 MAJORITY = "5. A healthy majority that reaches the store is never evicted"
 BOUNDED = "6. Memory and queues are bounded"
 RESUMES = "7. Once faults cease, steps and commits resume within a bound"
+COMMITS = "8. A due checkpoint is committed within a bound, or every host says that it is not"
+BAD_HOSTS = "9. Unhealthy hosts never fail or roll back a job that can do without them"
 
 
 class Violation(AssertionError):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ftd.sim.trainers import Trainers
 
 RETRY_S = 0.1
+WATCHDOG_S = 1.0  # until a survivor that aborts does so
 SURVEY_S = 0.01  # ranks that load this close together find the same files
 STORE_IS_DOWN: tuple[FailureKind, str] = ("host", "the store is down")  # a restore waits it out
 
@@ -76,9 +77,16 @@ class World:
         return True
 
     def _notices_loss(self, trainers: "Trainers") -> bool:
+        reaction = self.cluster.script.survivors
+        if reaction == "block" or trainers.stopping:
+            return False
         if not any(self.cluster.carries_data(trainers.host, peer) for peer in self.ended):
             return False
-        trainers.fail("follow_on", "Connection closed by peer")
+        if reaction == "abort":
+            self.leave(trainers)
+            trainers.later(WATCHDOG_S, lambda: trainers.fail("abort", "killed by SIGABRT"))
+        else:
+            trainers.fail("follow_on", "Connection closed by peer")
         return True
 
     def fetch(self, trainers: "Trainers") -> tuple[FailureKind, str] | None:

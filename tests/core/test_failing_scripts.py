@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from ftd.core.coordinator import UNHOOKED_PROGRESS_S
-from ftd.core.restarts import MAX_TRIES
+from ftd.core.restarts import MAX_TRIES, UNHOOKED_PROGRESS_S
 from ftd.exit_codes import FAILED, FINISHED
 from ftd.protocol.records import Ended, Generation
 from ftd.sim.cluster import Cluster
@@ -67,8 +66,8 @@ def test_the_restart_limit_is_job_wide_and_planned_changes_are_free():
 
 
 def test_failures_with_progress_between_them_never_end_the_job():
-    cluster = Cluster.training()
-    for _ in range(2 * MAX_TRIES):
+    cluster = Cluster.training(nnodes=(4, 4))
+    for _ in range(4 * MAX_TRIES):
         cluster["b"].crash_trainer()
         cluster.run(1)
     cluster.trains_on("abcd", within=1)

@@ -4,6 +4,7 @@ from ftd.core import timing
 from ftd.core.blame import _laggards
 from ftd.core.hangs import HangWatch
 from ftd.core.incidents import describe
+from ftd.core.timing import Pace
 from ftd.protocol.job import HostFacts, Progress, Report, Sighting
 from ftd.protocol.records import Ended, Generation, JobState, Member, Noticed, Vigil
 from ftd.sim.cluster import Cluster
@@ -123,7 +124,7 @@ def test_each_stage_has_its_limit(stage, works, hooked, limit):
     def has_hung(now):
         progress = Progress(stage=stage, work=now * works)
         report = Report(member, 0, 1, HostFacts(attached=hooked), progress)
-        return watch.update([report], 0.05, now) <= 0
+        return watch.update([report], Pace(0.05), now) <= 0
 
     assert next(filter(has_hung, range(0, 30_000, 5)), None) == limit
 
@@ -146,11 +147,29 @@ def test_the_first_steps_limit_is_learnt_for_the_next_generation():
 
 
 def test_a_pause_that_recurs_at_one_step_raises_the_limit_and_is_learnt():
-    pauses = {50: 70, 100: 70}
+    pauses = {50: 200, 100: 200}
     script = {"extra_s": lambda t: pauses.get(t.step, 0) * (t.name == "a")}
     cluster = training("ab", (2, 2), script=script)
-    cluster.run_until(lambda: cluster.step == 120, within=200)
+    cluster.run_until(lambda: cluster.step == 120, within=550)
     assert cluster.causes == [("hung", "a")] * 2
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_long_silent_wait_gets_a_longer_limit_and_costs_its_host_nothing(sharded):
+    pauses = {50: 45, 100: 110}
+    script = {"extra_s": lambda t: pauses.get(t.step, 0) * (t.name == "c"), "sharded": sharded}
+    cluster = training(script=script)
+    cluster.run_until(lambda: cluster.step == 120, within=260)
+    assert cluster.causes == [("hung", "c")] * 2
+
+
+def test_a_rank_that_holds_the_gil_across_a_daemon_restart_is_noticed_as_soon():
+    cluster = training()
+    cluster["c"].hang(holding_gil=True)
+    cluster["c"].kill_daemon()
+    cluster["c"].start_daemon()
+    restarts(cluster, within=15)
+    assert cluster.causes == [("hung", "c")]
 
 
 def test_a_sharded_job_gets_past_a_recurring_pause_too():
@@ -199,17 +218,17 @@ def test_a_recurring_hang_raises_the_limit_of_its_own_stage():
     vigil = Vigil(hang_step=0, hangs=1, hang_stage="first")
     watch = HangWatch(Generation(2, (member,), True, (), vigil=vigil), JobState("id", "job"), 0)
     report = Report(member, 0, 2, HostFacts(attached=True), Progress(stage="first"))
-    assert watch.update([report], 0.05, 0) == 900
+    assert watch.update([report], Pace(0.05), 0) == 900
 
 
-def test_a_slow_first_step_after_a_hang_does_not_blunt_the_limit():
+def test_a_slow_first_step_after_a_hang_blunts_the_limit_only_as_a_restarts_cost():
     script = Script(step_s=0.05, extra_s=lambda t: 25 * (t.step == t.generation.start_step))
     cluster = Cluster("abc", (2, 3), script=script)
     for host in "bc":
         cluster.trains_on("abc", within=30)
         cluster.run(2)
         cluster[host].hang()
-        restarts(cluster, within=12)
+        assert restarts(cluster, within=27) > 25
 
 
 def test_a_rank_that_waits_in_one_group_is_not_blamed_for_lagging_in_another():

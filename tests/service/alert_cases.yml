@@ -50,6 +50,12 @@ FtdJobRestarting:
     ftd_job_restarts_total{host="a", job_id="j"}: 0+1x60
     ftd_job_restarts_total{host="b", job_id="j"}: 0+1x60
   quiet: {'ftd_job_restarts_total{host="a", job_id="j"}': 40x30 41x30}
+FtdCheckpointOverdue:
+  after: 3m
+  fires:
+    ftd_job_checkpoint_overdue{host="a", job_id="j"}: 0 1x3
+    ftd_job_checkpoint_overdue{host="b", job_id="j"}: 0x4
+  quiet: {'ftd_job_checkpoint_overdue{host="a", job_id="j"}': 1 1 0x2}
 FtdCheckpointOld:
   after: 6m
   fires: {'ftd_job_checkpoint_age_seconds{host="a", job_id="j"}': 8000+60x6}

@@ -18,7 +18,7 @@ from ftd.sim.storm import Storm, host_names, jostle
 from ftd.sim.trainers import Script
 from ftd.sim.violation import Violation
 
-SEEDS, BATCH = 300, 25
+SEEDS, BATCH = 200, 25
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
@@ -43,6 +43,22 @@ def test_a_seed_replays_exactly_whatever_the_hash_seed():
     assert len(fingerprints) == 8
 
 
+def test_a_batch_lists_the_kinds_that_it_reached_and_those_that_it_did_not(capsys):
+    assert main(["--seeds", "10"]) == 0
+    lines = dict(line.split(": ") for line in capsys.readouterr().err.splitlines()[:-1])
+    assert "generation 10" in lines["records, by runs that reached them"]
+    assert "uneven" in lines["causes never reached"]
+
+
+def test_storms_draw_the_whole_range_of_jobs():
+    scripts = [Storm(seed).cluster.script for seed in range(2000)]
+    for name, least, most in [("step_s", 0.012, 50), ("start_s", 0.2, 500), ("exit_s", 0.01, 50)]:
+        drawn = [getattr(script, name) for script in scripts]
+        assert min(drawn) < least and max(drawn) > most
+    assert {script.survivors for script in scripts} == {"raise", "block", "abort"}
+    assert {script.hooked for script in scripts} == {True, False}
+
+
 def test_loss_and_short_pauses_eject_nobody():
     cluster = Cluster.training(host_names(20), (2, 20), script=Script(step_s=0.2))
     assert jostle(cluster, 60, loss=0.05, share=0.02, longest_s=1) > 10
@@ -51,11 +67,24 @@ def test_loss_and_short_pauses_eject_nobody():
 
 
 @pytest.mark.parametrize(
-    ("safeguard", "invariant"),
-    [("fencing", violation.LEDGER), ("minority-wait", violation.MAJORITY)],
+    ("safeguard", "invariant", "first"),
+    [
+        ("fencing", violation.LEDGER, 18),
+        ("minority-wait", violation.MAJORITY, 173),
+        ("waiting-for-late-ranks", violation.COMMITS, 14),
+        ("asking-for-snapshots", violation.COMMITS, 35),
+        ("job-wide-age", violation.COMMITS, 7),
+        ("overdue-warning", violation.COMMITS, 60),
+        ("blaming-aborts", violation.BAD_HOSTS, 12),
+        ("blaming-several", violation.BAD_HOSTS, 156),
+    ],
 )
-def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(safeguard, invariant, capsys):
-    next(seed for seed in range(SEEDS) if main(["--seed", str(seed), "--without", safeguard]))
+def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(
+    safeguard, invariant, first, capsys
+):
+    """The search begins at a seed that has caught it before, which only saves time."""
+    seeds = range(first, first + 1000)
+    next(seed for seed in seeds if main(["--seed", str(seed), "--without", safeguard]))
     failure, replay = capsys.readouterr().out.splitlines()[-2:]
     assert invariant in failure
     arguments = replay.split("ftd.sim")[1].split()

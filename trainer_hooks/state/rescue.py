@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -127,14 +128,14 @@ class Rescuer:
         with self._changed:
             self._marks.clear()
 
-    def freeze(self, timeout: float) -> Rescued | None:
-        deadline = time.monotonic() + timeout
+    def freeze(self, timeout: float, is_stuck: Callable[[float], bool]) -> Rescued | None:
+        began = time.monotonic()
         with self._changed:
             self._frozen = True
             while self._marks and (self._optimizing or not self._marks[-1].is_reached()):
-                if (remaining := deadline - time.monotonic()) <= 0:
+                if (waited := time.monotonic() - began) >= timeout or is_stuck(waited):
                     break
-                self._changed.wait(min(remaining, _EVENT_POLL_S))
+                self._changed.wait(_EVENT_POLL_S)
             marks = list(self._marks)
         with self._on_own_stream():
             mark = next((mark for mark in reversed(marks) if mark.is_intact()), None)
@@ -145,13 +146,12 @@ class Rescuer:
                 plan = Plan(encoded, self._place, self._allow_nonfinite)
             except (StateError, RuntimeError):  # The trainer may be changing what this reads.
                 return None
-        return Rescued(mark.step, plan, encoded, self._on_own_stream, lambda: self._confirm(mark))
+        confirm = partial(self._confirm, mark, max(timeout, _OPERATION_TIMEOUT_S))
+        return Rescued(mark.step, plan, encoded, self._on_own_stream, confirm)
 
-    def _confirm(self, mark: Mark) -> bool:
+    def _confirm(self, mark: Mark, timeout: float) -> bool:
         # CUDA operations bump versions as they are queued, and waiting for the device spins.
-        if self._stream is None and not outlast_current_operation(
-            self._trainer, _OPERATION_TIMEOUT_S
-        ):
+        if self._stream is None and not outlast_current_operation(self._trainer, timeout):
             return False
         return mark.is_intact()
 

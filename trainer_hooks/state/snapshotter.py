@@ -1,6 +1,6 @@
 """The one object that the step loop talks to about state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -90,12 +90,15 @@ class Snapshotter:
             is_stale=lambda: self._steps_begun != begun,
         )
 
-    def freeze(self, timeout: float) -> Rescued | None:
+    def freeze(
+        self, timeout: float, is_stuck: Callable[[float], bool] = lambda waited_s: False
+    ) -> Rescued | None:
         """Stops training for good, and returns the newest boundary that can still be saved.
 
-        Waits up to `timeout` for an optimizer step under way to reach its boundary.
+        Waits up to `timeout` for an optimizer step under way to reach its boundary, unless
+        `is_stuck`, given the seconds waited, says that it will not.
         """
-        return self._rescuer.freeze(timeout)
+        return self._rescuer.freeze(timeout, is_stuck)
 
     def close(self) -> None:
         for hook in self._hooks:

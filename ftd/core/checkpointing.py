@@ -1,0 +1,87 @@
+"""The coordinator's care that work reaches the store: cadence, due checkpoints, and late ones."""
+
+from collections.abc import Sequence
+
+from ftd.core.cadence import snapshot_period
+from ftd.core.incidents import rank_span
+from ftd.core.overdue import Due, Unsaved
+from ftd.core.roll import RollCall
+from ftd.core.scribe import Scribe
+from ftd.core.snapshots import Completion, SnapshotRequest
+from ftd.protocol.job import Progress, Report
+from ftd.protocol.records import View
+
+HOSTS_NAMED = 4
+RANKS_NAMED = 64
+
+
+class Checkpointing:
+    def __init__(self, scribe: Scribe, unsaved: Unsaved, view: View) -> None:
+        self.period: int | None = None
+        self.due: Due | None = None
+        self._scribe, self._unsaved = scribe, unsaved
+        self.begin(view)
+
+    def begin(self, view: View) -> None:
+        assert view.generation is not None
+        self.completion, self.request = Completion(view.generation), SnapshotRequest()
+
+    def update(
+        self, roll: RollCall, silent: Sequence[Report], stopping: bool, halting: bool, now: float
+    ) -> None:
+        """`silent` are the members whose last reports are stale."""
+        hosts = [report.progress for report in roll.present if report.progress]
+        if hosts:
+            self.period = snapshot_period(
+                self.period,
+                max(progress.step_s for progress in hosts),
+                max(progress.snapshot_s for progress in hosts),
+                roll.view.state.settings.snapshot_budget,
+            )
+        self.completion.adopt(report.keep for report in roll.present)
+        hurry = halting or self.request.step is not None or any(progress.left for progress in hosts)
+        self.completion.update(roll.stocks, hosts, now, not stopping, hurry)
+
+        due = self.due = self._unsaved.due(roll.view, roll.pace, now)
+        if due is None or roll.view.state.saving:
+            self.request = SnapshotRequest()
+        elif roll.reached > max(roll.generation.start_step, due.step * due.by_cadence):
+            wanted = not self._is_on_its_way(roll, hosts, due)
+            self.request.update(wanted, roll.reached, roll.step_s, roll.idle_s)
+        before = self._unsaved.warning
+        self._unsaved.judge(due, lambda: self._why_late(roll, hosts, silent, stopping), now)
+        if self._unsaved.warning and self._unsaved.warning != before:
+            self._scribe.warn(self._unsaved.warning)
+
+    def _is_on_its_way(self, roll: RollCall, hosts: Sequence[Progress], due: Due) -> bool:
+        completion = self.completion
+        if (stock := completion.savable(roll.stocks)) and stock.snapshot.step >= due.step:
+            return True
+        taken = {*roll.stocks, *(s for progress in hosts for s in progress.taken or ())}
+        return any(s.step >= due.step and completion.is_pending(s) for s in taken)
+
+    def _why_late(
+        self, roll: RollCall, hosts: Sequence[Progress], silent: Sequence[Report], stopping: bool
+    ) -> str:
+        if self._scribe.problem:
+            return f"cannot save: {self._scribe.problem}"
+        heard = {r.member.name for r in roll.present} - {r.member.name for r in silent}
+        if missing := [m.name for m in roll.generation.members if m.name not in heard]:
+            return f"no report comes from host {', '.join(missing[:HOSTS_NAMED])}"
+        if upload := self._scribe.persistence.upload:
+            stored = f"{len(upload.stored)} of {len(upload.names)} files"
+            return f"the upload of step {upload.saving.snapshot.step} has only stored {stored}"
+        if self._scribe.persistence.pinned:
+            return "the store has not answered"
+        if stopping or roll.reached == roll.generation.start_step:
+            return "the trainers are restarting, and no snapshot in memory has every rank's state"
+        for snapshot in filter(self.completion.is_pending, sorted(roll.stocks)):
+            copies = roll.stocks[snapshot].copies
+            if ranks := [r for r in range(roll.generation.world_size) if r not in copies]:
+                span = rank_span(ranks[:RANKS_NAMED])
+                return f"the snapshot of step {snapshot.step} lacks rank {span}"
+        if phase := max((progress.phase for progress in hosts), default=""):
+            return f"the script is in {phase}, and a snapshot needs a step boundary"
+        if roll.idle_s > roll.pace.overdue(0) / 2:
+            return f"no step has finished for {roll.idle_s:.0f} s, and a snapshot needs a boundary"
+        return "each snapshot is missed by some rank, which had no free buffer in time"

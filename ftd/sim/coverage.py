@@ -1,0 +1,34 @@
+"""Which kinds of record and of cause a batch of runs has reached."""
+
+from collections import Counter
+from typing import get_args
+
+from ftd.core.incidents import CAUSE_KINDS
+from ftd.protocol.records import Body
+from ftd.sim.cluster import Cluster
+
+RECORD_KINDS = tuple(body.__name__.lower() for body in get_args(Body))
+
+
+class Coverage:
+    """Counts runs, so that one run with many of a kind counts once."""
+
+    def __init__(self) -> None:
+        self.records, self.causes = Counter[str](), Counter[str]()
+
+    def add(self, cluster: Cluster) -> None:
+        bodies = [view.head.body for view in cluster.ledger]
+        self.records.update({type(body).__name__.lower() for body in bodies})
+        self.causes.update({c.kind for body in bodies for c in getattr(body, "causes", ())})
+
+    def lines(self) -> list[str]:
+        lines = []
+        for what, kinds, runs in (
+            ("records", RECORD_KINDS, self.records),
+            ("causes", CAUSE_KINDS, self.causes),
+        ):
+            reached = ", ".join(f"{kind} {runs[kind]}" for kind in kinds if runs[kind])
+            lines.append(f"{what}, by runs that reached them: {reached}")
+            if missed := [kind for kind in kinds if not runs[kind]]:
+                lines.append(f"{what} never reached: {', '.join(missed)}")
+        return lines

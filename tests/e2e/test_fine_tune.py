@@ -1,0 +1,61 @@
+"""The Transformers example on distilgpt2, with a long set-up, a late rank and a bad host."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.cli.support import ROOT
+
+MODEL, STEPS, PATIENCE_S = "distilbert/distilgpt2", 12, 500
+SCRIPT = f"""
+import os, resource, runpy, sys, time
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+def after_optimizer(*_):
+    if os.environ["FTD_NODE_NAME"] == "c":
+        os.abort()
+    if os.environ["RANK"] == "1":
+        time.sleep(3)
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+register_optimizer_step_post_hook(after_optimizer)
+time.sleep(25)
+del sys.argv[1]
+runpy.run_path({str(ROOT / "examples/hugging_face.py")!r}, run_name="__main__")
+"""
+
+
+@pytest.fixture
+def model():
+    try:
+        return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"cannot download {MODEL}: {error}")
+
+
+@pytest.mark.timeout(900)
+def test_it_commits_on_time_and_finishes_on_the_healthy_hosts(cluster, model):
+    options = ["--nnodes", "2:3", "--persist-interval", "15s", "--keep-last", "1"]
+    arguments = ["--model", model, "--steps", STEPS, "--length", 8]
+    cluster.configure(*options, arguments=arguments, source=SCRIPT)
+    cluster.env |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    cluster.start(*"abc")
+    cluster.wait(lambda: cluster.records("ended"), "the end", PATIENCE_S)
+    assert cluster.exit_codes() == dict.fromkeys("abc", 0), cluster.logs()
+
+    generations = cluster.records("generation")
+    causes = {(cause["kind"], cause["host"]) for g in generations[2:] for cause in g["causes"]}
+    assert causes - {("joined", "c")} == {("crashed", "c"), ("benched", "c")}
+    assert [member["name"] for member in generations[-1]["members"]] == ["a", "b"]
+    steps = [body["snapshot"]["step"] for body in cluster.records("committed")]
+    assert len(steps) >= 3 and steps[-1] == STEPS
+    history = json.loads(cluster.ftd("history", cluster.job, "--json").stdout)
+    assert "overdue" not in {c["kind"] for notice in history["notices"] for c in notice["causes"]}
+    assert sum(incident["steps_lost"] for incident in history["incidents"]) == 0
+    assert Path(cluster.job, cluster.records("committed")[-1]["folder"]).is_dir()
