@@ -12,10 +12,10 @@ from ftd.core.claims import Quorum
 from ftd.core.detectors import Detectors
 from ftd.core.errands import Errands
 from ftd.core.failure_watch import FailureWatch
-from ftd.core.incidents import counts_steps, plural
+from ftd.core.holders import Holders, as_kept
+from ftd.core.incidents import counts_steps
 from ftd.core.inventory import take_stock
 from ftd.core.leaving import Finishers, stop_signal
-from ftd.core.ledger import is_committed
 from ftd.core.liveness import Liveness
 from ftd.core.local import LocalTrainers
 from ftd.core.membership import Arrivals
@@ -23,7 +23,6 @@ from ftd.core.overdue import Unsaved
 from ftd.core.restarts import seems_to_progress
 from ftd.core.roll import RollCall
 from ftd.core.scribe import Scribe
-from ftd.core.slots import must_keep
 from ftd.core.spells import Spells
 from ftd.core.succession import needs_new_caretakers, succeed
 from ftd.core.timing import Pace
@@ -58,6 +57,7 @@ class Coordinator:
         self._completion = self._checkpointing.completion
         self._changes = Changes(self._me.nonce, self._arrivals, now)
         self._failures = FailureWatch()
+        self._holders = Holders(self._liveness, now)
         self._rescue_s = self._exit_s = 0.0
         self._benched: set[str] = set()  # the nonces of spares
         self._detectors = Detectors(self._me.nonce, view, now)
@@ -84,6 +84,7 @@ class Coordinator:
     def paused(self, now: float) -> None:
         self._listening_since = now
         self._spells.clear()
+        self._holders = Holders(self._liveness, now)
         self._changes.paused()
         self._detectors.paused(now)
         self.scribe.begin()
@@ -106,8 +107,8 @@ class Coordinator:
         self._note = self.scribe.note = ""
         effects: list[Append | Contest] = []
         wish = self._run(roll, now) if self._generation.training else self._wait(roll, now)
-        if self._awaits_holders(roll, now) or self._awaits_only_copy(roll, wish, now):
-            wish = None
+        if self._holders.awaited(roll, self._completion.complete, wish, now):
+            wish, self._note = None, self._holders.note or self._note
         effects += self._contest(roll, heard, now)
         if self.quorum and self._is_deciding(roll):
             refused = all(map(self._liveness.refused, roll.lost))
@@ -237,7 +238,7 @@ class Coordinator:
             spares=[
                 replace(r, cooling=True) if r.member.nonce in self._benched else r for r in spares
             ],
-            stocks=take_stock(view.state, map(_as_kept, hosts) if self._stop else hosts),
+            stocks=take_stock(view.state, map(as_kept, hosts) if self._stop else hosts),
             reached=reached,
             progressed=progressed,
             hooked=hooked,
@@ -285,32 +286,6 @@ class Coordinator:
         if overdue_s > grace and not (report and self._has_stopped(report)):
             return "its trainers did not stop"
         return ""
-
-    def _awaits_holders(self, roll: RollCall, now: float) -> bool:
-        """Hosts that left with part of the restore point need a moment to find this one."""
-        restore = self._generation.restore
-        if restore is None or restore.snapshot != self._completion.complete:
-            return False
-        known = {m.nonce for m in (*self._generation.members, *(r.member for r in roll.spares))}
-        return (
-            now - self._listening_since < timing.STALE
-            and not is_committed(roll.view.state, restore.snapshot)
-            and any(holder.nonce not in known for holder in restore.holders)
-        )
-
-    def _awaits_only_copy(
-        self, roll: RollCall, wish: Generation | Ended | None, now: float
-    ) -> bool:
-        """A silent member may only have stalled, and what it alone holds is worth a wait."""
-        complete, steps = self._completion.complete, 0
-        silent = [member.name for member in roll.lost if not self._liveness.refused(member)]
-        if silent and complete and isinstance(wish, Generation) and not wish.rolls_back:
-            steps = complete.step - wish.start_step
-        waited_s = self._spells.lasted("bereft", steps > 0, now)
-        if not 0 <= waited_s < roll.pace.holder(steps * roll.step_s, roll.view.state.resumed):
-            return False
-        self._note = f"waiting for host {silent[0]}, which alone holds {plural(steps, 'step')}"
-        return True
 
     def _has_stopped(self, report: Report) -> bool:
         facts = report.facts
@@ -420,12 +395,3 @@ class Coordinator:
             if settings.nnodes[0] == settings.nnodes[1] > 1:
                 self._note += "; with --nnodes MIN:MAX, fewer hosts could train meanwhile"
         return None
-
-
-def _as_kept(report: Report) -> Report:
-    """Without what the host may yet recycle, which is no restore point to count on."""
-    facts = report.facts
-    if facts.trainers != "running":
-        return report
-    kept = (h for h in facts.holdings if must_keep(h.snapshot, report.keep, report.generation))
-    return replace(report, facts=replace(facts, holdings=tuple(kept)))

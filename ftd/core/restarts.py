@@ -43,7 +43,7 @@ def judge(roll: RollCall, fault: Fault | None) -> Verdict:
     if roll.progressed:
         crawls = before.crawls if fault else 0
         tally = replace(tally, tries=0, streak=0, moves=0, failing_s=0, crawls=crawls)
-    if not tally.streak:
+    if roll.generation.training and not tally.streak:
         trained_s = roll.trained_s if roll.hooked else roll.idle_s
         tally = replace(tally, trained_s=before.trained_s + trained_s)
     tally = _strike_lost(roll, replace(tally, high_water=max(before.high_water, roll.reached)))
@@ -55,13 +55,12 @@ def judge(roll: RollCall, fault: Fault | None) -> Verdict:
     failure, signature = fault.failure, _signature(fault.failure)
     is_new = failure.traceback and signature != before.shown
     causes = [replace(fault.cause, traceback=failure.traceback) if is_new else fault.cause]
+    took_s = roll.trained_s * roll.hooked + roll.idle_s
     tally = replace(
         tally,
         restarts=tally.restarts + 1,
         streak=tally.streak + 1,
-        failing_s=tally.failing_s + roll.trained_s * roll.hooked + roll.idle_s
-        if tally.streak
-        else 0,
+        failing_s=tally.failing_s + took_s if tally.streak else 0,
         shown=signature if failure.traceback else tally.shown,
         last=signature,
         lasted_s=roll.idle_s,
@@ -150,7 +149,8 @@ def _patience(roll: RollCall, failure: Failure, tally: Tally) -> float:
     """A script that has worked may be failing for a reason outside it, which will pass."""
     if failure.kind == "hang":
         return 0  # each has been given longer than the one before
-    has_trained = tally.trained_s > (0 if roll.hooked else 2 * roll.idle_s)
+    # Without steps to count, the script has worked if it used to last much longer.
+    has_trained = roll.step_s > 0 if roll.hooked else tally.trained_s > 2 * roll.idle_s
     if not has_trained:
         return 0
     return OUTAGE_S if failure.os_error else min(tally.trained_s, OUTAGE_S)

@@ -66,7 +66,7 @@ def strike(
     fewest = min((known[name].strikes if name in known else 0 for name in others), default=0)
     for host in hosts:
         old = known.pop(host, Suspect(host))
-        out = old.strikes + 1 - (fewest if enough > 1 else 0) >= enough
+        out = old.proven or old.strikes + 1 - (fewest if enough > 1 else 0) >= enough
         known[host] = replace(
             old,
             strikes=old.strikes + 1,

@@ -183,8 +183,11 @@ def test_an_outage_that_does_not_end_fails_the_job_with_its_work_committed():
     assert cluster.now > OUTAGE_S and cluster.saved_steps == [6]
 
 
-def test_a_job_that_has_never_trained_does_not_wait_for_its_data():
-    cluster = Cluster("ab", (2, 2), script=Script(lacks_data=lambda t: True))
+@pytest.mark.parametrize("in_first_step", [False, True])
+def test_a_job_that_has_never_trained_does_not_wait_for_its_data(in_first_step):
+    cluster = Cluster("a", (2, 2), script=Script(lacks_data=lambda t: t.entered == in_first_step))
+    cluster.run(20)
+    cluster.add("b")
     assert cluster.exits(within=10) == {FAILED}
 
 

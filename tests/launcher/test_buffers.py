@@ -2,7 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from ftd.launcher.buffers import SLOTS, Buffers, HeldFile, LayoutDiffers
+from ftd.launcher.buffers import SLOTS, Buffers, HeldFile, LayoutDiffers, replica_lane
 from ftd.protocol.job import Keep
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, shared_file
 
@@ -81,3 +81,24 @@ async def test_ranks_with_different_state_make_no_snapshot(host):
     with pytest.raises(LayoutDiffers, match="PerRank"):
         await host.fill(1, lanes=[1], layout=Layout(2, 2, "another model"))
     assert not host.holdings[0].shared
+
+
+async def test_a_late_replica_evicts_nothing_that_a_stopped_host_has_offered(host, nursery):
+    for step in (2, 4, 6):
+        await host.fill(step, lanes=[replica_lane(0)])
+    host.keep(saving=2, complete=4, void_through=6)
+    host.buffers.follow(training=False)
+    nursery.start_soon(host.fill, 8, [replica_lane(0)])
+    await wait_all_tasks_blocked()
+    assert host.steps == [2, 4, 6]
+
+    host.buffers.follow(training=True)
+    await wait_all_tasks_blocked()
+    assert host.steps == [2, 4, 8]
+
+
+async def test_a_snapshot_that_was_given_up_is_not_offered(host):
+    host.keep(complete=4, void_through=6)
+    for step in (2, 4, 6):
+        await host.fill(step)
+    assert host.steps == [2, 4]
