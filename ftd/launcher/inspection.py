@@ -23,7 +23,8 @@ LOOK_EVERY_S = 1.0
 WORK_BYTES = 64 << 10
 WORK_CPU_S = 0.1
 DUMP_TIMEOUT_S = 3.0
-DUMP_TRIES = 3  # a running process is read without being paused, which can fail
+DUMP_TRIES = 5  # a running process is read without being paused, which can fail
+_OUTERMOST = ("<module>", "_run_module_as_main")
 _OURS = re.compile(r"^<(frozen runpy|string)>|/ftd/launcher/")
 
 
@@ -106,6 +107,7 @@ async def _stack(trainer: psutil.Process) -> tuple[tuple[str, ...], str]:
     spy, problem = shutil.which("py-spy", path=search), "no answer in time"
     if spy is None:
         return (), "no stack: py-spy is not installed"
+    stack = None
     with trio.move_on_after(DUMP_TIMEOUT_S):
         for _ in range(DUMP_TRIES):
             done = await trio.run_process(
@@ -122,8 +124,11 @@ async def _stack(trainer: psutil.Process) -> tuple[tuple[str, ...], str]:
             if threads:
                 main = next((t for t in threads if t.thread_name == "MainThread"), threads[-1])
                 frames = [frame_text(f.filename, f.line, f.name) for f in main.frames[:MAX_FRAMES]]
-                return tuple(dropwhile(_OURS.search, frames[::-1])), _state(trainer, main)
-    return (), f"no stack: {problem}"
+                stack = tuple(dropwhile(_OURS.search, frames[::-1])), _state(trainer, main)
+                # A frame that returns while it is being read takes its callers with it.
+                if main.frames and main.frames[-1].name in _OUTERMOST:
+                    break
+    return stack or ((), f"no stack: {problem}")
 
 
 def _state(trainer: psutil.Process, main: _Thread) -> str:
