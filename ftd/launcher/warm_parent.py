@@ -84,9 +84,11 @@ class WarmParent:
                 return partial(start.warm, self._preloaded, self._tell_cold)
 
     def _preload(self) -> str:
+        gc.disable()  # collections are an eighth of the import's time, and free next to nothing
         try:
             self._preloaded.load(lazy_imports=self._warm)
         except Exception as error:
+            gc.enable()
             return f"{type(error).__name__}: {error}"
         if self._warm:
             kind, target = self._plan.kind, os.fsdecode(self._plan.target)
@@ -98,6 +100,7 @@ class WarmParent:
             self._preloaded.hide()
         # Otherwise each child's first collection would copy most of the heap.
         gc.freeze()
+        gc.enable()
         return ""
 
     def _tell_cold(self, reason: str) -> None:
