@@ -17,6 +17,7 @@ MAX_TRIES = 4
 FALL_BACK_AFTER_TRIES = 3
 MAX_BACK_OFF_S = 30.0
 OUTAGE_S = 300.0  # how long a job that has trained keeps trying
+BRIEF_S = 10.0  # of training, which earns no more patience than the usual tries take
 # Failures in a row, each after less training than this share of what it cost.
 MAX_CRAWLS, CRAWL_SHARE = 10, 0.1
 # A script without hooks reports no steps, so only its lifetime can count as progress.
@@ -151,7 +152,7 @@ def _patience(roll: RollCall, failure: Failure, tally: Tally) -> float:
         return 0  # each has been given longer than the one before
     # Without steps to count, the script has worked if it used to last much longer.
     has_trained = roll.step_s > 0 if roll.hooked else tally.trained_s > 2 * roll.idle_s
-    if not has_trained:
+    if not has_trained or (tally.trained_s < BRIEF_S and not failure.os_error):
         return 0
     return OUTAGE_S if failure.os_error else min(tally.trained_s, OUTAGE_S)
 

@@ -1,5 +1,6 @@
 """The launcher's end of one trainer's socket."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import trio
 from ftd.cell import Pulse
 from ftd.launcher.buffers import Buffers, HeldFile, LayoutDiffers, Slot
 from ftd.launcher.hashing import digest
-from ftd.launcher.memory import OutOfMemory, Region
+from ftd.launcher.memory import OutOfMemory
 from ftd.launcher.restore import Restorer, Unrestorable
 from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
@@ -51,29 +52,33 @@ class TrainerLink:
         self._changed, self._on_raised, self._on_sealed = changed, on_raised, on_sealed
         self._lease: Slot | None = None
         self._leasing = trio.CancelScope()
-        self._stage = Region(1)
-        self._stage.view[0] = STAGES.index("save")  # it begins with its restore
+        self._stage: Stage = "save"  # it begins with its restore
+        self._stage_file: int | None = None  # while the trainer is connected
 
     @property
     def stage(self) -> Stage:
-        return STAGES[self._stage.view[0] % len(STAGES)]
+        if self._stage_file is not None and (told := os.pread(self._stage_file, 1, 0)):
+            return STAGES[told[0] % len(STAGES)]
+        return self._stage
 
     async def send(self, message: object, descriptor: int | None = None) -> None:
         with suppress(Disconnected):  # `serve` hears of it too
             await self._channel.send(message, descriptor)
 
     async def serve(self) -> None:
+        stage_file = self._stage_file = os.memfd_create("ftd-stage")
         try:
             async with trio.open_nursery() as nursery:
                 try:
-                    await self.send(await self._restorer.point(), self._stage.fd)
+                    await self.send(await self._restorer.point(), stage_file)
                 except Unrestorable as error:
                     await self.send(Denied(error.kind, str(error)))
                 while True:
                     await self._handle(await self._channel.receive(FromTrainer), nursery)
                     self._changed.fire()
         finally:
-            self.connected = False
+            self.connected, self._stage, self._stage_file = False, self.stage, None
+            os.close(stage_file)
             self._changed.fire()
 
     async def _handle(self, message: FromTrainer, nursery: trio.Nursery) -> None:

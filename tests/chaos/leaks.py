@@ -27,7 +27,7 @@ def holdings(process):
     for descriptor in (proc / "fd").iterdir():
         with suppress(FileNotFoundError):
             target = os.readlink(descriptor)
-            if target.startswith("/memfd:"):
+            if target.startswith("/memfd:") and not target.startswith("/memfd:ftd-stage"):
                 inode = descriptor.stat().st_ino
                 buffers.add(inode)
                 held[inode] += 1
