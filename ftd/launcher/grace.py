@@ -26,7 +26,7 @@ class Grace:
         self._trainers, self._say = trainers, say
 
     async def give(
-        self, number: signal.Signals, seconds: float, agree: Callable[[bool], bool]
+        self, number: signal.Signals, seconds: float, agree: Callable[[bool], bool] = bool
     ) -> None:
         """Returns once the trainers have ended, or are to be killed as `seconds` have passed."""
         deadline = trio.current_time() + seconds
