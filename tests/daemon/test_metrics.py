@@ -19,6 +19,7 @@ FORGERY = 'a"} 1\nftd_forged{x="\\'
 JOB = JobStatus(
     *("secret-name", "id", "/secret-store", "n1", "member", "running", 3, (), 8, 70, 0.5, 60, 50),
     *(0.0, True, "secret-note", 1, 2, 4, 5, "n2", 1.5, 0.9),
+    steps_at_risk=20,
 )
 GPU = GpuStatus("GPU-1", 1, "H100", "degraded", "hot", 91, 0.5, 1980, 3, 0, 10.0, 20.0)
 READINGS = Readings(
