@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from msgspec.structs import replace
+
 from ftd.core.boundary import MUST_SNAPSHOT_S, Need, Schedule, Verdict
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import PROTOCOL
@@ -176,7 +178,7 @@ class Supervised:
             if error is None:
                 self._save(step)
             else:
-                self._fail(error)
+                self._fail(error, step)
         finally:
             self._gate.report(left=True)
             self._enter_stage("left")
@@ -191,20 +193,21 @@ class Supervised:
             self._snapshot(step, Need.MUST, final=True)
             self._slots.await_seal(MUST_SNAPSHOT_S)
         except Exception as error:
-            self._fail(error)
+            self._fail(error, step)
             raise
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, step: int) -> None:
         """Holds the exception back until the launcher has had its chance of a rescue."""
         self._slots.in_error = True
         self._gate.deliver()
-        if self._report(error):
+        if self._report(error, step):
             self._slots.released.wait()  # the launcher bounds its own waits, and its death ends it
 
-    def _report(self, error: BaseException) -> bool:
+    def _report(self, error: BaseException, step: int | None = None) -> bool:
         kind: FailureKind | None = "fatal" if isinstance(error, StateError) else None
+        raised = describe(error, error.kind if isinstance(error, Refusal) else kind)
         try:
-            self._channel.send(describe(error, error.kind if isinstance(error, Refusal) else kind))
+            self._channel.send(replace(raised, step=step))
         except Disconnected:
             return False
         return True

@@ -58,7 +58,7 @@ class Coordinator:
         self._changes = Changes(self._me.nonce, self._arrivals, now)
         self._failures = FailureWatch()
         self._holders = Holders(self._liveness, now)
-        self._rescue_s = self._exit_s = 0.0
+        self._rescue_s = self._exit_s = self._trained_s = 0.0
         self._benched: set[str] = set()  # the nonces of spares
         self._detectors = Detectors(self._me.nonce, view, now)
         self.quorum: Quorum | None = None
@@ -219,7 +219,9 @@ class Coordinator:
         hooked = counts_steps(generation) or any(report.facts.attached for report in present)
         step_s, idle_s = self._local.step_s or generation.step_s, self._local.idle_for(now)
         if hooked:
-            trained_s = (reached - generation.start_step) * step_s
+            # The typical step wavers, and a host's wait must not start again for that.
+            trained_s = max(self._trained_s, (reached - generation.start_step) * step_s)
+            self._trained_s = trained_s
             progressed = reached > max(generation.tally.high_water, generation.start_step)
         else:
             failures = [r.facts.failure for r in present if r.facts.failure]

@@ -33,6 +33,9 @@ _PHRASES = {
     "uneven": "{detail}",
     "left": "{who} left its loop {detail} while other ranks went on; to end early, "
     "call run.stop() on any rank",
+    "skipped": "what was left of {detail} on {who} is skipped, as the others had finished it; "
+    "if the error comes again, its step is redone",
+    "needed": "{who} keeps failing, but the job needs it for its minimum and tries it again",
     "outage": "the job has trained before, so it keeps trying for {detail} in case of an outage",
     "overdue": "a checkpoint is overdue: {detail}",
     "stalled": "the script {detail}",

@@ -21,6 +21,7 @@ from ftd.core.outsider import Cooldown, Lease, misfit, opening
 from ftd.core.overdue import Unsaved
 from ftd.core.peers import Peers
 from ftd.core.probation import Probation
+from ftd.core.suspects import BENCHED_NOTE
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
 from ftd.protocol.job import (
     Append,
@@ -381,6 +382,11 @@ class Job:
             return ""
         if now < self._cooldown.until:
             return "cooling down after being put out; `ftd undrain` ends the wait"
+        if self.directive is None and any(
+            suspect.benched and suspect.host == self.me.name
+            for suspect in generation.tally.suspects
+        ):
+            return BENCHED_NOTE  # until the coordinator says whether the wait is over
         return "waiting as a spare" if self.facts.warm else ""
 
     def answer(self, errand: Errand) -> Stacks | None:

@@ -31,6 +31,9 @@ class Verdict(NamedTuple):
     causes: tuple[Cause, ...] = ()
     give_up: str = ""
     distrust_restore: bool = False
+    # The step in which a rank raised. The others may have finished it, and be rescued after it.
+    unfinished: int | None = None
+    redo: bool = False  # that step, as skipping it has not ended the error
 
 
 def back_off(tally: Tally) -> float:
@@ -78,7 +81,9 @@ def judge(roll: RollCall, fault: Fault | None) -> Verdict:
         causes.append(Cause("outage", detail=f"{patience_s - tally.failing_s:.0f} s"))
     distrust = tries < _tries(tally) == FALL_BACK_AFTER_TRIES
     distrust &= failure.kind not in ("host", "hang") and not failure.os_error
-    return Verdict(tally, tuple(causes), _why_give_up(roll, failure, tally, same), distrust)
+    give_up = _why_give_up(roll, fault, tally, same)
+    unfinished = failure.step if failure.kind == "exception" else None
+    return Verdict(tally, tuple(causes), give_up, distrust, unfinished, redo=not is_new)
 
 
 def _tries(tally: Tally) -> int:
@@ -157,18 +162,21 @@ def _patience(roll: RollCall, failure: Failure, tally: Tally) -> float:
     return OUTAGE_S if failure.os_error else min(tally.trained_s, OUTAGE_S)
 
 
-def _why_give_up(roll: RollCall, failure: Failure, tally: Tally, same: bool) -> str:
-    settings = roll.view.state.settings
+def _why_give_up(roll: RollCall, fault: Fault, tally: Tally, same: bool) -> str:
+    settings, failure = roll.view.state.settings, fault.failure
     limit = settings.max_restarts
     if limit is not None and tally.restarts - tally.excused > limit:
-        return f"trainers failed {tally.restarts} times with --max-restarts {limit}"
+        free = f" (and {tally.excused} more on bad hosts)" if tally.excused else ""
+        counted = tally.restarts - tally.excused
+        return f"trainers failed {counted} times with --max-restarts {limit}{free}"
     # Nor can ftd tell whether a script without hooks gets further, so a given limit decides.
     may_differ = not roll.hooked and (
         failure.kind == "signal" or (failure.kind == "exception" and not same)
     )
     exhausted = _tries(tally) >= MAX_TRIES and not (may_differ and limit is not None)
     if exhausted or (tally.streak > MAX_TRIES and _has_no_host_left(roll, tally)):
-        return f"the script failed {tally.streak} times in a row without getting any further"
+        where = ", last on every host" * (len(fault.hosts) == len(roll.generation.members) > 1)
+        return f"the script failed {tally.streak} times in a row without getting any further{where}"
     if tally.crawls >= MAX_CRAWLS and limit is None:
         return (
             f"the script failed {tally.crawls} times in a row, each after far less training than "

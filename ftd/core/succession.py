@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ftd.core.culprits import find_fault
 from ftd.core.inventory import choose_restore
+from ftd.core.overdue import saved_step
 from ftd.core.restarts import Verdict, judge
 from ftd.core.roll import RollCall
 from ftd.core.suspects import benched
@@ -28,6 +29,8 @@ def succeed(
     members = roll.next_members(verdict.tally.suspects)
     out = set(benched(verdict.tally.suspects)) - {member.name for member in members}
     causes += [Cause("benched", m.name) for m in roll.staying() if members and m.name in out]
+    known_bad = {s.host for s in verdict.tally.suspects if s.benched and s.proven}
+    causes += [Cause("needed", member.name) for member in members if member.name in known_bad]
     world_size = sum(member.nproc for member in members) or None
     restore, rolls_back = _restore_point(roll, verdict, world_size)
     if restore is None and any(cause.kind == "corrupt" for cause in causes):
@@ -35,6 +38,10 @@ def succeed(
         return Ended("failed", reason, tuple(causes))
     if rolls_back and verdict.causes[0].kind != "corrupt":
         causes.append(Cause("distrusted", detail=f"step {generation.start_step}"))
+
+    if restore and verdict.unfinished is not None and restore.snapshot.step > verdict.unfinished:
+        first = verdict.causes[0]
+        causes.append(Cause("skipped", first.host, first.ranks, f"step {verdict.unfinished}"))
 
     chosen = members or _caretakers(roll)
     causes += [
@@ -87,7 +94,10 @@ def _restore_point(
             earlier = SnapshotId(current.snapshot.step, -1)
             if older := choose_restore(view, {}, checkpoints, world_size, earlier):
                 return older, True
-    return choose_restore(view, roll.stocks, checkpoints, world_size), False
+    limit = None
+    if verdict.redo and verdict.unfinished is not None:
+        limit = SnapshotId(max(verdict.unfinished, saved_step(view)) + 1, -1)
+    return choose_restore(view, roll.stocks, checkpoints, world_size, limit), False
 
 
 def _caretakers(roll: RollCall) -> list[Member]:

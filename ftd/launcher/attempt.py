@@ -175,7 +175,7 @@ class Attempt:
             return
         host, rank = self._host, self._ranks.start + local_rank
         self._failures[local_rank] = Failure(
-            raised.kind, rank, raised.summary, raised.traceback, raised.os_error
+            raised.kind, rank, raised.summary, raised.traceback, raised.os_error, raised.step
         )
         if raised.summary.startswith(_SIGNS_OF_A_SIGNAL):
             self._expect_signal()

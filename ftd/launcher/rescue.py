@@ -52,7 +52,7 @@ async def rescue(
             if copying.cancelled_caught:
                 host.say(f"the rescue of step {best} was given up after {work_s:.0f} s")
         elif frozen and not steps and snapshot_s:
-            host.say("no rank here can be rescued, as each is past its optimizer step or silent")
+            host.say("this host takes no part in the rescue: no rank got back to a step boundary")
         nursery.cancel_scope.cancel()
 
 

@@ -39,6 +39,7 @@ class Failure(Struct, frozen=True):
     summary: str
     traceback: str = ""
     os_error: bool = False  # of a file or a connection, as in an outage
+    step: int | None = None  # that the rank had not finished, if it raised in the block
 
 
 class Holding(Struct, frozen=True):

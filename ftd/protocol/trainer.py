@@ -50,6 +50,7 @@ class Raised(Message, frozen=True):
     summary: str
     traceback: str
     os_error: bool = False
+    step: int | None = None
 
 
 class RestorePoint(Message, frozen=True):

@@ -20,7 +20,7 @@ ALIKE_NAMED = 4
 _GRADE_OF = {
     **dict.fromkeys(("joined", "drained", "signalled", "opened", "formed", "stopped"), "planned"),
     **dict.fromkeys(("straggler", "degraded", "benched", "hung_again"), "ejection"),
-    **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage"), "alert"),
+    **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage", "needed"), "alert"),
 }
 _SOURCES = {"memory": ", restored from memory", "store": ", restored from the store"}
 

@@ -35,6 +35,7 @@ class Script:
     skips_snapshot: "Callable[[Trainers], bool]" = lambda trainers: False
     fingerprint: "Callable[[Trainers], str]" = lambda trainers: "model"
     aborts: "Callable[[Trainers], bool]" = lambda trainers: False  # if it crashes, by SIGABRT
+    crashes_late: "Callable[[Trainers], bool]" = lambda trainers: False  # after its optimizer
     lacks_data: "Callable[[Trainers], bool]" = lambda trainers: False  # and so raises an OSError
     extra_start_s: "Callable[[Trainers], float]" = lambda trainers: 0
     late_s: "Callable[[Trainers], float]" = lambda trainers: 0  # from optimizer to boundary

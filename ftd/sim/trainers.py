@@ -82,7 +82,8 @@ class Trainers:
         if kind != "follow_on" or not self.entered:
             self.end()
         os_error = summary.startswith("OSError")
-        self.host.tell(failure=Failure(kind, self.ranks[0], summary, traceback, os_error))
+        step = self.step if self.entered and has_traceback else None
+        self.host.tell(failure=Failure(kind, self.ranks[0], summary, traceback, os_error, step))
 
     # The daemon's socket
 
@@ -290,6 +291,8 @@ class Trainers:
             self.host.cluster.on_step()
 
     def _finish_step(self) -> None:
+        if self.script.crashes_late(self):
+            return self._crash("KeyError: 'eval'")
         if not self._hold.stopping and self.script.stops(self):
             self._hold.stopping = True
             self.report(urgent=True, stop_at=self._hold.boundary)

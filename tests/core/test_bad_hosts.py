@@ -115,7 +115,7 @@ def test_a_known_bad_host_that_stands_in_for_a_missing_one_costs_no_checkpoint()
     cluster.run(400)
     cluster.add("b")
     cluster.trains_on("ab", within=40)
-    assert count(cluster, "distrusted") == 0
+    assert count(cluster, "distrusted") == 0 and ("needed", "c") in cluster.causes
 
 
 def test_an_innocent_host_gives_its_seat_on_the_bench_to_the_bad_one():
@@ -156,6 +156,23 @@ def test_a_bug_of_rank_0_is_not_tried_on_every_host_of_a_large_job():
     cluster = Cluster("abcdefghijkl", (2, 12), script=script)
     assert cluster.exits(within=30) == {FAILED}
     assert len(cluster.attempts) <= 7
+
+
+def test_an_error_after_the_optimizer_is_skipped_once_aloud_and_then_ends_the_job():
+    script = Script(snapshot_every=4, crashes_late=lambda t: 0 in t.ranks and t.step % 10 == 9)
+    cluster = Cluster("abc", (2, 3), script=script)
+    assert cluster.exits(within=90) == {FAILED}
+    assert "left of step 9 on host a (rank 0) is skipped" in describe(cluster.attempts[1].causes)
+    assert count(cluster, "skipped") == 1 and cluster.step == 20
+
+
+def test_a_return_costs_one_restart_although_the_typical_step_wavers():
+    script = {"jitter": 0.6, "exit_s": 1, "step_s": 0.5}
+    cluster = with_bad("c", Defect("raises", 0), "abc", (2, 3), script)
+    cluster.run(120)
+    assert count(cluster, "joined") >= 2 and count(cluster, "interrupted") == 0
+    notes = cluster["c"].notes
+    assert notes.count("waiting as a spare") <= count(cluster, "joined") + 1
 
 
 @pytest.mark.parametrize("outage_s", [15, 200])

@@ -63,6 +63,15 @@ def test_a_rank_that_breaks_out_of_the_loop_alone_is_named(cluster):
     assert len(cluster.records("generation")) == 2
 
 
+def test_a_bug_in_rank_0s_evaluation_is_not_skipped_for_ever(cluster):
+    source = LEAVES_ALONE.replace("step >= 9 and", "step % 10 == 9 and").replace("break", "{}[0]")
+    cluster.configure("--nproc-per-node", "2", source=source)
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 1}
+    assert cluster.output("a").count("is skipped") >= 1 and "KeyError" in cluster.output("a")
+    assert cluster.records("ended")[0]["reached"] == 20
+
+
 def test_a_job_outlasts_an_outage_of_its_data(cluster):
     (data := cluster.folder / "data").touch()
     arguments = ["--inject", "(args.folder / 'data').read_text()", "--persist-every", "2"]
