@@ -184,7 +184,16 @@ class DirectoryStore:
 
     async def list(self, folder: str, after: str = "") -> list[str]:
         path = self._folder(folder)
-        names = await self._run("list", path, lambda: self._look(path, os.listdir))
+
+        def children(path: Path) -> list[str]:
+            try:
+                return os.listdir(path)
+            except NotADirectoryError:
+                if folder and path.is_file():
+                    return []  # an object has nothing under it, as on S3
+                raise
+
+        names = await self._run("list", path, lambda: self._look(path, children))
         return sorted(n for n in names or () if n > after and not files.is_temporary(n))
 
     async def delete(self, key: str) -> None:

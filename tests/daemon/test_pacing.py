@@ -37,6 +37,7 @@ async def test_only_routine_in_a_calm_job_waits(
     local.heard(0, Progress(1, step_s), now - idle_s)
     local.update(RUNNING, None)
     pacer = Pacer(SimpleNamespace(local=local, facts=RUNNING, directive=directive, tick=0.25))
+    pacer.begin_turn()
     for message in messages:
         pacer.begin_turn()
         pacer.heard("source", message, now)

@@ -1,13 +1,14 @@
 """Work reaches the store despite late ranks, growing state and slow snapshots, or ftd says so."""
 
 import json
+import time
 import urllib.request
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.cluster import FTD
+from tests.e2e.cluster import FTD, PATIENCE_S
 from tests.e2e.network import free_port
 
 SCRIPT = """
@@ -77,14 +78,14 @@ def test_checkpoints_come_although_each_coordinator_is_drained_before_one_is_due
     cluster.configure("--nnodes", "1:2", "--persist-interval", "12s")
     cluster.start("a", "b")
     generation = cluster.trains("ab")
-    for first, second in ["ab", "ba"] * 8:
+    turns, deadline = cycle(["ab", "ba"]), time.monotonic() + PATIENCE_S
+    while len(cluster.records("committed")) < 2:
+        assert time.monotonic() < deadline, cluster.logs()
+        first, second = next(turns)
         cluster.ftd("drain", first, via=second)
         generation = cluster.trains(second, after=generation, steps=1)
         cluster.ftd("undrain", first, via=second)
         generation = cluster.trains("ab", after=generation, steps=1)
-        if len(cluster.records("committed")) >= 2:
-            break
-    assert len(cluster.records("committed")) >= 2, cluster.logs()
     cluster.finish()
 
 
@@ -108,12 +109,10 @@ def test_an_overdue_checkpoint_is_loud_everywhere(cluster):
     )
     cluster.spawn([*FTD, "daemon", "--config", config], "daemon")
     cluster.wait(lambda: not cluster.ftd("status", via="a", check=False).returncode, "the daemon")
-    cluster.configure("--nnodes", "2", "--persist-interval", "1s")
-    cluster.start("a")
-    cluster.wait(lambda: cluster.records("generation"), "the job")
     blocked = Path(cluster.job, "checkpoints")
-    blocked.touch()
-    cluster.start("b")
+    block = f"if step == 0: Path({str(blocked)!r}).touch()"
+    cluster.configure("--nnodes", "2", "--persist-interval", "1s", arguments=["--inject", block])
+    cluster.start("a", "b")
 
     def metric(name):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:

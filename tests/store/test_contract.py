@@ -77,6 +77,7 @@ async def test_listing_and_deleting_stop_at_the_folder(any_store):
         await any_store.create(key, b".")
     assert await any_store.list("") == ["c", "cc"]
     assert await any_store.list("c") == ["1", "10", "note"]
+    assert await any_store.list("c/note") == []
     for _ in range(2):
         await any_store.delete_folder("c/1")
         await any_store.delete("c/note")
