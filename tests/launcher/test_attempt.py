@@ -36,6 +36,7 @@ async def test_a_restore_that_is_cut_short_frees_its_copies(monkeypatch, no_coll
     me = Member("a", "a1", ("127.0.0.1", 1), nproc=1)
     host = Mock(
         me=me,
+        view=Cell(Mock(state=Mock(restart_s=0.0))),
         facts=Cell(HostFacts()),
         orders=Cell(Orders(generation=2, trainers="run")),
         buffers=Buffers(1, Mock()),
