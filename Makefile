@@ -25,7 +25,7 @@ test: bytecode
 	$(BIN)/pytest -m alone && exit $$first
 
 test-fast: bytecode
-	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not alone and not s3' $(FAST)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not alone and not s3 and not long' $(FAST)
 
 test-gpu: .venv/.ready
 	$(BIN)/pytest -m gpu

@@ -1,7 +1,15 @@
+import signal
+
 import pytest
 
 from tests.cli.support import new_shell
 from tests.s3_server import s3_server
+
+
+def pytest_configure():
+    # Children inherit an ignored signal but not a handler, and ftd acts differently under nohup.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)

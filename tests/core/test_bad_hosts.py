@@ -31,7 +31,10 @@ def count(cluster, kind):
 
 @pytest.mark.parametrize("survivors", ["raise", "block", "abort"])
 @pytest.mark.parametrize("how", ["raises", "aborts"])
-@pytest.mark.parametrize(("start_s", "after_steps"), [(25, 0), (25, None), (0.1, 0), (120, 0)])
+@pytest.mark.parametrize(
+    ("start_s", "after_steps"),
+    [(25, 0), (25, None), (0.1, 0), pytest.param(120, 0, marks=pytest.mark.long)],
+)
 def test_a_bad_host_stays_out_until_the_others_have_trained(start_s, after_steps, how, survivors):
     script = {"start_s": start_s, "survivors": survivors, "step_s": 1}
     cluster = with_bad("c", Defect(how, after_steps), "abc", (2, 3), script)
@@ -52,6 +55,7 @@ def test_several_bad_hosts_are_left_out_whether_they_fail_together_or_in_turn(ba
     assert count(cluster, "distrusted") == 0
 
 
+@pytest.mark.long
 def test_hosts_that_hang_at_every_start_are_left_out_beyond_the_cap_on_ejections():
     cluster = with_bad("c", Defect("hangs", 0))
     cluster.script.hangs = lambda t: t.name == "c" or (t.name == "d" and "c" not in cluster.members)
@@ -137,6 +141,7 @@ def test_a_script_without_hooks_does_without_a_bad_host_for_longer_than_any_star
 
 @pytest.mark.parametrize("aborts", [False, True])
 @pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.long
 def test_a_script_that_fails_everywhere_after_a_long_uneven_start_up_stops(hooked, aborts):
     script = Script(
         start_s=100,

@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 
 import psutil
+import pytest
 import trio
 
 from ftd.launcher import saves
@@ -91,6 +92,7 @@ while True:
 """
 
 
+@pytest.mark.long
 async def test_a_script_that_saves_all_the_time_is_stopped_between_two_saves(tmp_path):
     with running(ALWAYS_SAVING, tmp_path) as (process, grace, _):
         await give(process, grace, 5)

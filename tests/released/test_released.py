@@ -117,6 +117,7 @@ def test_a_daemon_keeps_the_stored_drains_and_verdicts(shell):
 
 
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.long
 def test_a_job_resumes_to_the_weights_of_an_undisturbed_run(shell, job):
     shutil.copytree(RELEASE / job, shell.folder / "store" / job)
     done = shell.run(

@@ -18,31 +18,37 @@ from ftd.sim.storm import Storm, host_names, jostle
 from ftd.sim.trainers import Script
 from ftd.sim.violation import Violation
 
-SEEDS, BATCH = 200, 25
+SEEDS, BATCH = 200, 10
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize("first", [0, *map(long, range(BATCH, SEEDS, BATCH))])
 def test_small_clusters_keep_the_invariants_through_storms(first):
     assert main(["--seed", str(first), "--seeds", str(BATCH)]) == 0
 
 
-@pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), (12, 5), (SMALL + 8, 2)])
+@pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), long(12, 5), (SMALL + 8, 2)])
 def test_so_do_a_lone_host_and_larger_clusters(hosts, seeds):
     assert main(["--hosts", str(hosts), "--seeds", str(seeds)]) == 0
 
 
-def test_a_seed_replays_exactly_whatever_the_hash_seed():
+@pytest.mark.parametrize(("hosts", "seeds"), [(3, 2), long(6, 8)])
+def test_a_seed_replays_exactly_whatever_the_hash_seed(hosts, seeds):
     def output(hash_seed):
-        command = [sys.executable, "-m", "ftd.sim", "--hosts", "6", "--seeds", "8", "--verbose"]
+        command = [sys.executable, "-m", "ftd.sim", f"--hosts={hosts}", f"--seeds={seeds}", "-v"]
         environment = os.environ | {"PYTHONHASHSEED": hash_seed}
         return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
 
     first = output("1")
     assert first == output("2")
     fingerprints = {line.split()[-1] for line in first.splitlines() if b"fingerprint" in line}
-    assert len(fingerprints) == 8
+    assert len(fingerprints) == seeds
 
 
+@pytest.mark.long
 def test_a_batch_lists_the_kinds_that_it_reached_and_those_that_it_did_not(capsys):
     assert main(["--seeds", "10"]) == 0
     lines = dict(line.split(": ") for line in capsys.readouterr().err.splitlines()[:-1])
