@@ -17,7 +17,7 @@ from ftd.core.hangs import FIRST_START_WATCHED_S
 from ftd.core.leaving import Finishers
 from ftd.core.ledger import is_committed
 from ftd.core.local import LocalTrainers
-from ftd.core.outsider import Cooldown, Lease, misfit, opening
+from ftd.core.outsider import Cooldown, Lease, heirs, misfit, opening
 from ftd.core.overdue import Unsaved
 from ftd.core.peers import Peers
 from ftd.core.probation import Probation
@@ -325,7 +325,9 @@ class Job:
         if self.is_member or self.peers.leader is not None or self.view.generation is None:
             return False
         refused = all(map(self.peers.liveness.refused, self.view.generation.members))
-        return self._lease.has_lapsed(self.view.head.seq, refused)
+        first = heirs(self.view)
+        defers = bool(first) and self.me.nonce not in first
+        return self._lease.has_lapsed(self.view.head.seq, refused, defers)
 
     def _orders(self, leaving: Exit | None, now: float) -> Orders:
         generation, directive = self.view.generation, self.directive

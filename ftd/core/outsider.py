@@ -4,6 +4,7 @@ from msgspec.structs import asdict
 
 from ftd.core import timing
 from ftd.core.inventory import choose_restore, take_stock
+from ftd.core.ledger import is_committed
 from ftd.core.peers import Peers
 from ftd.protocol.job import Invocation, Polled, Report
 from ftd.protocol.records import Cause, Generation, Restore, Settings, Tally, View
@@ -27,8 +28,8 @@ class Lease:
             self._sign, self._since = (seq, event.heartbeat), now
         self._read_at = asked_at
 
-    def has_lapsed(self, seq: int, all_refused: bool) -> bool:
-        lease = timing.LEASE_REFUSED if all_refused else timing.LEASE
+    def has_lapsed(self, seq: int, all_refused: bool, defers: bool) -> bool:
+        lease = (timing.LEASE_REFUSED if all_refused else timing.LEASE) + defers * timing.STALE
         return bool(self._sign and self._sign[0] == seq and self._read_at - self._since >= lease)
 
 
@@ -46,12 +47,24 @@ class Cooldown:
         self.until = now + min(base * 2.0 ** (self._strikes - 1), longest)
 
 
+def heirs(view: View) -> set[str]:
+    """The nonces of the hosts that left with an unsaved restore point, and so take over first."""
+    generation = view.generation
+    restore = generation.restore if generation and view.state.status == "open" else None
+    if generation is None or restore is None or is_committed(view.state, restore.snapshot):
+        return set()
+    return {h.nonce for h in restore.holders} - {member.nonce for member in generation.members}
+
+
 def opening(view: View, invocation: Invocation, own: Report) -> Generation:
     """The generation with which one host starts, resumes or takes over the job."""
     state, start = view.state, invocation.start_from
-    restore = choose_restore(
-        view, take_stock(state, [own]), state.checkpoints + state.passed_over, None
-    )
+    stocks = take_stock(state, [own])
+    restore = choose_restore(view, stocks, state.checkpoints + state.passed_over, None)
+    current = view.generation.restore if view.generation else None
+    holds_part = current and own.member.nonce in heirs(view) and current.snapshot in stocks
+    if current and holds_part and (restore is None or restore.snapshot < current.snapshot):
+        restore = current  # the other heirs may bring the rest
     # A requeued job repeats its command line, and must not roll back each time.
     rolls_back = start is not None and invocation.settings.resume_from != state.settings.resume_from
     if start is not None and rolls_back:

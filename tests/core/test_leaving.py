@@ -149,3 +149,24 @@ def test_a_job_of_fixed_size_that_has_lost_a_host_mentions_ranges(nnodes, is_hin
     cluster.run(5)
     assert cluster["a"].orders.note.startswith("waiting for hosts")
     assert ("MIN:MAX" in cluster["a"].orders.note) == is_hinted
+
+
+@pytest.mark.parametrize("heirs_late_s", [0, 4])
+def test_drained_hosts_keep_their_shards_although_the_caretaker_leaves_unawares(heirs_late_s):
+    cluster = Cluster.training("abcde", (5, 5), script=Script(sharded=True))
+    cluster.latency = 0.02
+    cluster.add("x")
+    cluster.add("y")
+    cluster.run(1)
+    heirs = [cluster[name] for name in "abcde"]
+    for host in heirs:
+        host.drain()
+    cluster.run_until(lambda: cluster.members == ["x"], within=2)
+    cluster["x"].signal()
+    for host in heirs:
+        host.freeze()
+    cluster.run(heirs_late_s)
+    for host in heirs:
+        host.thaw()
+    cluster.run_until(lambda: cluster.step in cluster.saved_steps, within=30)
+    assert "takeover" in [kind for kind, _ in cluster.causes]
