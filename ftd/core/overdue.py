@@ -39,6 +39,7 @@ class Unsaved:
         self._local, self._epoch = local, epoch
         self._saved = 0
         self._warned_at = 0.0  # of age
+        self._passed: tuple[int, float] | None = None  # the step that is due by cadence, and when
 
     def age(self, now: float) -> float:
         """Since the last commit, or since the first step after it if that came later."""
@@ -59,6 +60,11 @@ class Unsaved:
             self.memo = None
         if self.steps and self.memo is None:
             self.memo = UnsavedSince(self._saved, now - self._epoch)
+        every = self._local.persist_every
+        if every is None or self._local.step < (step := (self._saved // every + 1) * every):
+            self._passed = None
+        elif self._passed is None or self._passed[0] != step:
+            self._passed = step, now
 
     def due(self, view: View, pace: Pace, now: float) -> Due | None:
         if not self.steps:
@@ -68,8 +74,11 @@ class Unsaved:
         intervals = [settings.max_checkpoint_age / 2] if settings.max_checkpoint_age else []
         if every is None:
             intervals.append(settings.persist_interval)
-        elif reached >= (step := (self._saved // every + 1) * every):
-            late_s = min((reached - step) * pace.step_s + self._local.idle_for(now), age)
+        elif self._passed:
+            step, seen_at = self._passed
+            # A daemon that has just started has seen nothing, and goes by the typical step.
+            reckoned_s = (reached - step) * pace.step_s + self._local.idle_for(now)
+            late_s = min(max(now - seen_at, reckoned_s), age)
             dues.append(Due(step, late_s, pace.overdue(every * pace.step_s), by_cadence=True))
         # The first step at risk was under way for a step's time before it counted.
         if intervals and (late_s := age + pace.step_s - min(intervals)) >= 0:

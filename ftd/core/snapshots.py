@@ -100,7 +100,13 @@ class SnapshotRequest:
 
     def update(self, wanted: bool, reached: int, step_s: float, idle_s: float) -> None:
         """`wanted` is whether a checkpoint is due and no snapshot for it is on its way."""
-        if not wanted or step_s <= 0 or (self.step is not None and reached <= self.step):
+        if not wanted or step_s <= 0:
+            return
+        if self.step is not None and reached <= self.step:
+            # One long step gives the notice that was planned in typical ones. A rank whose
+            # report is on its way may have passed the next boundary already.
+            if idle_s > NOTICE_S * 2**self._misses:
+                self.step = min(self.step, reached + 2)
             return
         self._misses = 0 if self.step is None else min(self._misses + 1, MAX_DOUBLINGS)
         notice_s = NOTICE_S * 2**self._misses + min(idle_s, step_s)

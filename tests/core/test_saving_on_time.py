@@ -207,3 +207,19 @@ def test_a_failed_job_waits_for_a_long_last_upload():
     cluster["b"].crash_trainer()
     assert cluster.exits(within=210) == {FAILED}
     assert cluster.saved_steps == [6]
+
+
+@pytest.mark.parametrize("late", "ab")
+def test_a_snapshot_is_asked_for_in_time_although_steps_outlast_the_typical_one(late):
+    script = Script(step_s=0.01, snapshot_every=10**6, late_s=lambda t: 4 * (t.name == late))
+    cluster = Cluster.training("ab", (2, 2), 1, script=script, persist_interval=20)
+    cluster.run(120)
+    assert longest_gap(cluster) < 20 + 3 * 4 + 1  # a step to notice, two of notice, an upload
+    assert warnings(cluster) == []
+
+
+def test_a_checkpoint_by_steps_is_overdue_although_steps_outlast_the_typical_one():
+    script = Script(step_s=0.01, persist_every=2, late_s=lambda t: 2 * (t.name == "b"))
+    cluster = Cluster.training("ab", (2, 2), 1, script=script)
+    cluster.store_full = True
+    cluster.run_until(lambda: all(cluster[name].orders.overdue for name in "ab"), within=20)
