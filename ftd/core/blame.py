@@ -66,7 +66,7 @@ def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> 
         return Cause("hung", hosts[0], tuple(sorted(suspects)), detail, "", tuple(evidence), stacks)
     if suspects:
         detail += f", on {len(hosts)} hosts, such as {hosts[0]} (rank {first})"
-    return Cause("stuck", detail=detail, evidence=tuple(evidence), stacks=stacks)
+    return Cause("stuck", "", tuple(sorted(suspects)), detail, "", tuple(evidence), stacks)
 
 
 def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:

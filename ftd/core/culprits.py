@@ -49,7 +49,7 @@ def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fau
     if blameless and not disturbed and (gone := _early_exit(current, hang)):
         return Fault(Failure("hang" if hang else "exit", gone.ranks[0], ""), gone, (gone.host,))
     if hang is not None:
-        return Fault(Failure("hang", 0, hang.detail), hang, (hang.host,) if hang.host else ())
+        return Fault(Failure("hang", 0, hang.detail), hang, _hung_hosts(roll, hang))
     for kinds in _ROOTS[: 1 + roll.hooked] if disturbed else _ROOTS:
         if roots := [(member, failure) for member, failure in failures if failure.kind in kinds]:
             member, failure = roots[0]
@@ -61,6 +61,13 @@ def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fau
         return None
     member, failure = failures[0]
     return Fault(failure, Cause("collective", member.name, (), failure.summary), _joiners(roll))
+
+
+def _hung_hosts(roll: RollCall, hang: Cause) -> tuple[str, ...]:
+    """A hang that has a rank on each of several hosts singles out none of them."""
+    members, spans, ranks = roll.generation.members, roll.generation.ranks(), set(hang.ranks)
+    hosts = tuple(m.name for m in members if not ranks.isdisjoint(spans[m.nonce]))
+    return hosts if hang.host or len(hosts) < len(members) else ()
 
 
 def _origins(

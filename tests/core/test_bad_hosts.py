@@ -62,6 +62,14 @@ def test_hosts_that_hang_at_every_start_are_left_out_beyond_the_cap_on_ejections
     cluster.trains_on("ab", within=2000)
 
 
+@pytest.mark.parametrize("after_steps", [0, 1])
+@pytest.mark.parametrize(("bad", "rest"), [("cd", "ab"), ("bcd", "a")])
+def test_hosts_that_keep_hanging_together_sit_out(bad, rest, after_steps):
+    cluster = with_bad(bad, Defect("hangs", after_steps), nnodes=(1, 4))
+    cluster.trains_on(rest, within=400)
+    assert count(cluster, "stuck") <= 3
+
+
 @pytest.mark.parametrize("nnodes", [(2, 2), (1, 1)])
 def test_a_spare_replaces_a_host_that_crashes_ten_steps_after_every_start(nnodes):
     cluster = with_bad("a", Defect("raises", 10), "abc"[: nnodes[1] + 1], nnodes)

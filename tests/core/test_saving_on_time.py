@@ -211,10 +211,11 @@ def test_a_failed_job_waits_for_a_long_last_upload():
 
 @pytest.mark.parametrize("late", "ab")
 def test_a_snapshot_is_asked_for_in_time_although_steps_outlast_the_typical_one(late):
-    script = Script(step_s=0.01, snapshot_every=10**6, late_s=lambda t: 4 * (t.name == late))
+    script = Script(step_s=0.01, snapshot_every=10**6)
+    script.late_s = lambda t: 4 * (t.name == late and t.step % 3 == 2)
     cluster = Cluster.training("ab", (2, 2), 1, script=script, persist_interval=20)
     cluster.run(120)
-    assert longest_gap(cluster) < 20 + 3 * 4 + 1  # a step to notice, two of notice, an upload
+    assert longest_gap(cluster) < 20 + 3 * 4  # a long step to notice, and two to get there
     assert warnings(cluster) == []
 
 
