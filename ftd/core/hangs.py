@@ -94,7 +94,7 @@ class HangWatch:
         work = sum(r.facts.work + (r.progress.work if r.progress else 0) for r in reports)
         self._longest_quiet = max(self._longest_quiet, self.quiet_for(now))
         if stage != self.stage or floor > self._floor:
-            self._learn(floor, now)
+            self._learn(floor, pace, now)
             self.restart(now)
         elif work != self._work or reached > self._reached:
             self._worked_at = now
@@ -109,12 +109,13 @@ class HangWatch:
             self.limits.quiet_s - self.quiet_for(now), self.limits.working_s - self.stalled_for(now)
         )
 
-    def _learn(self, floor: int, now: float) -> None:
+    def _learn(self, floor: int, pace: Pace, now: float) -> None:
         spell = Spell(self.stage, round(self._longest_quiet), round(self.stalled_for(now)))
         vigil = self._generation.vigil
         if self._reached == vigil.hang_step and self.stage != "start" and floor > self._floor:
             usual = self._spells.get("first") if self.stage == "first" else None
-            self.outlasted |= spell.quiet_s - (usual.quiet_s if usual else 0) >= QUIET_STEP
+            beyond_s = spell.quiet_s - max(usual.quiet_s if usual else 0, pace.step_s)
+            self.outlasted |= beyond_s >= max(QUIET_STEP, pace.step_s)
         if self.stage in self._starting:
             self._starting[self.stage] = _longer(spell, self._starting[self.stage])
         elif self.stage not in _STARTING:

@@ -79,6 +79,14 @@ def test_a_host_that_hangs_again_but_has_to_stay_is_restarted_with_an_alert(name
     assert describe(notice.causes) == f"host b has hung before; it stays, as {why}"
 
 
+def test_an_ordinary_long_step_does_not_clear_a_host_that_hangs_again():
+    script = Script(step_s=12, sharded=True, snapshot_every=100)
+    script.hangs = lambda t: (t.name, t.step) == ("c", 3)
+    cluster = Cluster("abc", (2, 3), script=script)
+    cluster.trains_on("ab", within=700)
+    assert cluster.causes == [("hung", "c"), ("hung", "c"), ("hung_again", "c")]
+
+
 def test_the_limit_is_ten_steps_where_steps_are_long():
     cluster = Cluster("ab", (2, 2), script=Script(step_s=20))
     cluster.run_until(lambda: cluster.step == 3, within=100)
