@@ -106,7 +106,12 @@ def _blame(roll: RollCall, fault: Fault, tally: Tally, same: bool) -> Tally:
     known = {suspect.host: suspect for suspect in tally.suspects}
     limit = roll.view.state.settings.max_restarts
     enough = suspects.STRIKES_TO_BENCH
-    if fault.cause.kind == "collective" or (tally.streak > 1 and fault.failure.kind != "hang"):
+    vigil = roll.generation.vigil
+    # A hang may be a long wait, until its step has had its second chance on any host.
+    may_be_a_wait = fault.failure.kind == "hang" and (
+        vigil.hangs < 2 or roll.reached != vigil.hang_step
+    )
+    if fault.cause.kind == "collective" or (tally.streak > 1 and not may_be_a_wait):
         enough = 1
     elif tally.streak > 1 or (limit is not None and tally.restarts - tally.excused > limit):
         enough = 2

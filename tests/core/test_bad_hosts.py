@@ -70,6 +70,17 @@ def test_hosts_that_keep_hanging_together_sit_out(bad, rest, after_steps):
     assert count(cluster, "stuck") <= 3
 
 
+def test_a_step_gets_one_second_chance_however_many_hosts_hang_in_it():
+    script = Script(step_s=1, sharded=True, snapshot_every=100)
+    script.hangs = lambda t: t.name in "bc" and t.step == 3
+    cluster = Cluster("ab", (2, 2), script=script)
+    for name in "cd":
+        cluster.add(name)
+        cluster.run(1)
+    cluster.run_until(lambda: cluster.step > 3, within=600)
+    assert [host for kind, host in cluster.causes if kind == "hung"] == ["b", "b", "c"]
+
+
 @pytest.mark.parametrize("nnodes", [(2, 2), (1, 1)])
 def test_a_spare_replaces_a_host_that_crashes_ten_steps_after_every_start(nnodes):
     cluster = with_bad("a", Defect("raises", 10), "abc"[: nnodes[1] + 1], nnodes)
