@@ -161,7 +161,10 @@ def _patience(roll: RollCall, failure: Failure, tally: Tally) -> float:
     if failure.kind == "hang":
         return 0  # each has been given longer than the one before
     # Without steps to count, the script has worked if it used to last much longer.
-    has_trained = roll.step_s > 0 if roll.hooked else tally.trained_s > 2 * roll.idle_s
+    has_trained = tally.trained_s > 2 * roll.idle_s
+    if roll.hooked:  # state in memory tells of steps even if no daemon that timed them is left
+        restore = roll.generation.restore
+        has_trained = roll.step_s > 0 or bool(restore and restore.holders)
     if not has_trained or (tally.trained_s < BRIEF_S and not failure.os_error):
         return 0
     return OUTAGE_S if failure.os_error else min(tally.trained_s, OUTAGE_S)

@@ -98,3 +98,18 @@ def test_a_majority_has_time_to_find_its_coordinator_behind_a_long_row_of_silent
     carries = cluster.carries
     cluster.carries = lambda a, b, transport="tcp": transport == "udp" or carries(a, b)
     cluster.trains_on(host_names(15)[7:], within=16)
+
+
+def test_an_outage_is_waited_out_although_no_daemon_remembers_the_step_time():
+    cluster = Cluster.training("ab", (2, 2), script=Script(exit_s=5))
+    cluster.script.lacks_data = lambda trainers: True
+    cluster.run(1)
+    cluster["a"].kill()
+    cluster["b"].kill_daemon()
+    cluster.run(1)
+    cluster.add("a")
+    cluster["b"].start_daemon()
+    cluster.run(100)
+    assert cluster.generation.step_s == 0
+    cluster.script.lacks_data = lambda trainers: False
+    cluster.trains_on("ab", within=60)
