@@ -77,7 +77,7 @@ def test_loss_and_short_pauses_eject_nobody():
     [
         ("fencing", violation.LEDGER, 18),
         ("minority-wait", violation.MAJORITY, 173),
-        ("waiting-for-late-ranks", violation.COMMITS, 14),
+        ("waiting-for-late-ranks", violation.COMMITS, 158),
         ("asking-for-snapshots", violation.COMMITS, 35),
         ("job-wide-age", violation.COMMITS, 7),
         ("overdue-warning", violation.COMMITS, 60),
@@ -89,9 +89,11 @@ def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(
     safeguard, invariant, first, capsys
 ):
     """The search begins at a seed that has caught it before, which only saves time."""
-    seeds = range(first, first + 1000)
-    next(seed for seed in seeds if main(["--seed", str(seed), "--without", safeguard]))
-    failure, replay = capsys.readouterr().out.splitlines()[-2:]
+    for seed in range(first, first + 1000):
+        main(["--seed", str(seed), "--without", safeguard])
+        if invariant in (output := capsys.readouterr().out):  # it may break others too
+            break
+    failure, replay = output.splitlines()[-2:]
     assert invariant in failure
     arguments = replay.split("ftd.sim")[1].split()
     assert main(arguments) == 1
