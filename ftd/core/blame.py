@@ -41,13 +41,18 @@ def sightings(roll: RollCall) -> dict[int, Sighting]:
     return {s.rank: s for r in roll.present if r.progress for s in r.progress.sightings}
 
 
+def hosts_of(roll: RollCall, ranks: set[int]) -> tuple[str, ...]:
+    """The names of the members that run any of these ranks."""
+    spans = roll.generation.ranks()
+    return tuple(m.name for m in roll.generation.members if not ranks.isdisjoint(spans[m.nonce]))
+
+
 def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> Cause:
     groups, seen = gathered_stacks(roll.present, inspection), sightings(roll)
     exited = {rank for report in roll.present for rank in report.facts.exited}
     ranks = [rank for rank in range(roll.generation.world_size) if rank not in exited]
     suspects, why = _suspects(ranks, seen, groups)
-    spans = roll.generation.ranks()
-    hosts = [m.name for m in roll.generation.members if not suspects.isdisjoint(spans[m.nonce])]
+    hosts = hosts_of(roll, suspects)
     when = _STAGE_WORDS[watch.stage].format(step=roll.reached)
     quiet_s, limits = watch.quiet_for(now), watch.limits
     evidence = [

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
 
+from ftd.core.blame import hosts_of
 from ftd.core.roll import RollCall
 from ftd.protocol.job import Failure, FailureKind, HostFacts, Report
 from ftd.protocol.records import Cause, Member
@@ -64,10 +65,9 @@ def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fau
 
 
 def _hung_hosts(roll: RollCall, hang: Cause) -> tuple[str, ...]:
-    """A hang that has a rank on each of several hosts singles out none of them."""
-    members, spans, ranks = roll.generation.members, roll.generation.ranks(), set(hang.ranks)
-    hosts = tuple(m.name for m in members if not ranks.isdisjoint(spans[m.nonce]))
-    return hosts if hang.host or len(hosts) < len(members) else ()
+    """A hang that has a rank on every host of several singles out none of them."""
+    hosts = hosts_of(roll, set(hang.ranks))
+    return hosts if hang.host or len(hosts) < len(roll.generation.members) else ()
 
 
 def _origins(
