@@ -44,6 +44,19 @@ class Gate:
         with self._changed:
             self._changed.wait_for(lambda: self._ordered, FIRST_ORDERS_S)
 
+    def await_comparison(self, timeout: float) -> None:
+        """Until the ranks know what each has to save for itself."""
+
+        def is_over() -> bool:
+            return self.orders.sameness is None or self.orders.sameness.compared
+
+        with self._changed:
+            self._changed.wait_for(is_over, timeout)
+
+    @property
+    def is_daemon_too_old(self) -> bool:
+        return self._ordered and self.orders.sameness is None
+
     def report(self, *, urgent: bool = False, **changes: Any) -> None:
         with self._changed:
             self._progress = replace(self._progress, **changes)
@@ -62,10 +75,10 @@ class Gate:
                 self._hold.stopping = True
                 self.report(urgent=True, stop_at=self._hold.boundary)
 
-    def arrive(self, step: int, flushed: bool) -> Verdict:
+    def arrive(self, step: int, flushed: bool, savable: bool) -> Verdict:
         """Waits at the boundary for as long as the rank is held there."""
         with self._changed:
-            while (verdict := self._hold.arrive(step, flushed, time.monotonic())) is None:
+            while (verdict := self._hold.arrive(step, flushed, time.monotonic(), savable)) is None:
                 self._changed.wait(0.5)
             self._progress = replace(self._progress, begun=self._hold.boundary)
             return verdict

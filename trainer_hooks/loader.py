@@ -130,6 +130,12 @@ class ElasticLoader:
         """Move on by one global batch, whether or not it was read."""
         self._move_to(self._schedule.after(self._position))
 
+    def skip_to(self, epoch: int) -> int:
+        """Move to the start of a later epoch. Returns the samples left out of the one under way."""
+        cursor = self._position.cursor
+        self._move_to(Position(epoch, 0))
+        return cursor and self._schedule.length - cursor
+
     def close(self) -> None:
         """Stop the worker processes. Reading again starts new ones."""
         self._prefetcher.close()
@@ -152,7 +158,7 @@ class ElasticLoader:
                 raise ValueError(
                     f"the loader was saved with {name}={state[name]} but now has {name}={current}, "
                     "so resuming would repeat some samples and skip others: "
-                    "change it back, or start a new job"
+                    "change it back, or start its order anew"
                 )
         position = Position(int(state["epoch"]), int(state["cursor"]))
         if position.epoch < 0 or not 0 <= position.cursor < self._schedule.length:

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ import torch.distributed as dist
 from trainer_hooks.accumulation import accumulate
 from trainer_hooks.contact import find_contact
 from trainer_hooks.loader import ElasticLoader
+from trainer_hooks.loops import Loops
+from trainer_hooks.notices import Notices
 from trainer_hooks.state import Place, Snapshotter, StateError
 from trainer_hooks.supervised import Supervised
 from trainer_hooks.unsupervised import Unsupervised
@@ -29,8 +31,8 @@ def supervise(
 ) -> "Run":
     """A context manager that restores `state` on entry, and saves it as training goes.
 
-    `state` holds anything with `state_dict` and `load_state_dict`. `snapshot_every` and
-    `persist_every`, in steps, override the automatic cadence. `rescue` saves the last finished
+    `state` holds dicts, and anything with `state_dict` and `load_state_dict`. `snapshot_every`
+    and `persist_every`, in steps, override the automatic cadence. `rescue` saves the last finished
     step after a peer's death; it is on by default except on CUDA. `allow_nonfinite` lists
     patterns of keys, such as "ema.*", that may hold NaN or infinity.
     """
@@ -55,16 +57,20 @@ class Run:
             place = Place(
                 contact.rank, contact.world_size, contact.local_rank, contact.local_world_size
             )
-        if contact is not None and _nccl_aborts():
-            rescue = False
+        self._notices = Notices()
         self._snapshotter = Snapshotter(
-            state, place, rescue=rescue if contact else False, allow_nonfinite=allow_nonfinite
+            state,
+            place,
+            rescue=rescue if contact else False,
+            allow_nonfinite=allow_nonfinite,
+            notify=self._notices,
+            no_rescue="NCCL aborts on errors" if contact is not None and _nccl_aborts() else "",
         )
         self._loaders = [entry for entry in state.values() if isinstance(entry, ElasticLoader)]
         self._supervisor: Supervised | Unsupervised = (
-            Supervised(contact, self._snapshotter, snapshot_every, persist_every)
+            Supervised(contact, self._snapshotter, self._notices, snapshot_every, persist_every)
             if contact
-            else Unsupervised()
+            else Unsupervised(self._snapshotter)
         )
         self._step = 0
         self._entered = self._in_step = self._stopped = self._step_raised = False
@@ -85,6 +91,8 @@ class Run:
         except BaseException:
             self._snapshotter.close()
             raise
+        is_saved = isinstance(self._supervisor, Supervised)
+        self._loops = Loops(self._snapshotter, self._notices, is_saved)
         self._entered = True
         return self
 
@@ -98,47 +106,97 @@ class Run:
         if isinstance(error, SystemExit) and error.code in (0, None):
             error, self._step_raised = None, True
         try:
-            try:
-                if error is None:
-                    self._settle_open_step()
-            except StateError as half_done:
-                self._supervisor.leave(self._step, half_done)
-                raise
-            self._supervisor.leave(self._step, error)
+            with ExitStack() as last_state:
+                try:
+                    if error is None:
+                        self._settle_open_step()
+                        self._loops.epoch_ends(was_left=True)
+                        last_state.enter_context(self._loops.leaving())
+                except StateError as unsavable:
+                    self._supervisor.leave(self._step, unsavable)
+                    raise
+                self._supervisor.leave(self._step, error)
         finally:
             self._snapshotter.close()
             for loader in self._loaders:
                 loader.close()
 
+    def epochs(self, total: int) -> Iterator[int]:
+        """Yields epoch numbers until `total` epochs are done, counted from the start of the job.
+
+        An epoch is done when its whole body has run, so what the body does to the state before
+        and after its `steps()` takes effect once, whatever fails.
+        """
+        if not self._entered:
+            raise RuntimeError("call epochs() inside `with supervise(state) as run:`")
+        _check_count("the number of epochs", total, least=0)
+        return self._epoch_loop(total)
+
+    def _epoch_loop(self, total: int) -> Iterator[int]:
+        loops = self._loops
+        if loops.epoch is not None:
+            raise RuntimeError("one epochs() loop cannot run inside another")
+        self._settle_open_step()
+        loops.epochs_begin(self._loaders[0].epoch if len(self._loaders) == 1 else 0)
+        while not self._stopped and (epoch := loops.position.epochs or 0) < total:
+            # A flush or a stop between epochs comes before the next one's body has begun.
+            if not loops.position.loop:
+                self._supervisor.reach(self._step)
+                self._stopped = not self._supervisor.admit(self._step)
+                self._supervisor.loop_left()
+                if self._stopped:
+                    break
+            loops.epoch_begins()
+            try:
+                yield epoch
+            except GeneratorExit:
+                loops.epoch_ends(was_left=True, raised=is_unwinding(sys._getframe().f_back))
+                raise
+            self._settle_open_step()
+            loops.epoch_ends(was_left=self._stopped)
+        loops.epochs_end()
+
     def steps(self, total: int | None = None, *, epochs: int | None = None) -> Iterator[int]:
         """Yields step numbers from `self.step` until `total` steps or `epochs` epochs are done.
 
-        Both count from the start of the job. Each iteration begins and ends at a boundary, where
-        the state may be saved.
+        Both count from the start of the job. Inside `epochs()`, with neither, it yields what is
+        left of the epoch. Each iteration begins and ends at a boundary, where the state may be
+        saved.
         """
         if not self._entered:
             raise RuntimeError("call steps() inside `with supervise(state) as run:`")
         if total is None and epochs is None:
-            raise ValueError("steps() needs a number of steps, or epochs=")
+            if (epoch := self._loops.epoch) is None:
+                raise ValueError("steps() needs a number of steps, or epochs=, outside epochs()")
+            return self._loop(None, epoch + 1, self._loader("steps() without a count"), epoch)
         for name, value in (("the number of steps", total), ("epochs", epochs)):
             if value is not None:
                 _check_count(name, value, least=0)
         return self._loop(total, epochs, None if epochs is None else self._loader("epochs="))
 
     def _loop(
-        self, total: int | None, epochs: int | None, loader: ElasticLoader | None
+        self, total: int | None, epochs: int | None, loader: ElasticLoader | None, epoch: int = 0
     ) -> Iterator[int]:
+        """The loader is moved on to `epoch` if it is behind."""
         self._settle_open_step()
         try:
+            if not self._stopped:
+                self._loops.steps_begin()
+            if loader is not None and loader.epoch < epoch and loader.skip_to(epoch):
+                self._notices(
+                    "deferred", "an epoch's steps were left early; its other samples are skipped"
+                )
             while not self._stopped:
-                self._snapshotter.boundary(self._step)
+                self._supervisor.reach(self._step)
                 if (total is not None and self._step >= total) or (
                     loader is not None and epochs is not None and loader.epoch >= epochs
                 ):
                     self._supervisor.loop_ended(self._step)
+                    self._loops.steps_end(ran_out=True)
                     return
                 if not self._supervisor.admit(self._step):
                     self._stopped = True
+                    self._loops.steps_end(ran_out=False)
                     return
                 self._in_step, self._step_raised = True, False
                 try:
@@ -155,6 +213,7 @@ class Run:
         self._step += 1
         for loader in self._loaders:
             loader.advance()
+        self._loops.step_ends()
         self._supervisor.finished(self._step)
 
     def _settle_open_step(self) -> None:

@@ -42,6 +42,7 @@ class Slots:
         """`is_stuck` says, given the seconds waited, if the step will not reach its boundary."""
         self.in_error = False  # the training thread is waiting after an exception
         self.released = threading.Event()  # the launcher has no more use for this rank's state
+        self.state_bytes = 0  # at the first snapshot
         self._channel, self._contact = channel, contact
         self._snapshotter, self._on_quit = snapshotter, on_quit
         self._is_stuck = is_stuck
@@ -63,7 +64,7 @@ class Slots:
             began = time.perf_counter()
             capture = self._snapshotter.prepare()
             waiting_since = time.perf_counter()
-            size = capture.nbytes
+            size, self.state_bytes = capture.nbytes, self.state_bytes or capture.state_bytes
             self._size, self._capacity = size, capacity(self._capacity, size, self._size)
             outgrown = self._lease is not None and self._buffers[self._lease].size < size
             patience = need.patience(size, longest_step_s, outgrown)

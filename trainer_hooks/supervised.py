@@ -14,11 +14,13 @@ from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import STAGES, FailureKind, Progress, Stage
+from ftd.protocol.job import STAGES, FailureKind, Progress, Protection, Stage
 from ftd.protocol.open_files import flush_files
 from ftd.protocol.snapshots import SnapshotId
-from ftd.protocol.trainer import Attach, Contact, Raised, Restored, RestorePoint
+from ftd.protocol.trainer import Attach, Contact, Protected, Raised, Restored, RestorePoint
 from trainer_hooks.gate import Gate
+from trainer_hooks.gradients import Gradients
+from trainer_hooks.notices import Notices
 from trainer_hooks.restore_source import LauncherSource, Refusal, expect
 from trainer_hooks.signals import SignalShield
 from trainer_hooks.slots import Slots
@@ -39,10 +41,14 @@ class Supervised:
         self,
         contact: Contact,
         snapshotter: Snapshotter,
+        notices: Notices,
         snapshot_every: int | None,
         persist_every: int | None,
     ) -> None:
         self._contact, self._snapshotter = contact, snapshotter
+        self._notices = notices
+        self._savable = True  # this boundary
+        self._protection: Protection | None = None
         self._snapshot_every, self._persist_every = snapshot_every, persist_every
         self._step_times: deque[float] = deque(maxlen=9)
         self._snapshot_times: deque[float] = deque(maxlen=5)
@@ -65,13 +71,20 @@ class Supervised:
         self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
         try:
             point: RestorePoint = expect(self._channel, RestorePoint)
+            self._notices.connect(self._channel)
             self._stage_file = self._channel.descriptor()
             self._start = point.step
             self._schedule = Schedule(point.step, self._snapshot_every, self._persist_every)
             every = None if self._persist_every is None else int(self._persist_every)
             progress = Progress(point.step, persist_every=every, stage=self._stage, taken=())
             self._gate = Gate(contact, progress, Witness(contact.rank, self._snapshotter.device))
-            if point.layout is not None:
+            self._snapshotter.begin(contact.launch, contact.fresh, contact.started_at)
+            self._awaits_comparison = contact.world_size > 1 and not (
+                point.layout and point.layout.comparison
+            )
+            if point.layout is None:
+                self._snapshotter.start_afresh()
+            else:
                 self._snapshotter.restore(LauncherSource(self._channel, point, point.layout))
         except Exception as error:
             self._report(error)
@@ -81,10 +94,32 @@ class Supervised:
         self._slots = Slots(self._channel, contact, self._snapshotter, self._quit, self._is_stuck)
         self._channel.send(Restored(self._snapshotter.can_rescue))
         on_cuda = self._snapshotter.device is not None
+        self._gradients = Gradients(self._snapshotter.inventory, self._notices)
+        self._snapshotter.on_step.append(self._gradients.stepped)
         self._waits = Waits(self._stopwatch, self._snapshotter.modules, on_cuda)
         self._enter_stage("first")
         self._gate.await_orders()
+        if self._gate.is_daemon_too_old and contact.world_size > 1:
+            self._notices(
+                "inexact",
+                "this host's daemon is too old to compare the ranks, so large tensors that differ "
+                "between them are not saved for each; upgrade it",
+            )
         return point.step
+
+    def reach(self, step: int) -> None:
+        """A boundary. The one that a generation starts at holds nothing new to rescue."""
+        self._snapshotter.boundary(step, rescuable=self._savable and step > self._start)
+        protection = self._protection
+        if protection and protection.no_rescue != self._snapshotter.no_rescue:
+            self._tell_protection()
+
+    def _tell_protection(self) -> None:
+        every = (n and int(n) for n in (self._snapshot_every, self._persist_every))
+        no_rescue = self._snapshotter.no_rescue
+        self._protection = Protection(self._slots.state_bytes, next(every), next(every), no_rescue)
+        with suppress(Disconnected):
+            self._channel.send(Protected(self._protection))
 
     def admit(self, step: int) -> bool:
         """Returns when the step may begin, or False if the loop is to end."""
@@ -92,7 +127,7 @@ class Supervised:
             return False
         self._snapshot_if_due(step)
         flushed = False
-        while (verdict := self._gate.arrive(step, flushed)) is Verdict.FLUSH:
+        while (verdict := self._gate.arrive(step, flushed, self._savable)) is Verdict.FLUSH:
             self._snapshot(step, Need.MUST, final=True)
             flushed = True
         if verdict is not Verdict.GO:
@@ -108,6 +143,7 @@ class Supervised:
 
     def finished(self, step: int) -> None:
         self._step_times.append(time.perf_counter() - self._step_began)
+        self._savable = not self._gradients.are_pending()
         self._longest_step_s = max(self._step_times)
         typical = _median(self._step_times)
         self._gate.report(urgent=step == self._start + 1, step=step, step_s=typical)
@@ -150,17 +186,26 @@ class Supervised:
             self._report_stage()
 
     def _snapshot_if_due(self, step: int, ends_loop: bool = False) -> None:
-        if need := self._schedule.need(step, self._gate.orders, ends_loop):
+        if need := self._schedule.need(step, self._gate.orders, ends_loop, self._savable):
             self._snapshot(step, need)
+            if self._awaits_comparison:
+                # Once in a job's life, or one that is soon over might end with nothing saved.
+                self._awaits_comparison = False
+                size, longest_s = self._slots.state_bytes, self._longest_step_s
+                self._gate.await_comparison(Need.SOON.patience(size, longest_s, outgrown=False))
 
     def _snapshot(self, step: int, need: Need, final: bool = False) -> None:
         self._enter_stage("save")
         snapshot = SnapshotId(step, self._contact.generation, final)
+        if sameness := self._gate.orders.sameness:
+            self._snapshotter.keep_per_rank(sameness.differing)
         blocked = self._slots.snapshot(snapshot, need, self._longest_step_s)
         self._schedule.tried(snapshot, taken=blocked is not None)
         if blocked is not None:
             self._snapshot_times.append(blocked)
             self._gate.report(snapshot_s=_median(self._snapshot_times), taken=self._schedule.taken)
+            if self._protection is None:
+                self._tell_protection()
         elif need is Need.MUST:
             raise RuntimeError(f"no snapshot buffer came free in {MUST_SNAPSHOT_S:g} s")
 
@@ -174,6 +219,7 @@ class Supervised:
         if os.getpid() != self._pid:
             return  # a forked child is unwinding, and the sockets are its parent's
         self._waits.close()
+        self._gradients.close()
         try:
             if error is None:
                 self._save(step)
@@ -189,7 +235,13 @@ class Supervised:
     def _save(self, step: int) -> None:
         try:
             self._gate.report(urgent=True, left=True, step=step, left_at=(step, self._contact.rank))
-            self._snapshotter.boundary(step)
+            if not self._savable:
+                self._notices(
+                    "inexact",
+                    f"gradients are pending after step {step}, the last, and are not saved; a job "
+                    "that resumes there goes on without them",
+                )
+            self.reach(step)
             self._snapshot(step, Need.MUST, final=True)
             self._slots.await_seal(MUST_SNAPSHOT_S)
         except Exception as error:

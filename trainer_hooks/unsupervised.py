@@ -9,9 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainer_hooks.state import Snapshotter
+
 
 class Unsupervised:
-    def __init__(self) -> None:
+    def __init__(self, snapshotter: Snapshotter) -> None:
+        self._snapshotter = snapshotter
         self._stop_wanted = False
         self._group: dist.ProcessGroup | None = None
 
@@ -25,6 +28,9 @@ class Unsupervised:
             # With no coordinator, stop() takes a collective. On gloo it never waits for CUDA.
             self._group = dist.new_group(backend="gloo")
         return 0
+
+    def reach(self, step: int) -> None:
+        self._snapshotter.boundary(step, rescuable=False)
 
     def admit(self, step: int) -> bool:
         if self._group is None:

@@ -18,6 +18,7 @@ class Option(NamedTuple):
     metavar: str
     help: str
     short: str = ""
+    repeats: bool = False
 
     @property
     def dest(self) -> str:
@@ -53,6 +54,10 @@ _JOB = (
     _setting("resume-from", str, "STEP|FOLDER", "go back to a checkpoint, or use another job's"),
     _setting("hang-timeout", values.seconds_or_off, "SECONDS|off", "replaces the learnt limit"),
     _setting("straggler-action", values.one_of("eject", "warn"), "eject|warn", "for a slow host"),
+    _setting(
+        "corruption-action", values.one_of("eject", "warn"), "eject|warn", "for a bad replica"
+    ),
+    Option("fresh", values.state_key, "KEY", "keep what the script built, once", repeats=True),
 )
 _HOST = (
     Option("nproc-per-node", values.trainers, "N|gpu|cpu|auto", "trainers to run (default: 1)"),
@@ -143,6 +148,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         for option in options:
             how: dict[str, Any] = {"type": option.parse, "metavar": option.metavar}
             how = how if option.parse else {"action": "store_const", "const": True}
+            how |= {"action": "append"} if option.repeats else {}
             flags = filter(None, [option.short, f"--{option.name}"])
             group.add_argument(*flags, help=option.help, **how)
     parser.add_argument("script", metavar="SCRIPT")

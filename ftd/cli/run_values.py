@@ -119,3 +119,11 @@ def pairs(text: str) -> dict[str, str]:
             raise argparse.ArgumentTypeError(f"{part!r} is not KEY=VALUE")
         found[key] = value
     return found
+
+
+def state_key(text: str) -> str:
+    if not text.isprintable() or not text.strip():
+        raise argparse.ArgumentTypeError(
+            "give the name of an entry of the state, or such as optimizer.param_groups"
+        )
+    return text.strip()

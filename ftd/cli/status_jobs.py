@@ -94,6 +94,8 @@ def _state(job: JobStatus, now: float) -> Iterator[Line]:
     if job.step is None and job.snapshot_step is None and job.checkpoint_step is None:
         yield _field("checkpoint", "NONE by ftd: the script is starting, or has no hooks")
         return
+    if job.protection:
+        yield _field("protection", job.protection)
     held = "none" if job.snapshot_step is None else f"step {job.snapshot_step}, in memory"
     yield _field("snapshot", held)
     if job.checkpoint_step is None or job.checkpoint_time is None:

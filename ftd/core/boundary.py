@@ -29,12 +29,14 @@ class Hold:
         self.boundary = step  # the first that this rank has not passed
         self.stopping = False  # it has called `run.stop()`
         self._halt: Halt | None = None
+        self._put_off = 0  # the flush, to this boundary
         self._orphaned_at: float | None = now  # since when there have been no orders
 
     def obey(self, halt: Halt | None) -> bool:
         """Returns whether the halt is new, and so is to be answered with `boundary`."""
         is_new = halt is not None and halt.id != (self._halt and self._halt.id)
         self._halt, self._orphaned_at = halt, None
+        self._put_off = 0 if is_new else self._put_off
         return is_new
 
     def orphan(self, now: float) -> None:
@@ -42,9 +44,11 @@ class Hold:
         if self._orphaned_at is None:
             self._orphaned_at = now
 
-    def arrive(self, step: int, flushed: bool, now: float) -> Verdict | None:
-        """None for as long as the rank is held."""
+    def arrive(self, step: int, flushed: bool, now: float, savable: bool = True) -> Verdict | None:
+        """None for as long as the rank is held. All ranks must agree on what is `savable`."""
         verdict = self._verdict(step, flushed, now)
+        if verdict is Verdict.FLUSH and not savable:
+            verdict, self._put_off = Verdict.GO, step + 1
         if verdict is Verdict.GO:
             self.boundary = step + 1
         return verdict
@@ -52,11 +56,12 @@ class Hold:
     def _verdict(self, step: int, flushed: bool, now: float) -> Verdict | None:
         halt = self._halt
         if halt is not None and halt.at is not None:
-            if step < halt.at:
+            at = max(halt.at, self._put_off)
+            if step < at:
                 return Verdict.GO
-            if step == halt.at and halt.ends_loop:
+            if step == at and halt.ends_loop:
                 return Verdict.END_LOOP
-            if step == halt.at and not flushed and not self.stopping:
+            if step == at and not flushed and not self.stopping:
                 return Verdict.FLUSH
         if self._orphaned_at is not None and now - self._orphaned_at > HOLD_WITHOUT_DAEMON_S:
             self._halt = None
@@ -90,8 +95,18 @@ class Schedule:
         self._start = self._passed = start
         self._snapshot_every, self._persist_every = snapshot_every, persist_every
         self._starved = False  # the last wait for a slot was in vain
+        self._owed: Need | None = None
 
-    def need(self, step: int, orders: TrainerOrders, ends_loop: bool = False) -> Need | None:
+    def need(
+        self, step: int, orders: TrainerOrders, ends_loop: bool = False, savable: bool = True
+    ) -> Need | None:
+        """A snapshot that falls due where nothing can be saved is taken at the next chance."""
+        needs = filter(None, (self._owed, self._due(step, orders, ends_loop)))
+        need = max(needs, key=lambda need: need.value, default=None)
+        self._owed = None if savable else need
+        return need if savable else None
+
+    def _due(self, step: int, orders: TrainerOrders, ends_loop: bool) -> Need | None:
         if step <= self._passed:
             return None
         # Early, so that state which cannot be saved fails now, and so that buffers exist.

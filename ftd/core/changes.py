@@ -9,7 +9,6 @@ from ftd.core.membership import Arrivals
 from ftd.core.roll import RollCall
 from ftd.core.spells import Spells
 from ftd.protocol.job import Halt, Report
-from ftd.protocol.snapshots import SnapshotId
 
 
 class Changes:
@@ -52,7 +51,10 @@ class Changes:
         )
         halt, parked = self.halt, False
         if halt is not None and halt.at is not None and not halt.ends_loop:
-            flushed = roll.stocks.get(SnapshotId(halt.at, number, final=True))
+            # Ranks with gradients pending go on to a later boundary.
+            finals = (s for s in roll.stocks if s.final and s.generation == number)
+            latest = max((s for s in finals if s.step >= halt.at), default=None)
+            flushed = roll.stocks[latest] if latest else None
             parked = flushed is not None
             if changing and flushed and flushed.whole and flushed.shared_copies == len(members):
                 return "quit"

@@ -1,6 +1,7 @@
 """The role of the first live member. All that it knows comes from the ledger and from reports."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from ftd.core.membership import Arrivals
 from ftd.core.overdue import Unsaved
 from ftd.core.restarts import seems_to_progress
 from ftd.core.roll import RollCall
+from ftd.core.sameness import SamenessWatch
 from ftd.core.scribe import Scribe
 from ftd.core.spells import Spells
 from ftd.core.succession import needs_new_caretakers, succeed
@@ -61,6 +63,7 @@ class Coordinator:
         self._rescue_s = self._exit_s = self._trained_s = 0.0
         self._benched: set[str] = set()  # the nonces of spares
         self._detectors = Detectors(self._me.nonce, view, now)
+        self._sameness = SamenessWatch(view.generation, self.scribe.notify)
         self.quorum: Quorum | None = None
         self._stop: Literal["", "quit", "rescue"] = ""
         self._stop_signal = ""
@@ -99,6 +102,9 @@ class Coordinator:
         self.scribe.persistence.notice_commit(view)
         roll = self._call_roll(view, heard, now)
         silent = [r for r in roll.present if now - heard[r.member.nonce][1] >= timing.STALE]
+        stopped = bool(self._stop) and self._have_all_stopped(roll)
+        roll = self._sameness.review(roll, self._completion.complete, stopped, now)
+        self._sameness.eject_culprits(partial(self._detectors.eject, roll))
         roll = self._detectors.review(roll, not silent, bool(self._stop), now)
         self._errands.update(roll, self._completion.complete, now)
         self.scribe.notice = self._detectors.notice(view, now)
@@ -157,10 +163,10 @@ class Coordinator:
     def directives(self, gossip: Address | None) -> tuple[Directive, dict[str, Directive]]:
         """What most hosts are told, and by nonce what the others are."""
         upload = self.scribe.persistence.upload
-        completion = self._completion
+        completion, pinned = self._completion, self.scribe.persistence.pinned
         common = Directive(
             generation=self._generation.number,
-            keep=Keep(completion.complete, self.scribe.persistence.pinned, completion.void_through),
+            keep=Keep(completion.complete, pinned, completion.void_through, self._sameness.known),
             period=self._checkpointing.period,
             halt=self._changes.halt,
             stop=self._stop,
@@ -177,6 +183,7 @@ class Coordinator:
             rescue_s=self._rescue_s,
             overdue=self._unsaved.warning,
             saving=self._saving,
+            audit=self._sameness.audit,
         )
         orders = upload.orders if upload and not upload.doomed else {}
         special = {nonce: replace(common, upload=order) for nonce, order in orders.items()}
@@ -240,7 +247,7 @@ class Coordinator:
             spares=[
                 replace(r, cooling=True) if r.member.nonce in self._benched else r for r in spares
             ],
-            stocks=take_stock(view.state, map(as_kept, hosts) if self._stop else hosts),
+            stocks=take_stock(view, map(as_kept, hosts) if self._stop else hosts),
             reached=reached,
             progressed=progressed,
             hooked=hooked,
@@ -299,7 +306,11 @@ class Coordinator:
         self._failures.update(roll, now)
         if fault := self._fault(roll, now):
             self._stop = self._stop or "rescue"
+        elif self._sameness.must_go_back:
+            self._stop = self._stop or "quit"
         elif not self._stop and self._is_finished(roll):
+            if self._sameness.audit:
+                return None
             return Ended("finished", f"after step {roll.reached}" if roll.reached else "")
         elif not self._stop:
             self._stop = self._stop_for_failure(roll, now) or self._stop_for_change(roll, now)
@@ -311,13 +322,16 @@ class Coordinator:
         self._lost_touch |= bool(self._stop and self._missing(roll))
         self._saving = bool(self._stop_signal) and any(r.facts.saving for r in roll.present)
         self._spells.lasted("stopping", bool(self._stop), now)
-        everybody = len(roll.present) + len(roll.lost) == len(self._generation.members)
-        # On a broken GPU, trainers may take minutes to die.
-        awaited = [r for r in roll.present if not (r.leave and r.leave.kind == "unhealthy")]
-        if not (self._stop and everybody and all(map(self._has_stopped, awaited or roll.present))):
+        if not (self._stop and self._have_all_stopped(roll)) or self._sameness.is_undecided(roll):
             return None
         self._exit_s = self._exit_s or self._spells.length("stopping", now)
         return fault or self._succeed(roll, now)
+
+    def _have_all_stopped(self, roll: RollCall) -> bool:
+        everybody = len(roll.present) + len(roll.lost) == len(self._generation.members)
+        # On a broken GPU, trainers may take minutes to die.
+        awaited = [r for r in roll.present if not (r.leave and r.leave.kind == "unhealthy")]
+        return everybody and all(map(self._has_stopped, awaited or roll.present))
 
     def _rescue_patience(self, roll: RollCall) -> float:
         if self._detectors.hang or self._changes.ran_out:
@@ -326,8 +340,8 @@ class Coordinator:
         return roll.pace.rescue((roll.reached - (complete.step if complete else 0)) * roll.step_s)
 
     def _succeed(self, roll: RollCall, now: float) -> Generation | Ended:
-        vigil, hang = self._detectors.vigil(roll), self._detectors.hang
-        record = succeed(roll, vigil, hang, self._failures.late)
+        vigil, hang = self._sameness.bequeath(self._detectors.vigil(roll)), self._detectors.hang
+        record = succeed(roll, vigil, hang, self._failures.late, self._sameness.causes)
         if isinstance(record, Ended):
             return record
         exit_s = self._exit_s if self._stop else self._generation.exit_s
@@ -335,13 +349,8 @@ class Coordinator:
 
     def _fault(self, roll: RollCall, now: float) -> Ended | None:
         """What no restart can mend."""
-        for stock in roll.stocks.values():
-            if stock.dissenter:
-                return Ended(
-                    "failed",
-                    f"the state on {stock.dissenter.name} has other keys or shapes than on "
-                    f"{stock.holders[0][0].name}; wrap what differs between ranks in PerRank",
-                )
+        if self._sameness.failure:
+            return self._sameness.failure
         limit = roll.view.state.settings.max_checkpoint_age
         left = self._local.progress and self._local.progress.left
         if limit is not None and not left and self._unsaved.age(now) > limit:

@@ -76,6 +76,14 @@ class Detectors:
             return roll
         return dataclasses.replace(roll, present=[self._marked(r) for r in roll.present])
 
+    def eject(self, roll: RollCall, cause: Cause) -> str:
+        """Takes another's verdict on a member. Returns what keeps the host in, if anything."""
+        allowance = Allowance(roll, self._heard_all, self._ejected)
+        nonces = [m.nonce for m in roll.generation.members if m.name == cause.host]
+        if not (objection := allowance.objection(nonces)):
+            self._ejected[nonces[0]] = cause
+        return objection
+
     def _is_news(self, report: Report) -> bool:
         return report.member.nonce not in self._ejected and report.member.name not in self._alerts
 

@@ -39,7 +39,18 @@ _PHRASES = {
     "outage": "the job has trained before, so it keeps trying for {detail} in case of an outage",
     "overdue": "a checkpoint is overdue: {detail}",
     "stalled": "the script {detail}",
+    "diverged": "replicas that agreed have come to differ, so the job goes back: {detail}",
+    "corrupted": "{who} was ejected, as its copy of {detail} differs from the majority's",
+    "drift": "replicas differ, so each rank's copy is saved and none is checked: {detail}",
+    "differs": "each rank keeps its own {detail}, as the ranks differ there",
+    "unshared": "{detail} has come to differ between ranks, so the last steps run again to save it",
+    "unrescued": "the rescue is passed over, as {detail}",
+    "changed": "{detail}",
+    "inexact": "{detail}",
+    "deferred": "{detail}",
 }
+# Notices that ask nothing of anybody.
+ROUTINE_NOTICES = ("differs", "deferred")
 CAUSE_KINDS = tuple(_PHRASES)
 _ROUTINE = ("opened", "formed")
 _NAMED = 4
@@ -142,6 +153,10 @@ def describe(causes: Iterable[Cause]) -> str:
     ]
     more = f", and {len(phrases) - _NAMED} more" if len(phrases) > _NAMED else ""
     return ", and ".join(phrases[:_NAMED]) + more
+
+
+def as_notice(cause: Cause) -> str:
+    return "WARNING: " * (cause.kind not in ROUTINE_NOTICES) + describe([cause])
 
 
 def grounds(cause: Cause) -> Iterator[str]:

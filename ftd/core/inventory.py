@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
+from msgspec.structs import replace
+
+from ftd.core.comparison import Classes, classify, find_differences, stand_in
 from ftd.core.ledger import descends
 from ftd.protocol.job import Holding, Report
-from ftd.protocol.records import Checkpoint, Holder, JobState, Member, Restore, View
+from ftd.protocol.records import Checkpoint, Holder, Member, Restore, View
+from ftd.protocol.sameness import Comparison, Difference, Sameness
 from ftd.protocol.snapshots import Layout, SnapshotId
 
 
@@ -20,7 +24,9 @@ class Stock:
     layout: Layout
     holders: list[tuple[Member, Holding]] = field(default_factory=list)
     shared_copies: int = 0
-    dissenter: Member | None = None  # whose state is laid out differently
+    known: Sameness = field(default_factory=Sameness)  # in the snapshot's generation
+    earlier: list["Stock"] = field(default_factory=list)  # of that generation, newest first
+    given: Restore | None = None  # if it is the restore point
 
     @cached_property
     def copies(self) -> dict[int, int]:
@@ -28,20 +34,67 @@ class Stock:
         return Counter(chain.from_iterable([holding.ranks for _, holding in self.holders]))
 
     @property
-    def whole(self) -> bool:
-        return self.usable(None, partial=False)
+    def has_every_rank(self) -> bool:
+        return len(self.copies) == self.layout.world_size
 
-    def usable(self, world_size: int | None, partial: bool = True) -> bool:
-        """Whether a job of this size (None: of any size) can go on from it."""
-        if self.dissenter or not self.shared_copies:
-            return False
-        if len(self.copies) == self.layout.world_size:
-            return True
-        if not partial or self.layout.sharded:
-            return False
-        # A lost rank's random streams can be replaced. Its PerRank objects cannot, though they
-        # are owed to nobody once the job changes size.
-        return not self.layout.per_rank or world_size not in (None, self.layout.world_size)
+    @cached_property
+    def assumed(self) -> Classes:
+        return classify(d for _, holding in self.holders for d in holding.digests.assumed)
+
+    @cached_property
+    def classes(self) -> Classes:
+        digests = (holding.digests for _, holding in self.holders)
+        return classify(d for each in digests for d in (*each.assumed, *each.kept))
+
+    @cached_property
+    def differences(self) -> list[Difference]:
+        return find_differences(self.classes, len(self.copies))
+
+    @property
+    def flawed(self) -> bool:
+        """Whether ranks differ in something that they took to be equal."""
+        return not self.layout.fingerprint or any(len(equal) > 1 for equal in self.assumed.values())
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.shared_copies) and self.has_every_rank and not self.flawed
+
+    @property
+    def usable(self) -> bool:
+        """Whether a job can go on from it."""
+        if self.has_every_rank or self.flawed or not self.shared_copies:
+            return self.whole
+        return not (self.layout.sharded or isinstance(self.comparison, str))
+
+    @cached_property
+    def comparison(self) -> Comparison | str | None:
+        """A text says why the ranks that it lacks cannot be done without."""
+        if self.has_every_rank:
+            return Comparison(tuple(self.differences)) if self.classes else None
+        known, given = self.known, self.given
+        if given and given.layout:
+            # The job has built on its restore point whatever that lacked then.
+            if {rank for holder in given.holders for rank in holder.ranks} <= self.copies.keys():
+                return given.layout.comparison
+            if found := given.layout.comparison:
+                known = Sameness(tuple(d.section.whole for d in found.differences), True)
+        if self.layout.per_rank:
+            return "a lost rank took its PerRank entries with it"
+        if not self.copies:
+            return "no rank's own file is left"
+        if not self.classes:
+            return None
+        if not known.compared:
+            return "the ranks had yet to be compared"
+        before = next((stock.classes for stock in self.earlier if stock.whole), {})
+        return stand_in(
+            self.classes, before, known.differing, self.copies.keys(), self.layout.world_size
+        )
+
+    @property
+    def compared_layout(self) -> Layout:
+        assert not isinstance(self.comparison, str)
+        return replace(self.layout, comparison=self.comparison)
 
     def survives_any_host(self, hosts: int) -> bool:
         return (
@@ -51,26 +104,33 @@ class Stock:
         )
 
 
-def take_stock(state: JobState, reports: Iterable[Report]) -> dict[SnapshotId, Stock]:
+def take_stock(view: View, reports: Iterable[Report]) -> dict[SnapshotId, Stock]:
     stocks: dict[SnapshotId, Stock] = {}
     for report in reports:
         for holding in report.facts.holdings:
             stock = stocks.get(holding.snapshot)
             if stock is None:
                 stock = stocks[holding.snapshot] = Stock(holding.snapshot, holding.layout)
+                if report.generation == holding.snapshot.generation:
+                    stock.known = report.keep.sameness
             if holding.layout != stock.layout:
-                stock.dissenter = report.member
-                continue
+                stock.layout = stock.layout.joined(holding.layout)
             stock.holders.append((report.member, holding))
             stock.shared_copies += holding.shared
-    return {snapshot: stock for snapshot, stock in stocks.items() if descends(state, snapshot)}
+    restore = view.generation.restore if view.generation else None
+    if restore and restore.snapshot in stocks:
+        stocks[restore.snapshot].given = restore
+    newest_first = sorted(stocks, reverse=True)
+    for snapshot, stock in stocks.items():
+        older = (s for s in newest_first if s.generation == snapshot.generation and s < snapshot)
+        stock.earlier = [stocks[s] for s in older]
+    return {s: stock for s, stock in stocks.items() if descends(view.state, s)}
 
 
 def choose_restore(
     view: View,
     stocks: dict[SnapshotId, Stock],
     checkpoints: Iterable[Checkpoint],
-    world_size: int | None,
     before: SnapshotId | None = None,
 ) -> Restore | None:
     """The newest state that all ranks can get, from memory or the store."""
@@ -78,19 +138,14 @@ def choose_restore(
     stored = {c.snapshot: Restore(c.snapshot, c.folder) for c in checkpoints}
     if current and current.folder and not any(snapshot > current.snapshot for snapshot in stored):
         stored[current.snapshot] = Restore(current.snapshot, current.folder, current.origin)
-    held = {snapshot for snapshot, stock in stocks.items() if stock.usable(world_size)}
-    # The job has built on its restore point whatever that lacked then, but it must lack no more.
-    if current and current.layout and (base_stock := stocks.get(current.snapshot)):
-        had = {rank for holder in current.holders for rank in holder.ranks}
-        if base_stock.usable(0) and had <= base_stock.copies.keys():
-            held.add(current.snapshot)
+    held = {snapshot for snapshot, stock in stocks.items() if stock.usable}
     choices = [s for s in stored.keys() | held if before is None or s < before]
     if not choices:
         return None
     snapshot = max(choices)
     base, stock = stored.get(snapshot, Restore(snapshot)), stocks.get(snapshot)
-    if stock is None:
+    if stock is None or stock.flawed:
         return base
     holders = tuple(Holder(m.nonce, m.address, h.shared, h.ranks) for m, h in stock.holders)
-    layout = stock.layout if stock.whole or not base.folder else None
+    layout = stock.compared_layout if stock.whole or not base.folder else None
     return Restore(snapshot, base.folder, base.origin, holders, layout)

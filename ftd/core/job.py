@@ -199,7 +199,9 @@ class Job:
             self.tick = min(self.tick, ALERT_TICK)
         if (directive := self.directive) is not None:
             self._lost_touch |= directive.lost_touch
-            trainer_orders = TrainerOrders(directive.period, directive.halt, directive.snapshot_at)
+            trainer_orders = TrainerOrders(
+                directive.period, directive.halt, directive.snapshot_at, directive.keep.sameness
+            )
             if trainer_orders != self.trainer_orders:
                 self.trainer_orders = trainer_orders
                 effects.append(trainer_orders)
@@ -346,6 +348,7 @@ class Job:
             overdue=self.unsaved.warning,
             unsaved=self.unsaved.memo,
             saving=bool(directive and directive.saving),
+            audit=directive.audit if directive and self.is_member else None,
         )
         active = self.view.state.status == "open" and self.is_member and leaving is None
         if not (active and generation and generation.training):

@@ -1,11 +1,14 @@
 """Which record may follow which, and what the job's state is afterwards."""
 
+import zlib
+
 from msgspec.structs import replace
 
 from ftd.errors import FtdError
 from ftd.protocol.records import (
     LEDGER_FORMAT,
     Body,
+    Cause,
     Checkpoint,
     Committed,
     Created,
@@ -24,6 +27,7 @@ from ftd.protocol.snapshots import SnapshotId
 # Bounds on what each record repeats. Older checkpoints stay in the store and in their own records.
 ANCESTORS_LISTED = 16
 MILESTONES_LISTED = 16
+NOTICES_LISTED = 32
 
 
 class IllegalRecord(FtdError):
@@ -41,6 +45,15 @@ def descends(state: JobState, snapshot: SnapshotId) -> bool:
 def is_committed(state: JobState, snapshot: SnapshotId) -> bool:
     """Whether this snapshot, or a later one, is durable."""
     return bool(state.checkpoints) and state.checkpoints[-1].snapshot >= snapshot
+
+
+def is_noticed(state: JobState, cause: Cause) -> bool:
+    """Whether this run has lately recorded the notice."""
+    return _checksum(cause) in state.noticed
+
+
+def _checksum(cause: Cause) -> int:
+    return zlib.crc32(f"{cause.kind} {cause.host} {cause.detail}".encode())
 
 
 def extend(view: View | None, body: Body, author: str, nonce: str, time: float) -> View:
@@ -70,11 +83,13 @@ def _apply(state: JobState, body: Body, seq: int, time: float) -> JobState:
         case Resumed():
             return replace(state, resumed=True, restart_s=body.restart_s)
         case Noticed():
-            return state
+            noticed = (*state.noticed, *map(_checksum, body.causes))
+            return replace(state, noticed=noticed[-NOTICES_LISTED:])
         case Saving():
             _require(state.saving is None, "another upload is under way")
             _require(descends(state, body.snapshot), "the snapshot is of another lineage")
-            return replace(state, saving=body)
+            compared = state.compared or body.layout.comparison is not None
+            return replace(state, saving=body, compared=compared)
         case Committed():
             return _commit(state, body, time)
         case Pruned():
@@ -129,6 +144,9 @@ def _begin(state: JobState, body: Generation, seq: int) -> JobState:
         ancestors=ancestors,
         checkpoints=kept,
         passed_over=passed_over,
+        launch=body.launch or state.launch,
+        compared=state.compared and not (body.opens and body.rolls_back),
+        noticed=() if body.opens else state.noticed,
     )
 
 

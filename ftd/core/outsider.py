@@ -59,8 +59,8 @@ def heirs(view: View) -> set[str]:
 def opening(view: View, invocation: Invocation, own: Report) -> Generation:
     """The generation with which one host starts, resumes or takes over the job."""
     state, start = view.state, invocation.start_from
-    stocks = take_stock(state, [own])
-    restore = choose_restore(view, stocks, state.checkpoints + state.passed_over, None)
+    stocks = take_stock(view, [own])
+    restore = choose_restore(view, stocks, state.checkpoints + state.passed_over)
     current = view.generation.restore if view.generation else None
     holds_part = current and own.member.nonce in heirs(view) and current.snapshot in stocks
     if current and holds_part and (restore is None or restore.snapshot < current.snapshot):
@@ -78,6 +78,7 @@ def opening(view: View, invocation: Invocation, own: Report) -> Generation:
         restore=restore,
         opens=invocation.settings,
         rolls_back=rolls_back,
+        launch=invocation.launch,
         tally=Tally(high_water=restore.snapshot.step if restore else 0),
     )
 
@@ -95,6 +96,13 @@ def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
             f"job {view.state.name} is running {other.script}, not {me.script}; "
             "give this job another --rdzv-id"
         )
+    mine, theirs = invocation.launch, view.state.launch
+    is_own_experiment = mine.arguments != theirs.arguments and mine.endpoint != theirs.endpoint
+    if is_own_experiment and mine.arguments and theirs.arguments and other is not me:
+        return (
+            f"job {view.state.name} is running with other arguments and another endpoint "
+            f"({theirs.endpoint or 'none'}); give this job another --rdzv-id"
+        )
     if twin is not None and peers.liveness.answers(twin, now):
         return (
             f"the job already has a host named {twin.name}, at {twin.address[0]}; "
@@ -107,7 +115,7 @@ def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
 def disagreement(mine: Settings, theirs: Settings) -> str:
     def shown(value: object) -> str:
         if isinstance(value, tuple):
-            return ":".join(map(str, value))
+            return ":".join(map(str, value)) or "unset"
         return (
             "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
         )

@@ -147,7 +147,7 @@ class Persistence:
         # The record's number makes the folder unique to this attempt.
         folder = f"checkpoints/step-{snapshot.step:09d}-{seq + 1}"
         ranks = None if wanted.whole else tuple(sorted(wanted.copies))
-        return Append(seq, Saving(snapshot, folder, wanted.layout, ranks))
+        return Append(seq, Saving(snapshot, folder, wanted.compared_layout, ranks))
 
     def _continue(
         self,

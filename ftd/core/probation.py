@@ -7,7 +7,7 @@ from ftd.protocol.job import HostFacts, Unfit
 from ftd.protocol.records import Ejection, View
 
 # The health policy has its own waits for its verdicts.
-_BY_THE_JOB = ("straggler", "hung_again")
+_BY_THE_JOB = ("straggler", "hung_again", "corrupted")
 
 
 class Probation:

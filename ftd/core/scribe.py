@@ -1,10 +1,12 @@
 """Which record the coordinator writes next, and what it does when the store will not take it."""
 
+from collections import deque
+
 from msgspec.structs import replace
 
 from ftd.core import timing
 from ftd.core.inventory import Stock
-from ftd.core.ledger import is_committed
+from ftd.core.ledger import is_committed, is_noticed
 from ftd.core.local import LocalTrainers
 from ftd.core.overdue import Due
 from ftd.core.persistence import Persistence
@@ -15,6 +17,7 @@ from ftd.protocol.records import Cause, Ended, Generation, Noticed, Resumed, Vie
 from ftd.protocol.snapshots import SnapshotId
 
 LAST_SAVE_OF_FAILED_JOB_S = 60.0  # of errors; an upload that goes well gets --store-timeout
+NOTICES_A_RECORD = 8
 
 
 class Scribe:
@@ -24,6 +27,7 @@ class Scribe:
         self.wanted_step: int | None = None  # an operator waits for a checkpoint this recent
         self._local = local
         self._warning: Cause | None = None  # until the ledger shows it
+        self._notices: deque[Cause] = deque(maxlen=NOTICES_A_RECORD)  # likewise
         self._appending = False
         self._append_at = now
         self._store_error: tuple[str, float] | None = None  # with when errors began
@@ -41,6 +45,18 @@ class Scribe:
     def warn(self, warning: Cause) -> None:
         """It is recorded even if it is over by the time that the store takes records again."""
         self._warning = warning
+
+    def notify(self, notice: Cause) -> None:
+        """It is recorded once in a run, and before the job ends."""
+        self._notices.append(notice)
+
+    def _unrecorded(self, roll: RollCall) -> tuple[Cause, ...]:
+        state = roll.view.state
+        while self._notices and is_noticed(state, self._notices[0]):
+            self._notices.popleft()
+        told = (notice for report in roll.present for notice in report.facts.notices)
+        notices = dict.fromkeys((*self._notices, *told))
+        return tuple(n for n in notices if not is_noticed(state, n))[:NOTICES_A_RECORD]
 
     def storeless_for(self, now: float) -> float:
         if self._store_error:
@@ -96,6 +112,8 @@ class Scribe:
         ending_for = self._spells.lasted("ending", wish is not None, now)
         if self._warning:
             return Append(seq, Noticed((self._warning,)))
+        if saving is None and (notices := self._unrecorded(roll)):
+            return Append(seq, Noticed(notices))
         if wish is None:
             return saving or (Append(seq, self.notice) if self.notice else None)
         wish = replace(wish, reached=roll.reached, idle_s=roll.idle_s)
@@ -126,7 +144,7 @@ class Scribe:
             usable = [
                 stock
                 for stock in roll.stocks.values()
-                if stock.usable(None) and not (failed and stock.snapshot.step <= floor)
+                if stock.usable and not (failed and stock.snapshot.step <= floor)
             ]
             return max(usable, key=lambda stock: stock.snapshot, default=None)
         if savable is None:

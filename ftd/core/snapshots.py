@@ -82,7 +82,7 @@ class Completion:
             if stocks[snapshot].shared_copies >= members and stocks[snapshot].whole:
                 return stocks[snapshot]
         stock = stocks.get(self.complete) if self.complete else None
-        return stock if stock and stock.usable(None) else None
+        return stock if stock and stock.usable else None
 
 
 def _is_only_copying(stock: Stock, hosts: Sequence[Progress], members: int) -> bool:

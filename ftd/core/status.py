@@ -2,6 +2,7 @@
 
 from ftd.core.incidents import describe
 from ftd.core.job import Job
+from ftd.core.protection import describe_protection
 from ftd.protocol.control import JobStatus, MemberStatus
 from ftd.protocol.job import Findings
 
@@ -41,6 +42,7 @@ def job_status(job: Job) -> JobStatus:
         goodput=_goodput(job),
         alerts=findings.alerts,
         steps_at_risk=job.unsaved.steps if job.is_member else None,
+        protection=describe_protection(job.facts.protection, job.orders.keep, state.settings),
         checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
     )
 

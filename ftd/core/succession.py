@@ -1,6 +1,6 @@
 """What follows a generation whose trainers have stopped: the next one, or the job's end."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -15,14 +15,17 @@ from ftd.protocol.snapshots import SnapshotId
 
 
 def succeed(
-    roll: RollCall, vigil: Vigil, hang: Cause | None, late: Collection[str]
+    roll: RollCall, vigil: Vigil, hang: Cause | None, late: Collection[str], found: Sequence[Cause]
 ) -> Generation | Ended:
-    """`late` names the hosts whose trainers failed well after the first."""
+    """`late` names the hosts whose trainers failed well after the first.
+
+    `found` is what the comparison of the ranks has against going on.
+    """
     generation = roll.generation
     verdict = judge(roll, find_fault(roll, hang, late))
     ranks = generation.ranks()
     causes = [Cause("lost", m.name, tuple(ranks[m.nonce]), why) for m, why in roll.lost.items()]
-    causes += verdict.causes
+    causes += (*verdict.causes, *found)
     if verdict.give_up:
         return Ended("failed", verdict.give_up, tuple(causes))
 
@@ -31,8 +34,7 @@ def succeed(
     causes += [Cause("benched", m.name) for m in roll.staying() if members and m.name in out]
     known_bad = {s.host for s in verdict.tally.suspects if s.benched and s.proven}
     causes += [Cause("needed", member.name) for member in members if member.name in known_bad]
-    world_size = sum(member.nproc for member in members) or None
-    restore, rolls_back = _restore_point(roll, verdict, world_size)
+    restore, rolls_back = _restore_point(roll, verdict)
     if restore is None and any(cause.kind == "corrupt" for cause in causes):
         reason = "no older checkpoint is left; repair the store, or start again under a new id"
         return Ended("failed", reason, tuple(causes))
@@ -43,6 +45,7 @@ def succeed(
         first = verdict.causes[0]
         causes.append(Cause("skipped", first.host, first.ranks, f"step {verdict.unfinished}"))
 
+    causes += _why_not_rescued(roll, restore.snapshot.step if restore else 0)
     chosen = members or _caretakers(roll)
     causes += [
         replace(report.leave, ranks=tuple(ranks[report.member.nonce]))
@@ -79,25 +82,29 @@ def succeed(
     )
 
 
-def _restore_point(
-    roll: RollCall, verdict: Verdict, world_size: int | None
-) -> tuple[Restore | None, bool]:
+def _why_not_rescued(roll: RollCall, start: int) -> list[Cause]:
+    rescued = (stock for s, stock in roll.stocks.items() if s.final and s.step > start)
+    reasons = (s.comparison for s in rescued if s.shared_copies and not s.layout.sharded)
+    return [Cause("unrescued", detail=why) for why in reasons if isinstance(why, str)][:1]
+
+
+def _restore_point(roll: RollCall, verdict: Verdict) -> tuple[Restore | None, bool]:
     view, current = roll.view, roll.generation.restore
     checkpoints = view.state.checkpoints
     if verdict.distrust_restore and current is not None:
         if verdict.causes[0].kind == "corrupt":
-            older = choose_restore(view, roll.stocks, checkpoints, world_size, current.snapshot)
+            older = choose_restore(view, roll.stocks, checkpoints, current.snapshot)
             return older, True
         loaded = any(report.facts.attached for report in roll.present)
         if loaded and roll.reached <= current.snapshot.step:
             # Memory holds only near relatives of the state that crashes.
             earlier = SnapshotId(current.snapshot.step, -1)
-            if older := choose_restore(view, {}, checkpoints, world_size, earlier):
+            if older := choose_restore(view, {}, checkpoints, earlier):
                 return older, True
     limit = None
     if verdict.redo and verdict.unfinished is not None:
         limit = SnapshotId(max(verdict.unfinished, saved_step(view)) + 1, -1)
-    return choose_restore(view, roll.stocks, checkpoints, world_size, limit), False
+    return choose_restore(view, roll.stocks, checkpoints, limit), False
 
 
 def _caretakers(roll: RollCall) -> list[Member]:

@@ -13,7 +13,7 @@ import structlog
 import trio
 from msgspec import Struct
 
-from ftd.core.incidents import Incidents, describe, plural
+from ftd.core.incidents import ROUTINE_NOTICES, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
 from ftd.daemon.session import Session
 from ftd.protocol.gossip import Drain
@@ -177,7 +177,8 @@ class IncidentWatch:
             why = ": ".join(filter(None, ["the job failed", body.reason, describe(body.causes)]))
             self._about_job(session, "job", "failed", why, body.causes)
         for alert in body.causes[:MAX_CAUSES] if isinstance(body, Noticed) else ():
-            if alert.kind != "overdue":  # which was reported when it began
+            # An overdue checkpoint was reported when it became so.
+            if alert.kind not in ("overdue", *ROUTINE_NOTICES):
                 self.alert(session, alert)
         fold.add(record)
         if incident := fold.unfinished():

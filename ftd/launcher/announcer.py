@@ -6,9 +6,19 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ftd import text
-from ftd.core.incidents import Incidents, counts_steps, describe, grounds, plural, rank_span, source
-from ftd.protocol.job import Orders
-from ftd.protocol.records import Cause, Ended, Generation, Member, Noticed, View
+from ftd.core.incidents import (
+    Incidents,
+    as_notice,
+    counts_steps,
+    describe,
+    grounds,
+    plural,
+    rank_span,
+    source,
+)
+from ftd.core.protection import describe_protection
+from ftd.protocol.job import HostFacts, Invocation, Orders
+from ftd.protocol.records import Cause, Ended, Generation, JobState, Noticed, View
 
 _SOURCES = {"scratch": "scratch", "memory": "memory", "store": "the store"}
 HOSTS_LISTED = 8
@@ -25,8 +35,10 @@ def _write(line: str) -> None:
 
 
 class Announcer:
-    def __init__(self, me: Member, view: View) -> None:
-        self._me, self._view = me, view
+    def __init__(self, invocation: Invocation, view: View) -> None:
+        self._invocation, self._me, self._view = invocation, invocation.member, view
+        self._protection = ""  # as last said, without the size
+        self._has_compared_arguments = False
         self._incidents = Incidents()
         self._note = ""
         self._overdue: Cause | None = None
@@ -39,6 +51,14 @@ class Announcer:
         elif self._overdue and not orders.overdue and self._view.state.status == "open":
             say(self._me.name, "the checkpoint is no longer overdue")
         self._note, self._overdue = orders.note, orders.overdue
+
+    def protected(self, facts: HostFacts, orders: Orders) -> None:
+        """Speaks once the first snapshot has shown how the ranks differ, and on any change."""
+        if facts.protection and (orders.keep.sameness.compared or orders.keep.complete):
+            line = describe_protection(facts.protection, orders.keep, self._invocation.settings)
+            if (gist := line.partition(";")[2]) != self._protection:
+                self._protection = gist
+                say(self._me.name, f"protection: {line}")
 
     def saw(self, view: View) -> None:
         before, self._view = self._view.state, view
@@ -55,6 +75,10 @@ class Announcer:
             say(self._me.name, f"training again: {incident.line()}")
         if isinstance(body, Noticed):
             self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
+            for cause in body.causes:
+                if cause.kind in ("differs", "drift"):  # the trainers' own were said as they came
+                    say(self._me.name, as_notice(cause))
+        self._compare_arguments(before)
         for checkpoint in view.state.checkpoints[-1:]:
             if not checkpoint.finite and checkpoint not in before.checkpoints:
                 keys = ", ".join(getattr(body, "nonfinite", ())) or "see `ftd checkpoint list`"
@@ -64,6 +88,19 @@ class Announcer:
                     f"NaN or infinity ({keys}). The last good checkpoints are kept; "
                     "--resume-from goes back to one.",
                 )
+
+    def _compare_arguments(self, before: JobState) -> None:
+        """With the running job's, or with the last run's if no trainer will do so."""
+        generation, theirs = self._view.generation, before.launch.arguments
+        if self._has_compared_arguments or generation is None or not theirs:
+            return
+        opens = generation.opens is not None and generation.members == (self._me,)
+        if not opens and (before.status != "open" or not generation.training):
+            return
+        self._has_compared_arguments = True
+        if theirs != self._invocation.launch.arguments and not (opens and generation.restore):
+            whose = "the last run's" if opens else "the running job's, which it is to take part in"
+            say(self._me.name, f"WARNING: the script's arguments on this host differ from {whose}")
 
     def _begin(self, generation: Generation) -> None:
         line = f"generation {generation.number}: {describe(generation.causes)}"

@@ -146,7 +146,7 @@ class Attempt:
         trainer = self._trainers[local_rank] = TrainerLink(
             channel,
             local_rank,
-            self._host.buffers,
+            self._host,
             self._restorer,
             self._changed,
             partial(self._said, local_rank),

@@ -13,15 +13,11 @@ import trio
 
 from ftd.cell import Pulse
 from ftd.core.slots import SLOTS, is_void, to_recycle
-from ftd.errors import FtdError
 from ftd.launcher.memory import OutOfMemory, Region, available
 from ftd.protocol.job import Holding, Keep
+from ftd.protocol.sameness import Digests, merge_digests
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, rank_file, shared_file
 from ftd.text import size as in_bytes
-
-
-class LayoutDiffers(FtdError):
-    pass
 
 
 @dataclass(eq=False)
@@ -36,6 +32,7 @@ class HeldFile:
     info: FileInfo
     region: Region
     offset: int
+    digests: Digests = field(default_factory=Digests)  # of a rank's state, if this is its file
 
     @property
     def view(self) -> memoryview:
@@ -54,7 +51,8 @@ class _Held:
         numbers = (int("".join(filter(str.isdigit, name))) for name in self.files)
         ranks = sorted({number for number in numbers if rank_file(number) in self.files})
         size = sum(file.info.size for file in self.files.values())
-        return Holding(snapshot, self.layout, shared, tuple(ranks), size)
+        digests = merge_digests(self.files[rank_file(rank)].digests for rank in ranks)
+        return Holding(snapshot, self.layout, shared, tuple(ranks), size, digests)
 
 
 def replica_lane(local_rank: int) -> int:
@@ -134,12 +132,7 @@ class Buffers:
         self, snapshot: SnapshotId, layout: Layout, slot: Slot, files: Sequence[HeldFile]
     ) -> None:
         held = self._held.setdefault(snapshot, _Held(layout))
-        if held.layout != layout:
-            self.release(slot)
-            raise LayoutDiffers(
-                "the state has other keys or shapes on some ranks; "
-                "wrap what differs between ranks in PerRank"
-            )
+        held.layout = held.layout.joined(layout)
         if new := {file.info.name: file for file in files if file.info.name not in held.files}:
             held.files.update(new)
             held.slots.append(slot)

@@ -7,9 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from ftd.cell import Cell
+from ftd.launcher.audits import Audits
 from ftd.launcher.buffers import Buffers
 from ftd.launcher.links import Links
 from ftd.launcher.logs import Logs
+from ftd.launcher.notices import Notices
 from ftd.launcher.processes import Processes
 from ftd.launcher.script import Placement, Script
 from ftd.protocol.job import HostFacts, Orders
@@ -34,6 +36,8 @@ class Host:
     view: Cell[View]
     store: Store
     buffers: Buffers
+    audits: Audits
+    notices: Notices
     links: Links
     processes: Processes
     say: Callable[[str], None]

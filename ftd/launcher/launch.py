@@ -13,6 +13,7 @@ import trio
 from ftd.cell import Cell
 from ftd.exit_codes import FAILED, INTERRUPTED
 from ftd.launcher.announcer import Announcer, say
+from ftd.launcher.audits import Audits
 from ftd.launcher.buffers import Buffers
 from ftd.launcher.checkup import follow_checkups
 from ftd.launcher.clerk import Clerk
@@ -25,6 +26,7 @@ from ftd.launcher.inspection import answer_inspections, watch_for_work
 from ftd.launcher.kinship import Kinship
 from ftd.launcher.links import Links
 from ftd.launcher.logs import Logs
+from ftd.launcher.notices import Notices
 from ftd.launcher.preparation import Options, find_start, listen, open_job
 from ftd.launcher.processes import Processes
 from ftd.launcher.signals import hear_signals
@@ -88,7 +90,9 @@ async def launch(options: Options) -> int:
             )
             # A job without an id is run once, so any end in its ledger is this host's too.
             first_seq = 0 if options.family else view.head.seq
-            invocation = Invocation(me, options.settings, store.location, first_seq, start)
+            invocation = Invocation(
+                me, options.settings, store.location, first_seq, start, options.launch
+            )
             launcher = Launcher(options, invocation, store, ledger, view, key, scratch, logs)
             async with note.kept(store.location, launcher.view):
                 return await launcher.run(listener)
@@ -147,12 +151,14 @@ class Launcher:
             view=Cell(view),
             store=store,
             buffers=buffers,
+            audits=Audits(),
+            notices=Notices(self._say, lambda notices: self._host.note(notices=notices)),
             links=links,
             processes=_processes(options, me, self._say),
             say=self._say,
         )
         self._trainers: Trainers = Trainers(self._host, options.master_port)
-        host, announcer = self._host, Announcer(me, view)
+        host, announcer = self._host, Announcer(invocation, view)
         self.view, self._kinship = host.view, Kinship(store, host.view, key, links.send)
         ledger.on_news = host.view.set
         host.view.watchers += [lambda view: self._daemon.tell(LedgerSeen(view)), announcer.saw]
@@ -163,7 +169,10 @@ class Launcher:
             self._feed.changed,
         ]
         host.orders.watchers += [lambda o: buffers.keep(o.keep, o.generation), announcer.ordered]
-        host.orders.watchers.append(self._heed_dismissal)
+        host.orders.watchers += [self._heed_dismissal, self._answer_audit]
+        host.view.watchers.append(host.notices.saw)
+        for cell in (host.facts, host.orders):
+            cell.watchers.append(lambda _: announcer.protected(host.facts.value, host.orders.value))
         host.processes.ready.watchers.append(lambda ready: host.note(warm=ready))
 
     async def run(self, listener: trio.socket.SocketType) -> int:
@@ -214,6 +223,12 @@ class Launcher:
         if orders.dismissed and not self._host.facts.value.exiting:
             self._say("`ftd stop`: leaving once the state is safe")
             self._host.note(exiting="`ftd stop`")
+
+    def _answer_audit(self, orders: Orders) -> None:
+        host, generation = self._host, self._host.view.value.generation
+        if generation and orders.audit != host.facts.value.audit:
+            ranks = generation.ranks().get(host.me.nonce, range(0))
+            host.note(audit=orders.audit, audited=host.audits.answer(orders.audit, ranks))
 
     def _uploaded(self, progress: object) -> None:
         self._host.note(upload=progress)

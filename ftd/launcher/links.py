@@ -11,7 +11,7 @@ import trio
 
 from ftd.cell import Pulse
 from ftd.launcher.announcer import say
-from ftd.launcher.buffers import Buffers, LayoutDiffers
+from ftd.launcher.buffers import Buffers
 from ftd.launcher.memory import OutOfMemory
 from ftd.launcher.transfer import Fetch, Replica, accept_replica, answer_fetch
 from ftd.protocol.channel import Lobby, serve
@@ -155,8 +155,6 @@ class Links:
                 case Replica():
                     try:
                         await accept_replica(channel, message, self._buffers)
-                    except (OutOfMemory, LayoutDiffers) as error:
-                        self._on_failure(
-                            "host" if isinstance(error, OutOfMemory) else "fatal", str(error)
-                        )
+                    except OutOfMemory as error:
+                        self._on_failure("host", str(error))
                         return

@@ -1,5 +1,6 @@
 """What a launcher settles before it takes part: its job, its key and its address."""
 
+import hashlib
 import secrets
 import socket
 import uuid
@@ -13,7 +14,7 @@ from ftd.launcher.script import Placement, Script
 from ftd.launcher.unnamed import Family
 from ftd.network import default_address, is_loopback, listen_on, resolve, source_towards
 from ftd.protocol.job import StartFrom
-from ftd.protocol.records import Address, Created, Settings, View
+from ftd.protocol.records import Address, Created, Launch, Settings, View
 from ftd.store.base import KEY_NAME, Store, StoreError
 from ftd.store.catalog import find_checkpoint
 from ftd.store.checkpoints import read_manifest
@@ -44,6 +45,12 @@ class Options:
     logs: LogOptions
     signals: tuple[str, ...]
     shutdown_timeout: float | None
+
+    @property
+    def launch(self) -> Launch:
+        arguments = ascii(self.script.arguments).encode()
+        endpoint = "{}:{}".format(*self.endpoint) if self.endpoint else ""
+        return Launch(hashlib.blake2b(arguments, digest_size=8).hexdigest(), endpoint)
 
 
 async def open_job(

@@ -46,4 +46,5 @@ class Replication:
         file = self._host.buffers.file(sealed.snapshot, rank_file(self._ranks[local_rank]))
         if file is not None:
             lane, layout = replica_lane(local_rank), sealed.contents.layout
-            await send_replica(channel, Replica(sealed.snapshot, layout, lane, file.info), file)
+            replica = Replica(sealed.snapshot, layout, lane, file.info, file.digests)
+            await send_replica(channel, replica, file)

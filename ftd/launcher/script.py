@@ -13,6 +13,10 @@ class Script:
     words: tuple[str, ...]  # a path or a module, and its arguments; of a program, only those
     program: str = ""
 
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        return self.words if self.program else self.words[1:]
+
     def command(self, local_rank: int) -> tuple[bytes, ...]:
         words = [Template(word).safe_substitute(local_rank=local_rank) for word in self.words]
         return tuple(map(os.fsencode, [self.program, *words] if self.program else words))

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 import trio
 
@@ -61,6 +62,9 @@ def _contacts(host: Host, generation: Generation) -> list[Contact]:
             local_rank,
             host.me.nproc,
             generation.stop_at,
+            host.settings.fresh,
+            host.view.value.state.launch.arguments,
+            time.time(),
         )
         for local_rank, rank in enumerate(generation.ranks()[host.me.nonce])
     ]

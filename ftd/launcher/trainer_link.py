@@ -7,8 +7,9 @@ from contextlib import suppress
 import trio
 
 from ftd.cell import Pulse
-from ftd.launcher.buffers import Buffers, HeldFile, LayoutDiffers, Slot
+from ftd.launcher.buffers import HeldFile, Slot
 from ftd.launcher.hashing import digest
+from ftd.launcher.host import Host
 from ftd.launcher.memory import OutOfMemory
 from ftd.launcher.restore import Restorer, Unrestorable
 from ftd.protocol.channel import Channel
@@ -20,7 +21,9 @@ from ftd.protocol.trainer import (
     FromTrainer,
     Lease,
     Leased,
+    Notice,
     Offer,
+    Protected,
     Raised,
     Read,
     Readable,
@@ -36,7 +39,7 @@ class TrainerLink:
         self,
         channel: Channel,
         local_rank: int,
-        buffers: Buffers,
+        host: Host,
         restorer: Restorer,
         changed: Pulse,
         on_raised: Callable[[Raised], None],
@@ -48,7 +51,8 @@ class TrainerLink:
         self.slowest_snapshot_s = 0.0
         self.offer: Offer | None = None
         self.rescuing: Slot | None = None
-        self._channel, self._buffers, self._restorer = channel, buffers, restorer
+        self._channel, self._buffers, self._restorer = channel, host.buffers, restorer
+        self._host = host
         self._changed, self._on_raised, self._on_sealed = changed, on_raised, on_sealed
         self._lease: Slot | None = None
         self._leasing = trio.CancelScope()
@@ -92,6 +96,10 @@ class TrainerLink:
                     await self.send(Readable(file.offset, file.info.size), file.region.fd)
             case Restored(can_rescue):
                 self.restored, self.can_rescue = True, can_rescue
+            case Notice(cause):
+                self._host.notices.add(cause)
+            case Protected(protection) if self.local_rank == 0:
+                self._host.note(protection=protection)
             case Lease(size):
                 self.give_back()
                 self._leasing = trio.CancelScope()
@@ -152,12 +160,10 @@ class TrainerLink:
             for extent in sealed.contents.extents:
                 view = slot.region.view[extent.offset : extent.offset + extent.size]
                 info = FileInfo(extent.name, extent.size, await digest(view))
-                files.append(HeldFile(info, slot.region, extent.offset))
+                files.append(HeldFile(info, slot.region, extent.offset, sealed.contents.digests))
             self._lease = self.rescuing = None
+            self._host.audits.add(sealed.snapshot, sealed.contents.key_digests)
             self._buffers.add(sealed.snapshot, sealed.contents.layout, slot, files)
-        except LayoutDiffers as error:
-            self._on_raised(Raised("fatal", str(error), ""))
-        else:
             self._on_sealed(sealed)
         finally:
             self.sealing = False

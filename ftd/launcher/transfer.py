@@ -8,6 +8,7 @@ from msgspec import Struct
 from ftd.core.snapshots import SLOWEST_TRANSFER
 from ftd.launcher.buffers import Buffers, HeldFile
 from ftd.protocol.framing import Disconnected
+from ftd.protocol.sameness import Digests
 from ftd.protocol.secure import SecureChannel
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, Layout, SnapshotId
 from ftd.store.base import Corrupt
@@ -30,6 +31,7 @@ class Replica(Struct, frozen=True, tag=True):
     layout: Layout
     lane: int
     info: FileInfo
+    digests: Digests = Digests()
 
 
 class Fetch(Struct, frozen=True, tag=True):
@@ -80,7 +82,8 @@ async def accept_replica(channel: SecureChannel, replica: Replica, buffers: Buff
         if isinstance(error, Corrupt):
             raise Disconnected(str(error)) from None
         raise
-    buffers.add(replica.snapshot, replica.layout, slot, [HeldFile(replica.info, slot.region, 0)])
+    file = HeldFile(replica.info, slot.region, 0, replica.digests)
+    buffers.add(replica.snapshot, replica.layout, slot, [file])
 
 
 async def answer_fetch(channel: SecureChannel, fetch: Fetch, buffers: Buffers) -> None:

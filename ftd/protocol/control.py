@@ -133,6 +133,7 @@ class JobStatus(Struct, frozen=True):
     uid: int | None = None  # its owner, as the kernel tells the daemon
     steps_at_risk: int | None = None  # finished since the last checkpoint
     checkpoint_overdue: str = ""  # the warning, with its reason
+    protection: str = ""  # the state's size, the cadence, and whether rescue is on
 
 
 class Status(Struct, frozen=True, tag=True):

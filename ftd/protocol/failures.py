@@ -42,6 +42,8 @@ def describe(error: BaseException, kind: FailureKind | None = None) -> Raised:
     text = "".join(traceback.format_exception(error))
     first_line = str(error).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+    if kind is None and type(error).__module__ == "trainer_hooks.state.interface":
+        kind = "fatal"  # a refusal of the state, which would come again
     kind = kind or ("follow_on" if follows_another(error) else "exception")
     os_error = any(isinstance(link, OSError) for link in _chain(error))
     return Raised(

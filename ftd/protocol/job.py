@@ -13,6 +13,7 @@ from ftd.protocol.records import (
     Cause,
     Claim,
     Generation,
+    Launch,
     Member,
     Record,
     Settings,
@@ -20,6 +21,7 @@ from ftd.protocol.records import (
     StackGroup,
     View,
 )
+from ftd.protocol.sameness import Difference, Digests, KeyDigests, Sameness
 from ftd.protocol.snapshots import Layout, SnapshotId, StoredFile
 
 # How a coordinator's note begins while its job is below the minimum.
@@ -48,6 +50,23 @@ class Holding(Struct, frozen=True):
     shared: bool  # has every shared file
     ranks: tuple[int, ...]  # the rank files that it has, replicas included
     size: int = 0
+    digests: Digests = Digests()  # of those ranks
+
+
+class Audit(Struct, frozen=True):
+    """Asks the hosts of these ranks for their digests key by key."""
+
+    snapshot: SnapshotId
+    differences: tuple[Difference, ...]
+
+
+class Protection(Struct, frozen=True):
+    """What a trainer knows of how it is saved."""
+
+    size: int  # of the state that one rank holds
+    snapshot_every: int | None = None
+    persist_every: int | None = None
+    no_rescue: str = ""  # the reason, if it is off
 
 
 class UploadOrder(Struct, frozen=True):
@@ -111,6 +130,10 @@ class HostFacts(Struct, frozen=True, tag=True):
     expects_hooks: bool = False  # the script has imported `supervise`
     stage: Stage | None = None  # as its watched trainers last told it, which needs no side thread
     saving: bool = False  # a script without hooks is to stop, and is writing its own checkpoint
+    audit: Audit | None = None  # that `audited` answers
+    audited: tuple[KeyDigests, ...] = ()
+    notices: tuple[Cause, ...] = ()  # the trainers', until the ledger shows them
+    protection: Protection | None = None
 
     def is_done(self, generation: int) -> bool:
         return self.trainers == "done" and self.generation == generation
@@ -202,6 +225,7 @@ class Keep(Struct, frozen=True):
     complete: SnapshotId | None = None
     saving: SnapshotId | None = None
     void_through: SnapshotId | None = None
+    sameness: Sameness = Sameness()  # travels along, as the next coordinator needs it too
 
 
 class Report(Struct, frozen=True, tag=True):
@@ -252,6 +276,7 @@ class Directive(Struct, frozen=True, tag=True):
     rescue_s: float = 0  # how long a rescue waits for a rank to finish its step
     overdue: Cause | None = None
     saving: bool = False  # as some host's facts say
+    audit: Audit | None = None
 
 
 class Push(Struct, frozen=True, tag=True):
@@ -295,6 +320,7 @@ class Orders(Struct, frozen=True, tag=True):
     overdue: Cause | None = None
     unsaved: UnsavedSince | None = None  # kept for the next daemon
     saving: bool = False  # on some host, so the signal waits on all
+    audit: Audit | None = None
 
 
 class Send(Struct, frozen=True, tag=True):
@@ -357,6 +383,7 @@ class Invocation(Struct, frozen=True):
     location: str
     first_seq: int  # an end recorded by then belongs to an earlier run
     start_from: "StartFrom | None" = None
+    launch: Launch = Launch()
 
 
 class StartFrom(Struct, frozen=True):
@@ -373,3 +400,4 @@ class TrainerOrders(Struct, frozen=True, tag=True):
     period: int | None = None
     halt: Halt | None = None
     snapshot_at: int | None = None
+    sameness: Sameness | None = None  # None from a daemon too old to compare ranks

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ftd.protocol.sameness import Section
 from ftd.protocol.snapshots import Layout, SnapshotId
 
 LEDGER_FORMAT = 1
@@ -40,6 +41,15 @@ class Settings(Struct, frozen=True):
     resume_from: str | None = None
     hang_timeout: float | None = None  # 0 turns the watch off
     straggler_action: Literal["eject", "warn"] = "eject"
+    corruption_action: Literal["eject", "warn"] = "eject"
+    fresh: tuple[str, ...] = ()
+
+
+class Launch(Struct, frozen=True):
+    """What tells one experiment's command from another's."""
+
+    arguments: str = ""  # a digest of the script's
+    endpoint: str = ""
 
 
 class StackGroup(Struct, frozen=True):
@@ -135,6 +145,10 @@ class Vigil(Struct, frozen=True):
     slow_host: str = ""  # the last straggler that was ejected
     slow_rank: int = -1
     hang_stage: str = ""
+    differing: tuple[Section, ...] = ()  # between ranks, by the script's doing
+    divergences: int = 0  # of replicas, with no agreement past `diverged_at`
+    diverged_at: int = 0
+    diverged_hosts: tuple[str, ...] = ()  # that were outvoted the last time
 
 
 class Created(Struct, frozen=True, tag="created"):
@@ -161,6 +175,7 @@ class Generation(Struct, frozen=True, tag="generation"):
     wasted_s: float = 0  # in recoveries, and in steps that were done again
     unsaved_s: float = 0  # the age of the job's unsaved work
     exit_s: float = 0  # what the last trainers took to stop
+    launch: Launch | None = None  # with `opens`
 
     @property
     def start_step(self) -> int:
@@ -250,6 +265,9 @@ class JobState(Struct, frozen=True):
     saving: Saving | None = None
     pruned: tuple[str, ...] = ()  # by the last prune record, and perhaps not yet deleted
     restart_s: float = 0  # as last measured
+    launch: Launch = Launch()  # of the host that opened this run
+    compared: bool = False  # the ranks of some saved snapshot have been
+    noticed: tuple[int, ...] = ()  # checksums of this run's last notices
 
 
 class Record(Struct, frozen=True):

@@ -5,6 +5,9 @@ every host has all of them. Each rank adds one file with its shards and its own 
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from ftd.protocol.sameness import Comparison, Digests
 
 # Digests cover blocks, so that a ranged read can be verified too.
 BLOCK_BYTES = 1 << 20
@@ -44,9 +47,20 @@ class Layout(Struct, frozen=True):
 
     world_size: int
     shared_parts: int
-    fingerprint: str  # of the keys, dtypes and global shapes of all that is not per rank
+    fingerprint: str  # of the keys, dtypes and global shapes of what is in the shared files alone
     sharded: bool = False  # rank files hold shards, so a restore needs every one
     per_rank: bool = False  # rank files hold PerRank objects
+    comparison: Comparison | None = None  # added by the coordinator, if there are several ranks
+
+    def joined(self, other: "Layout") -> "Layout":
+        """Of two ranks' files together. It has no fingerprint if their shared files do not fit."""
+        fits = (self.shared_parts, self.fingerprint) == (other.shared_parts, other.fingerprint)
+        return replace(
+            self,
+            fingerprint=self.fingerprint if fits else "",
+            sharded=self.sharded or other.sharded,
+            per_rank=self.per_rank or other.per_rank,
+        )
 
 
 class Extent(Struct, frozen=True):
@@ -62,6 +76,8 @@ class Contents(Struct, frozen=True):
 
     layout: Layout
     extents: tuple[Extent, ...]
+    digests: Digests = Digests()
+    key_digests: bytes = b""  # a list of KeyDigests in MessagePack, which is seldom read
 
 
 class FileInfo(Struct, frozen=True):

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from ftd.protocol.job import FailureKind
+from ftd.protocol.job import FailureKind, Protection
+from ftd.protocol.records import Cause
 from ftd.protocol.snapshots import Contents, Layout, SnapshotId
 
 # Holds a Contact as JSON. Its absence tells the hooks that nobody supervises them.
@@ -19,6 +20,9 @@ class Contact(Struct, frozen=True):
     local_rank: int
     local_world_size: int
     stop_at: int | None = None
+    fresh: tuple[str, ...] = ()
+    launch: str = ""  # equal for runs that began with the same arguments
+    started_at: float = 0
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -77,6 +81,16 @@ class Restored(Message, frozen=True):
     can_rescue: bool
 
 
+class Notice(Message, frozen=True):
+    """For the console and the history."""
+
+    cause: Cause
+
+
+class Protected(Message, frozen=True):
+    protection: Protection
+
+
 class Lease(Message, frozen=True):
     size: int
 
@@ -128,4 +142,4 @@ class Quit(Message, frozen=True):
     pass
 
 
-FromTrainer = Raised | Read | Restored | Lease | Sealed | Offer | Vetoed
+FromTrainer = Raised | Read | Restored | Notice | Protected | Lease | Sealed | Offer | Vetoed

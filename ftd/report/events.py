@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ftd import hostlist
-from ftd.core.incidents import Incident, describe, rank_span
+from ftd.core.incidents import ROUTINE_NOTICES, Incident, describe, rank_span
 from ftd.protocol.records import Cause, Ended, StackGroup
 from ftd.report.axes import length, moment, plural
 from ftd.report.markup import Content, Html, block, join, table, tag
@@ -19,8 +19,9 @@ COSTLIEST = 5
 ALIKE_NAMED = 4
 _GRADE_OF = {
     **dict.fromkeys(("joined", "drained", "signalled", "opened", "formed", "stopped"), "planned"),
-    **dict.fromkeys(("straggler", "degraded", "benched", "hung_again"), "ejection"),
+    **dict.fromkeys(("straggler", "degraded", "benched", "hung_again", "corrupted"), "ejection"),
     **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage", "needed"), "alert"),
+    **dict.fromkeys(("drift", "changed", "inexact", "unrescued", *ROUTINE_NOTICES), "alert"),
 }
 _SOURCES = {"memory": ", restored from memory", "store": ", restored from the store"}
 

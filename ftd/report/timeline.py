@@ -110,7 +110,7 @@ class Timeline:
                 self.checkpoints.append(Checkpoint(now, snapshot.step, not nonfinite))
             case Noticed(causes):
                 for cause in causes:
-                    key = record.state.generation, cause.host, cause.kind
+                    key = record.state.generation, _subject(cause), cause.kind
                     self.alerts.setdefault(key, (now, cause))
             case Ended() as ended if self.stints:
                 self._end(ended, now)
@@ -242,3 +242,8 @@ def totals(spans: list[Span]) -> dict[Activity, float]:
         if span.activity != "off":
             seconds[span.activity] += span.end - span.start
     return dict(seconds)
+
+
+def _subject(cause: Cause) -> str:
+    """A standing alert is repeated in other words. Each notice on the state is a new one."""
+    return cause.detail if cause.kind in ("changed", "inexact", "differs", "drift") else cause.host

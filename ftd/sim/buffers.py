@@ -1,6 +1,8 @@
 """A launcher's snapshots: its own slots, its neighbour's replicas, and their upload."""
 
+import zlib
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 
 from ftd.core import slots
 from ftd.protocol.job import Holding, UploadOrder, UploadProgress
+from ftd.protocol.sameness import Digest, Digests, Section, merge_digests
 from ftd.protocol.snapshots import FileInfo, SnapshotId, StoredFile, rank_file
 
 if TYPE_CHECKING:
@@ -20,6 +23,16 @@ UPLOAD_RETRY_S = 1.0
 def digest(snapshot: SnapshotId, name: str) -> bytes:
     """Stands for a file's contents."""
     return f"{snapshot.generation}/{snapshot.step}/{snapshot.final:d}/{name[:-12]}".encode()
+
+
+def digests_of(
+    sections: dict[Section, str], ranks: tuple[int, ...], differing: Collection[Section]
+) -> Digests:
+    """As the hooks give them, for tensors too large to save on every rank unasked."""
+    digests = [Digest(s, zlib.crc32(words.encode()), ranks) for s, words in sections.items()]
+    large = (d for d in digests if d.section.kind in ("synced", "weights"))
+    assumed = tuple(d for d in large if d.section.whole not in differing)
+    return Digests(assumed, tuple(d for d in digests if d not in assumed))
 
 
 @dataclass(eq=False)
@@ -113,8 +126,10 @@ class Buffers:
     def _held(self) -> dict[SnapshotId, Holding]:
         held = {slot.holding.snapshot: slot.holding for slot in self._replicas if slot.holding}
         for own in filter(None, (slot.holding for slot in self._own)):
-            replicated = held[own.snapshot].ranks if own.snapshot in held else ()
-            held[own.snapshot] = replace(own, ranks=own.ranks + replicated)
+            if replica := held.get(own.snapshot):
+                digests = merge_digests([own.digests, replica.digests])
+                own = replace(own, ranks=own.ranks + replica.ranks, digests=digests)
+            held[own.snapshot] = own
         return held
 
     def _tell(self) -> None:

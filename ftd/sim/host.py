@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ftd.core import timing
 from ftd.core.job import Job
 from ftd.protocol.job import (
+    Audit,
     Checkup,
     Exit,
     HostFacts,
@@ -29,6 +30,7 @@ from ftd.protocol.job import (
     UploadProgress,
 )
 from ftd.protocol.records import Cause, Member, Settings, View
+from ftd.protocol.sameness import KeyDigests
 from ftd.sim.buffers import Buffers
 from ftd.sim.clock import Process
 from ftd.sim.daemon import Daemon
@@ -210,6 +212,8 @@ class Host(Process):
                 self.later(self.cluster.upload_s, self.buffers.upload, orders.upload)
         if orders.inspect and orders.inspect != before.inspect:
             self.later(INSPECT_S, self._inspect, orders.inspect)
+        if orders.audit != before.audit:
+            self.later(INSPECT_S, self._answer_audit, orders.audit)
         if orders.checkup != before.checkup:
             self.later(CHECKUP_S, self._check_up, orders.checkup)
         if orders.watch != before.watch:
@@ -225,6 +229,17 @@ class Host(Process):
 
     def _inspect(self, inspection: str) -> None:
         self.tell(stacks=Stacks(inspection, self.trainers.signs.stacks() if self.trainers else ()))
+
+    def _answer_audit(self, audit: Audit | None) -> None:
+        """Each section has one key."""
+        holding = self.buffers.holding(audit.snapshot) if audit else None
+        digests = (*holding.digests.assumed, *holding.digests.kept) if holding else ()
+        tables = (
+            KeyDigests(digest.section, rank, {f"{digest.section.entry}.0.weight": digest.value})
+            for digest in digests
+            for rank in digest.ranks
+        )
+        self.tell(audit=audit, audited=tuple(tables))
 
     def _check_up(self, number: int) -> None:
         self.tell(checkup=Checkup(number, self.checkup_problem))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from ftd.protocol.sameness import Section
 from ftd.sim.clock import NEVER
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ class Script:
     stops: "Callable[[Trainers], bool]" = lambda trainers: False
     breaks: "Callable[[Trainers], bool]" = lambda trainers: False
     skips_snapshot: "Callable[[Trainers], bool]" = lambda trainers: False
-    fingerprint: "Callable[[Trainers], str]" = lambda trainers: "model"
+    fingerprint: "Callable[[Trainers], str]" = lambda trainers: "model"  # of its keys and shapes
+    # What a host's ranks hold, by section, in words. The same words stand for equal contents.
+    holds: "Callable[[Trainers], dict[Section, str]]" = lambda trainers: {}
     aborts: "Callable[[Trainers], bool]" = lambda trainers: False  # if it crashes, by SIGABRT
     crashes_late: "Callable[[Trainers], bool]" = lambda trainers: False  # after its optimizer
     lacks_data: "Callable[[Trainers], bool]" = lambda trainers: False  # and so raises an OSError

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from ftd.core import slots
 from ftd.core.boundary import Hold, Need, Schedule, Verdict
 from ftd.protocol.job import Failure, FailureKind, Holding, Progress, Stage, TrainerOrders
+from ftd.protocol.sameness import Section
 from ftd.protocol.snapshots import Layout, SnapshotId
+from ftd.sim.buffers import digests_of
 from ftd.sim.clock import NEVER, Action
 from ftd.sim.script import Script
 from ftd.sim.signs import Signs
@@ -231,9 +233,14 @@ class Trainers:
 
     def _holding(self, snapshot: SnapshotId) -> Holding:
         script = self.script
-        fingerprint = f"{script.fingerprint(self)}{script.growth * snapshot.step or ''}"
+        sections = script.holds(self)
+        if (shapes := script.fingerprint(self)) != "model":
+            sections |= {Section("model", "weights"): shapes}
+        differing = self.orders.sameness.differing if self.orders.sameness else ()
+        digests = digests_of(sections, self.ranks, differing)
+        fingerprint = f"{len(digests.assumed)} {script.growth * snapshot.step or ''}"
         layout = Layout(self.world.size, 2, fingerprint, script.sharded, script.per_rank)
-        return Holding(snapshot, layout, True, self.ranks)
+        return Holding(snapshot, layout, True, self.ranks, digests=digests)
 
     def freeze(self, patience_s: float) -> float:
         """Returns how long a rescue waits for this rank, which from now on begins nothing new."""

@@ -113,14 +113,8 @@ class World:
             self._survey = self._survey_from(trainers.host, restore)
             self._surveyed_at = -NEVER if cluster.cuts else cluster.now
         shared, ranks, all_answer = self._survey
-        found = shared and (len(ranks) == layout.world_size or not layout.sharded)
-        # Once another size has taken the restore point, PerRank objects are owed to nobody.
-        if found and layout.per_rank and not ranks.issuperset(trainers.ranks):
-            found = any(
-                attempt.restore and attempt.restore.snapshot == restore.snapshot
-                for attempt in cluster.attempts
-                if attempt.world_size != layout.world_size
-            )
+        needs_all = layout.sharded or layout.per_rank
+        found = shared and (len(ranks) == layout.world_size or not needs_all)
         is_current = cluster.state.generation == self.generation.number
         if not found and not restore.folder and all_answer and is_current:
             require(False, RESTORE, f"{restore.snapshot} was never in memory, or was let go")

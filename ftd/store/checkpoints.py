@@ -168,7 +168,9 @@ async def verify_checkpoint(
         return [str(error)]
     names = [file.info.name for file in manifest.files]
     problems = [f"The manifest lacks {name}." for name in _absent_files(manifest.layout, names)]
-    coverage = Coverage(manifest.tensors)
+    # One key may be another tensor on each stage of a pipeline.
+    staged = tuple(f"{entry}." for entry in manifest.staged_entries)
+    coverage = Coverage({k: t for k, t in manifest.tensors.items() if not k.startswith(staged)})
     for file in manifest.files:
         try:
             await _check_size(store, folder, file.info)

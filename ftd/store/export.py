@@ -75,6 +75,12 @@ async def export_checkpoint(
     if for_torch and importlib.util.find_spec("torch") is None:
         raise FtdError(f"writing {output} takes PyTorch; install it, or export a .safetensors file")
     manifest = await manifest_of(store, commit)
+    for entry in sorted(manifest.staged_entries):
+        if only is None or f"{only}.".startswith(f"{entry}."):
+            raise FtdError(
+                f"{entry} differs between ranks, as pipeline stages do, so it has no one set of "
+                "tensors; each rank's are in its own file, and --only exports another entry"
+            )
     header, slots = _lay_out(manifest.tensors, only)
     pieces = await _find_pieces(store, commit.folder, manifest, slots)
     total = sum(piece.end - piece.start for found in pieces.values() for piece in found)

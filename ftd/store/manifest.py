@@ -24,6 +24,10 @@ class Manifest(Struct, frozen=True):
     files: tuple[StoredFile, ...]
     tensors: dict[str, TensorInfo]
 
+    @property
+    def staged_entries(self) -> set[str]:
+        return self.layout.comparison.staged_entries() if self.layout.comparison else set()
+
 
 class _Envelope(Struct):
     """The same in every format, so that a newer manifest can be told from a damaged one."""

@@ -95,11 +95,12 @@ def test_a_rescue_lacks_the_crashed_rank_so_per_rank_state_needs_a_snapshot(per_
     assert cluster.generation.start_step == start
 
 
-def test_per_rank_state_is_rescued_when_the_world_shrinks():
+def test_per_rank_state_comes_from_a_snapshot_when_the_world_shrinks():
     cluster = Cluster.training(script=Script(snapshot_every=4, per_rank=True))
     cluster["b"].kill()
     cluster.trains_on("acd", within=1)
-    assert cluster.steps_lost == 0
+    assert cluster.generation.start_step == 4
+    assert cluster.causes == [("lost", "b"), ("unrescued", "")]
 
 
 def test_per_rank_state_is_whole_when_a_host_replaces_one_lost_below_the_minimum():

@@ -92,12 +92,6 @@ def test_ranks_that_leave_the_loop_at_different_steps_never_exit_0():
     assert cluster.exits(within=30) == {FAILED}
 
 
-def test_state_that_differs_between_hosts_fails_at_the_first_snapshot():
-    cluster = Cluster("ab", (2, 2), script=Script(fingerprint=lambda t: t.name))
-    assert cluster.exits(within=2) == {FAILED}
-    assert "PerRank" in cluster.bodies(Ended)[0].reason
-
-
 def test_a_crash_after_the_block_is_a_failure_and_is_tried_again():
     cluster = Cluster.training(script=Script(steps=6, epilogue_s=2))
     cluster.run(1)

@@ -161,8 +161,8 @@ def test_drained_hosts_keep_their_shards_although_the_caretaker_leaves_unawares(
     heirs = [cluster[name] for name in "abcde"]
     for host in heirs:
         host.drain()
-    cluster.run_until(lambda: cluster.members == ["x"], within=2)
-    cluster["x"].signal()
+    cluster.run_until(lambda: cluster.members in (["x"], ["y"]), within=2)
+    cluster[cluster.members[0]].signal()
     for host in heirs:
         host.freeze()
     cluster.run(heirs_late_s)

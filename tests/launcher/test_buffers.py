@@ -2,7 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from ftd.launcher.buffers import SLOTS, Buffers, HeldFile, LayoutDiffers, replica_lane
+from ftd.launcher.buffers import SLOTS, Buffers, HeldFile, replica_lane
 from ftd.protocol.job import Keep
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, shared_file
 
@@ -76,11 +76,10 @@ async def test_a_slot_that_is_too_small_is_replaced(host):
     assert (len(large.region.view), host.buffers.slot_ids(0)) == (8192, (large.id,))
 
 
-async def test_ranks_with_different_state_make_no_snapshot(host):
+async def test_ranks_whose_shared_files_do_not_fit_leave_no_fingerprint(host):
     await host.fill(1, lanes=[0])
-    with pytest.raises(LayoutDiffers, match="PerRank"):
-        await host.fill(1, lanes=[1], layout=Layout(2, 2, "another model"))
-    assert not host.holdings[0].shared
+    await host.fill(1, lanes=[1], layout=Layout(2, 2, "another model", sharded=True))
+    assert host.holdings[0].layout == Layout(2, 2, "", sharded=True)
 
 
 async def test_a_late_replica_evicts_nothing_that_a_stopped_host_has_offered(host, nursery):

@@ -3,11 +3,16 @@
 import os
 from collections import deque
 from contextlib import closing
+from functools import reduce
 
 import numpy as np
 import torch
 from torch import nn
 
+from ftd.core.inventory import Stock
+from ftd.protocol.job import Holding
+from ftd.protocol.sameness import Digests, Sameness
+from ftd.protocol.snapshots import Layout, SnapshotId
 from trainer_hooks.state import Buffer, Place, Snapshotter
 
 ALONE = Place(0, 1, 0, 1)
@@ -26,8 +31,9 @@ def files_in(buffer, contents):
 class MemorySource:
     """Serves garbage outside the ranges that were asked for, and records the requests."""
 
-    def __init__(self, layout, files, step=0):
+    def __init__(self, layout, files, step=0, digests=None):
         self.layout, self.files, self.step = layout, files, step
+        self.digests = digests or Digests()
         self.reads = []
 
     @property
@@ -53,26 +59,45 @@ class MemorySource:
         return str(folder)
 
 
-def merged(sources):
-    assert len({source.layout for source in sources}) == 1
+def stock_of(sources):
+    """What a coordinator makes of the sources, each as if it were a host's."""
+    layout = reduce(Layout.joined, (source.layout for source in sources))
+    stock = Stock(SnapshotId(sources[0].step, 1), layout, shared_copies=1)
+    for source in sources:
+        holding = Holding(stock.snapshot, layout, True, tuple(source.ranks), 0, source.digests)
+        stock.holders.append((None, holding))
+    return stock
+
+
+def merged(sources, known=(), before=None):
+    """`known` are the sections that have differed, and `before` the last snapshot's sources."""
+    stock = stock_of(sources)
+    stock.known, stock.earlier = Sameness(tuple(known), True), [stock_of(before)] if before else []
+    assert not stock.flawed
     files = {name: data for source in sources for name, data in source.files.items()}
-    return MemorySource(sources[0].layout, files, sources[0].step)
+    return MemorySource(stock.compared_layout, files, sources[0].step)
 
 
 def take(snapshotter, step=0):
     capture = snapshotter.prepare()
     with closing(new_buffer(capture.nbytes, snapshotter.device)) as buffer:
         contents = capture.write(buffer)()
-        return MemorySource(contents.layout, files_in(buffer, contents), step)
+        return MemorySource(contents.layout, files_in(buffer, contents), step, contents.digests)
 
 
-def save(state, place=ALONE, step=0, **options):
+def save(state, place=ALONE, step=0, differing=(), **options):
     with closing(Snapshotter(state, place, **options)) as snapshotter:
+        snapshotter.keep_per_rank(differing)
         return take(snapshotter, step)
 
 
-def restore(state, source, place=ALONE):
-    with closing(Snapshotter(state, place)) as snapshotter:
+def restore(state, source, place=ALONE, said=None, fresh=()):
+    """Adds its notices to `said`."""
+    said = [] if said is None else said
+    with closing(
+        Snapshotter(state, place, notify=lambda _, text: said.append(text))
+    ) as snapshotter:
+        snapshotter.begin(fresh=fresh)
         snapshotter.restore(source)
     return state
 
@@ -80,7 +105,8 @@ def restore(state, source, place=ALONE):
 def write_rescued(rescued, share=0, device=None):
     with closing(new_buffer(rescued.nbytes(share), device)) as buffer:
         contents = rescued.write(share, buffer)
-        return contents and MemorySource(contents.layout, files_in(buffer, contents), rescued.step)
+        files = contents and files_in(buffer, contents)
+        return contents and MemorySource(contents.layout, files, rescued.step, contents.digests)
 
 
 class Holder:
@@ -119,7 +145,8 @@ def train(state, steps=1):
 
 
 def state_dicts(state):
-    return {name: getattr(entry, "obj", entry).state_dict() for name, entry in state.items()}
+    objects = {name: getattr(entry, "obj", entry) for name, entry in state.items()}
+    return {name: o if isinstance(o, dict) else o.state_dict() for name, o in objects.items()}
 
 
 def assert_same(actual, expected, path=""):

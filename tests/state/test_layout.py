@@ -30,7 +30,7 @@ from tests.state.support import (
     train,
     training_state,
 )
-from trainer_hooks.state import Buffer, PerRank, Place, Snapshotter, StateError, plan
+from trainer_hooks.state import Buffer, PerRank, Place, Snapshotter, StateError, plan, sections
 
 
 def one_host(rank, world_size):
@@ -49,6 +49,7 @@ def draw():
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(plan, "MIN_PART_BYTES", 1024)
+    monkeypatch.setattr(sections, "OWN_COPY_BYTES", 0)
 
 
 def deep_state():
@@ -78,7 +79,9 @@ def test_a_small_state_has_one_part():
 
 
 def ranked_state(rank=-1):
-    state = training_state()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        state = training_state()
     state["model"][1].running_mean.fill_(rank)
     return {**state, "own": PerRank(Holder(torch.tensor([rank] * (rank + 2))))}
 
@@ -108,25 +111,14 @@ def test_each_rank_gets_its_own_state_at_the_same_size():
 
 
 @pytest.mark.parametrize(
-    ("lost", "world_size", "own", "means"),
-    [
-        ([], 2, [0, 1], [0, 0]),
-        ([], 5, [0, 1, 2, -1, -1], [0] * 5),
-        ([1], 3, [0, -1, 2], [0, 0, 2]),
-        ([1], 2, [0, 2], [0, 0]),
-        ([0, 1, 2], 3, [-1, -1, -1], [0, 0, 0]),
-    ],
+    ("world_size", "own", "means"), [(2, [0, 1], [0, 1]), (5, [0, 1, 2, -1, -1], [0, 1, 2, 0, 0])]
 )
-def test_other_ranks_get_distinct_repeatable_seeds(lost, world_size, own, means):
-    source, _ = saved_by(3)
-    for rank in lost:
-        del source.files[rank_file(rank)]
+def test_at_another_size_new_ranks_get_distinct_repeatable_seeds(world_size, own, means):
+    source, draws = saved_by(3)
     first = resume(source, world_size)
-    assert first[:2] == (own, means)
+    assert first[:2] == (own, means) and first[2][:3] == draws[:world_size]
     assert len({number for numbers in first[2] for number in numbers}) == 3 * world_size
     assert resume(source, world_size) == first
-    source.step += 1
-    assert resume(source, world_size)[2] != first[2]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -163,7 +155,8 @@ def test_metadata_lists_tensors_and_exemptions():
         "best.value": "any",
     }
     assert metadata(source.files[rank_file(0)], NONFINITE_ALLOWED_KEY) == {
-        f"ftd.rank0.{key}": allowed for key, allowed in {**buffers, "own.value": "any"}.items()
+        f"ftd.rank0.{key}": allowed
+        for key, allowed in {**buffers, "own.value": "any", "best.value": "any"}.items()
     }
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn, optim
 
-from ftd.protocol.snapshots import shared_file
 from tests.state.support import (
     ALONE,
     Holder,
@@ -136,7 +135,7 @@ def test_a_buffer_of_another_shape():
     [
         (lambda data: data[:-40], "damaged header"),
         (lambda data: b"\xff" * 8 + data[8:], "damaged header"),
-        (lambda data: data.replace(b"\xa7version\x01", b"\xa7version\x02"), "format version 2"),
+        (lambda data: data.replace(b"\xa7version\x02", b"\xa7version\x03"), "format version 3"),
         (
             lambda data: data.replace(b'"model.0.bias":', b'"model.0.bia_":'),
             "model.0.bias: .*lacks",
@@ -145,7 +144,7 @@ def test_a_buffer_of_another_shape():
 )
 def test_damaged_files(damage, message):
     source = save(training_state())
-    source.files[shared_file(0)] = damage(source.files[shared_file(0)])
+    source.files = {name: damage(data) for name, data in source.files.items()}
     with pytest.raises(StateError, match=message):
         restore(training_state(), source)
 

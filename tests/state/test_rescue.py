@@ -30,7 +30,7 @@ from tests.state.support import (
     training_state,
     write_rescued,
 )
-from trainer_hooks.state import Place, Snapshotter, plan
+from trainer_hooks.state import Place, Snapshotter, plan, sections
 from trainer_hooks.state.threads import outlast_current_operation
 
 
@@ -348,6 +348,7 @@ def test_lbfgs_is_rescued_between_its_steps(watch):
 
 def test_a_survivor_writes_the_parts_of_a_dead_sibling(watch, monkeypatch):
     monkeypatch.setattr(plan, "MIN_PART_BYTES", 1024)
+    monkeypatch.setattr(sections, "OWN_COPY_BYTES", 0)
     snapshotter = watch(state := large_state(), Place(1, 2, 1, 2))
     snapshotter.boundary(1)
     rescued = snapshotter.freeze(0)
@@ -367,7 +368,6 @@ class OwnFormat(optim.SGD):
     ("build", "options"),
     [
         (training_state, {"rescue": False}),
-        (lambda: training_state(OwnFormat), {}),
         (lambda: {"replay": Holder(np.zeros(1 << 18))}, {}),
     ],
 )

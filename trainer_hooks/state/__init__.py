@@ -2,7 +2,7 @@
 
 from trainer_hooks.state.buffer import Buffer
 from trainer_hooks.state.capture import Capture
-from trainer_hooks.state.interface import PerRank, Place, Source, StateError, TornCapture
+from trainer_hooks.state.interface import PerRank, Place, Position, Source, StateError, TornCapture
 from trainer_hooks.state.rescue import Rescued
 from trainer_hooks.state.snapshotter import Snapshotter
 
@@ -11,6 +11,7 @@ __all__ = [
     "Capture",
     "PerRank",
     "Place",
+    "Position",
     "Rescued",
     "Snapshotter",
     "Source",

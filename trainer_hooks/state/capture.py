@@ -6,33 +6,39 @@ from ftd.protocol.snapshots import Contents, Extent
 from trainer_hooks.state.buffer import Buffer
 from trainer_hooks.state.collector import collector_paused
 from trainer_hooks.state.copier import Copier, Copy
+from trainer_hooks.state.digests import start_digests
 from trainer_hooks.state.files import STRUCTURE_KEY, stored_data
 from trainer_hooks.state.interface import StateError
-from trainer_hooks.state.inventory import Encoded
+from trainer_hooks.state.inventory import SHARED_STRUCTURE, Encoded
 from trainer_hooks.state.plan import Plan
 from trainer_hooks.state.shards import local_data
 
 
 def lay_out(
-    plan: Plan, encoded: Encoded, local_rank: int, buffer: Buffer
-) -> tuple[Contents, list[Copy]]:
-    """Writes the headers and structures of a share, and lists the copies that complete it."""
+    plan: Plan, encoded: Encoded, local_rank: int, buffer: Buffer, *, use_device: bool = True
+) -> tuple[list[Copy], Callable[[], Contents]]:
+    """Writes the headers and structures of a share.
+
+    Returns the copies that complete it, and a function for when they are done.
+    """
     share, memory = plan.share(local_rank), buffer.memory
     if buffer.size < share.nbytes:
         raise StateError(f"the snapshot needs {share.nbytes} bytes; the buffer has {buffer.size}")
     buffer.wait_for_copies()
-    structures = {None: b"", STRUCTURE_KEY: encoded.common_structure}
+    structures = {None: b"", STRUCTURE_KEY: SHARED_STRUCTURE}
     extents = []
     for file, offset in share.files:
-        structure = structures.get(file.structure_key, encoded.own_structure)
+        structure = structures.get(file.structure_key, encoded.structure)
         extents.append(Extent(file.name, offset, file.write_frame(memory[offset:], structure)))
     views = buffer.views(share, lambda: [chunk.view(memory, at) for chunk, at in share.chunks])
-    leaves = encoded.common_leaves + encoded.own_leaves
     copies = []
     for (chunk, _), view in zip(share.chunks, views, strict=True):
-        leaf = leaves[plan.leaf_index[chunk.key]]
+        leaf = encoded.leaves[plan.leaf_index[chunk.key]]
         copies.append(Copy(view, stored_data(local_data(leaf.tensor)), leaf))
-    return Contents(plan.layout, tuple(extents)), copies
+    if local_rank != plan.place.local_rank:  # digests go with a rank's own file
+        return copies, lambda: Contents(plan.layout, tuple(extents))
+    digests = start_digests(plan, encoded, share, memory, use_device=use_device)
+    return copies, lambda: Contents(plan.layout, tuple(extents), *digests())
 
 
 class Capture:
@@ -50,16 +56,21 @@ class Capture:
         self._copier, self._is_stale = copier, is_stale
         self.nbytes = plan.share(local_rank).nbytes
 
+    @property
+    def state_bytes(self) -> int:
+        tensors = sum(local_data(leaf.tensor).nbytes for leaf in self._encoded.leaves)
+        return tensors + len(self._encoded.structure)
+
     @collector_paused()
     def write(self, buffer: Buffer) -> Callable[[], Contents]:
         """The result, called from any thread, waits for CUDA copies. It may raise TornCapture."""
         if self._is_stale():
             raise StateError("an optimizer has stepped since this snapshot was prepared")
-        contents, copies = lay_out(self._plan, self._encoded, self._local_rank, buffer)
+        copies, contents = lay_out(self._plan, self._encoded, self._local_rank, buffer)
         wait = self._copier.start(copies, buffer)
 
         def finish() -> Contents:
             wait()
-            return contents
+            return contents()
 
         return finish

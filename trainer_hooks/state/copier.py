@@ -8,7 +8,7 @@ import torch
 
 from trainer_hooks.state.buffer import Buffer
 from trainer_hooks.state.interface import TornCapture
-from trainer_hooks.state.shards import local_data
+from trainer_hooks.state.shards import version
 from trainer_hooks.state.values import Leaf, Role
 
 
@@ -31,22 +31,18 @@ class _Background:
         self.done = done
         self._lock = threading.Lock()
         self._copies = copies  # also keeps the allocator from reusing their memory
-        self._versions = [_version(copy.leaf.tensor) for copy in copies]
+        self._versions = [version(copy.leaf.tensor) for copy in copies]
         self._changed: str | None = None
 
     def changed_key(self) -> str | None:
         """The first call decides: it comes at the first fence, or once the copies are done."""
         with self._lock:
-            for copy, version in zip(self._copies, self._versions, strict=False):
-                if _version(copy.leaf.tensor) != version:
+            for copy, before in zip(self._copies, self._versions, strict=False):
+                if version(copy.leaf.tensor) != before:
                     self._changed = copy.leaf.key
                     break
             self._versions = []
             return self._changed
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return tensor._version + local_data(tensor)._version
 
 
 class Copier:

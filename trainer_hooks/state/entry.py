@@ -7,6 +7,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer_hooks.state.interface import StateError, blamed_on
+from trainer_hooks.state.priming import priming_undone
 from trainer_hooks.state.shards import empty_beside, is_dtensor
 from trainer_hooks.state.values import Encoder, Leaf, Node, TensorRef, decode
 
@@ -26,6 +27,10 @@ class Targets(NamedTuple):
     request: Callable[[str, torch.Tensor], None]
     saved_sharded: bool
     script_sharded: bool
+    # Whether the script built the entry as the saving one did, so that training made any change
+    # to its parameter groups or to what is frozen. None if the snapshot does not say.
+    same_form: bool | None
+    keeps_options: bool = False  # an optimizer's param_groups stay as they are
 
     def in_place(self, ref: TensorRef, tensor: torch.Tensor) -> None:
         require_match(ref, tensor)
@@ -87,11 +92,12 @@ class Entry:
     @property
     def kind(self) -> str:
         """What a restore insists on."""
-        return f"PerRank({self._kind()})" if self.per_rank else self._kind()
-
-    def _kind(self) -> str:
         # A scheduler would accept the state of any other, and then misread it.
         return type(self.obj).__name__ if isinstance(self.obj, LRScheduler) else "object"
+
+    def is_scripted(self, node: Node) -> bool:
+        """Whether ftd knows nothing of what changes it. `node` is its state, if at hand."""
+        return False
 
     def state_dict(self) -> Any:
         with blamed_on(f"{self.name}.state_dict()"):
@@ -103,6 +109,21 @@ class Entry:
 
 
 class ObjectEntry(Entry):
+    def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
+        super().__init__(name, obj, per_rank)
+        is_loader = type(obj).__module__ == "trainer_hooks.loader"
+        self._is_known = is_loader or isinstance(obj, LRScheduler | torch.amp.GradScaler)
+
+    def is_scripted(self, node: Node) -> bool:
+        wraps_optimizer = isinstance(node, list) and node[1:2] == [["state", "param_groups"]]
+        return not (self._is_known or wraps_optimizer)
+
+    def state_dict(self) -> Any:
+        if self._is_known:
+            return super().state_dict()
+        with priming_undone():
+            return super().state_dict()
+
     def tree(self, value: Any) -> Tree:
         encoder = Encoder()
         return Tree(encoder.encode(value, self.name), encoder.leaves)

@@ -1,10 +1,13 @@
 """The small types that this package shares with its callers."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ftd.protocol.snapshots import Layout
+
+# Says something once on the console and in the history. `ftd.core.incidents` has the kinds.
+Notify = Callable[[Literal["changed", "inexact", "deferred"], str], None]
 
 
 class StateError(Exception):
@@ -30,6 +33,14 @@ class Place(NamedTuple):
     world_size: int
     local_rank: int
     local_world_size: int
+
+
+class Position(NamedTuple):
+    """Where the script is in its loops. One step count can have several boundaries."""
+
+    epochs: int | None = None  # that `run.epochs()` has finished
+    loop: int = 0  # `steps()` loops begun in the epoch under way
+    visit: int = 0  # `steps()` loops begun since the last step
 
 
 class Source(Protocol):
@@ -76,6 +87,9 @@ def require_same_keys(prefix: str, saved: Collection[str], current: Collection[s
 
 
 def _some(prefix: str, keys: set[str]) -> str:
-    shown = ", ".join(prefix + key for key in sorted(keys)[:5])
-    more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
-    return f"{shown}{more} {'is' if len(keys) == 1 else 'are'}"
+    return f"{listed(prefix + key for key in sorted(keys))} {'is' if len(keys) == 1 else 'are'}"
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)

@@ -4,17 +4,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, ObjectEntry, Tree
-from trainer_hooks.state.interface import PerRank, StateError
+from trainer_hooks.state.interface import PerRank, Position, StateError
 from trainer_hooks.state.modules import ModuleEntry, ModuleView
 from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, Owner
+from trainer_hooks.state.origin import Origin
+from trainer_hooks.state.refusals import refuse_unsupported
 from trainer_hooks.state.rng import RandomState
-from trainer_hooks.state.values import Leaf
+from trainer_hooks.state.values import Leaf, Node
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SHARED_STRUCTURE = msgspec.msgpack.encode({"version": FORMAT_VERSION})
 
 
 class Moment(NamedTuple):
@@ -24,14 +29,16 @@ class Moment(NamedTuple):
     optimizers: Sequence[OptimizerView]
     objects: Sequence[Any]
     random: RandomState
+    position: Position
 
 
 class Encoded(NamedTuple):
-    common_leaves: list[Leaf]
-    own_leaves: list[Leaf]  # of PerRank entries
-    common_structure: bytes
-    own_structure: bytes
-    per_rank: bool
+    trees: dict[Entry, Tree]
+    leaves: list[Leaf]  # of those trees, in order
+    random: dict[str, Node]
+    position: Position
+    is_edited: bool
+    structure: bytes
 
 
 class Inventory:
@@ -45,6 +52,8 @@ class Inventory:
         self.modules = [e for e in self.entries if isinstance(e, ModuleEntry)]
         self.optimizers = [e for e in self.entries if isinstance(e, OptimizerEntry)]
         self.objects = [e for e in self.entries if isinstance(e, ObjectEntry)]
+        self.position = Position()
+        self.is_edited = False  # the script has changed its weights since its last step
 
     def now(self) -> Moment:
         return Moment(
@@ -52,7 +61,13 @@ class Inventory:
             [entry.view() for entry in self.optimizers],
             [entry.state_dict() for entry in self.objects],
             RandomState.current(),
+            self.position,
         )
+
+    def trained_values(self) -> list[torch.Tensor]:
+        """The tensors in plain dicts that get gradients."""
+        values = (v for e in self.objects if isinstance(e, DictEntry) for v in e.obj.values())
+        return [v for v in values if isinstance(v, torch.Tensor) and v.requires_grad and v.is_leaf]
 
     def owners(self, views: Sequence[ModuleView]) -> dict[int, Owner]:
         """The module entry that names each parameter, by id."""
@@ -60,10 +75,10 @@ class Inventory:
         for entry, view in zip(self.modules, views, strict=True):
             for identity, key in view.parameters.items():
                 if identity not in owners:
-                    owners[identity] = Owner(entry, key)
+                    owners[identity] = Owner(entry, key, view.items[key])
         return owners
 
-    def encode(self, moment: Moment) -> Encoded:
+    def trees(self, moment: Moment) -> dict[Entry, Tree]:
         owners = self.owners(moment.modules)
         trained = {id(p) for view in moment.optimizers for group in view.parameters for p in group}
         trees: dict[Entry, Tree] = {}
@@ -73,20 +88,21 @@ class Inventory:
             trees[optimizer] = optimizer.tree(optimizer_view, owners)
         for other, value in zip(self.objects, moment.objects, strict=True):
             trees[other] = other.tree(value)
-        common = {entry.name: tree for entry, tree in trees.items() if not entry.per_rank}
-        own = {entry.name: tree for entry, tree in trees.items() if entry.per_rank}
-        return Encoded(
-            [leaf for tree in common.values() for leaf in tree.leaves.values()],
-            [leaf for tree in own.values() for leaf in tree.leaves.values()],
-            _structure(common, kinds={entry.name: entry.kind for entry in self.entries}),
-            _structure(own, random=moment.random.encode()),
-            per_rank=bool(own),
-        )
+        return trees
 
-
-def _structure(trees: Mapping[str, Tree], **more: Any) -> bytes:
-    entries = {name: tree.node for name, tree in trees.items()}
-    return msgspec.msgpack.encode({"version": FORMAT_VERSION, "entries": entries, **more})
+    def encode(self, moment: Moment, origin: Origin) -> Encoded:
+        trees, random = self.trees(moment), moment.random.encode()
+        structure = {
+            "version": FORMAT_VERSION,
+            "entries": {entry.name: tree.node for entry, tree in trees.items()},
+            "kinds": {entry.name: entry.kind for entry in self.entries},
+            "random": random,
+            "position": moment.position,
+            "origin": origin,
+        }
+        leaves = [leaf for tree in trees.values() for leaf in tree.leaves.values()]
+        packed = msgspec.msgpack.encode(structure)
+        return Encoded(trees, leaves, random, moment.position, self.is_edited, packed)
 
 
 def _entry(name: Any, value: Any) -> Entry:
@@ -99,16 +115,15 @@ def _entry(name: Any, value: Any) -> Entry:
     if isinstance(obj, type) or not all(
         callable(getattr(obj, method, None)) for method in ("state_dict", "load_state_dict")
     ):
+        if isinstance(obj, dict):
+            return DictEntry(name, obj, per_rank)
         raise StateError(
-            f"{name}: a {type(obj).__name__} cannot be restored; an entry of the state is an "
-            "object with state_dict() and load_state_dict()"
+            f"{name}: a {type(obj).__name__} cannot be restored; an entry of the state is a dict, "
+            "or an object with state_dict() and load_state_dict()"
         )
+    refuse_unsupported(name, obj)
     if isinstance(obj, nn.Module):
         return ModuleEntry(name, obj, per_rank)
-    if type(obj).__name__ == "ZeroRedundancyOptimizer":
-        raise StateError(
-            f"{name}: saving a ZeroRedundancyOptimizer takes a collective; use fully_shard (FSDP2)"
-        )
     if isinstance(obj, Optimizer):
         return OptimizerEntry(name, obj, per_rank)
     return ObjectEntry(name, obj, per_rank)

@@ -207,14 +207,26 @@ class OptimizerKeeper:
             or (keep.thorough and not members.is_current())
         ):
             members = self._members = _Membership(self._entry, surveys)
-        keep.checks += members.is_current, self._is_stock
+        keep.checks.append(members.is_current)
         keep.probed += members.unowned
+        if not self._entry.is_stock:
+            return self._keep_state_dict(keep)
+        keep.checks.append(self._is_stock)
         options = [keep.value(group_options(group)) for group in groups]
         state = self._copy_state(keep) if self._cuda else self._sample_state(keep)
         return lambda: OptimizerView(members.parameters, options, state(), {})
 
     def _is_stock(self) -> bool:
         return self._entry.is_stock
+
+    def _keep_state_dict(self, keep: Keep) -> Callable[[], OptimizerView]:
+        """For a wrapper, or any optimizer that has its own say in what is saved."""
+        view = self._entry.view()
+        state = [(key, keep.value(value)) for key, value in view.state]
+        kept = OptimizerView(
+            view.parameters, keep.value(view.options), state, keep.value(view.extras)
+        )
+        return lambda: kept
 
     def _sample_state(self, keep: Keep) -> Callable[[], list[tuple[Any, Any]]]:
         """Until the optimizer's hook fires, its live state is that of the boundary.
@@ -262,11 +274,17 @@ class OptimizerKeeper:
 
 
 def keep_object(entry: ObjectEntry, keep: Keep) -> Callable[[], Any]:
-    if isinstance(entry.obj, torch.amp.GradScaler) and getattr(entry.obj._scale, "is_cuda", False):
+    scale = (
+        getattr(entry.obj, "_scale", None) if isinstance(entry.obj, torch.amp.GradScaler) else None
+    )
+    if scale is not None and scale.is_cuda:
         # Its state_dict() would wait for the device.
         twin: Any = object.__new__(type(entry.obj))
         vars(twin).update(vars(entry.obj))
         twin._scale, twin._growth_tracker = _clones([twin._scale, twin._growth_tracker])
         return lambda: twin.state_dict()
-    value = keep.value(entry.state_dict())
+    try:
+        value = keep.value(entry.state_dict())
+    except Unkeepable as error:
+        raise Unkeepable(f"in {entry.name}, {error}") from None
     return lambda: value

@@ -1,19 +1,24 @@
 """A boundary that a rescue may go back to, and the test of whether it still can."""
 
+import time
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from trainer_hooks.state.inventory import Inventory, Moment
-from trainer_hooks.state.keepers import Keep, ModuleKeeper, OptimizerKeeper, keep_object
+from trainer_hooks.state.keepers import Keep, ModuleKeeper, OptimizerKeeper, Unkeepable, keep_object
 from trainer_hooks.state.rng import NumpyStateCache, RandomState
 from trainer_hooks.state.watch import Watch, addresses
 
 _BOUNDARIES_PER_CHECK = 16
+# Rescue is given up once this many boundaries in a row have each cost more than both of these.
+_COSTLY_BOUNDARIES, _COSTLY_S, _COSTLY_SHARE = 3, 0.005, 0.1
 
 
 class Marker:
     def __init__(self, inventory: Inventory, device: int | None) -> None:
-        self.device = device
-        self.objects = inventory.objects
+        self.device, self.inventory = device, inventory
         self.modules = [ModuleKeeper(entry) for entry in inventory.modules]
         self.optimizers = [
             OptimizerKeeper(entry, self.modules, cuda=device is not None)
@@ -21,7 +26,35 @@ class Marker:
         ]
         self.numpy = NumpyStateCache()
         self._last_watch: Watch | None = None
-        self._boundaries = 0
+        self._boundaries = self._costly = 0
+        self._marked_at = time.perf_counter()
+
+    def mark(self, step: int) -> "Mark":
+        # In CPU time, so that a crowded machine does not turn rescue off.
+        step_s, began = time.perf_counter() - self._marked_at, time.thread_time()
+        mark = Mark(step, self)
+        cost_s, self._marked_at = time.thread_time() - began, time.perf_counter()
+        self._costly = self._costly + 1 if cost_s > max(_COSTLY_S, _COSTLY_SHARE * step_s) else 0
+        if self._costly >= _COSTLY_BOUNDARIES:
+            raise Unkeepable(
+                f"keeping {self._costliest()} at each boundary adds {cost_s * 1000:.0f} ms to a "
+                f"step of {step_s * 1000:.0f} ms; hold many small values in one tensor instead"
+            )
+        return mark
+
+    def _costliest(self) -> str:
+        inventory, costs = self.inventory, {}
+        keepers: list[Callable[[Keep], object]] = [
+            *(keeper.keep for keeper in self.modules),
+            *(keeper.keep for keeper in self.optimizers),
+            *(partial(keep_object, entry) for entry in inventory.objects),
+        ]
+        entries = (*inventory.modules, *inventory.optimizers, *inventory.objects)
+        for entry, keep in zip(entries, keepers, strict=True):
+            began = time.thread_time()
+            keep(Keep())
+            costs[entry.name] = time.thread_time() - began
+        return max(costs, key=costs.__getitem__)
 
     def begin(self) -> Keep:
         self._boundaries += 1
@@ -39,7 +72,8 @@ class Mark:
         keep = marker.begin()
         self._modules = [keeper.keep(keep) for keeper in marker.modules]
         self._optimizers = [keeper.keep(keep) for keeper in marker.optimizers]
-        self._objects = [keep_object(entry, keep) for entry in marker.objects]
+        self._objects = [keep_object(entry, keep) for entry in marker.inventory.objects]
+        self._position = marker.inventory.position
         self._random = RandomState.current(marker.numpy.current())
         self._checks = keep.checks
         self._watch = marker.watch(keep)
@@ -54,6 +88,7 @@ class Mark:
             [view() for view in self._optimizers],
             [value() for value in self._objects],
             self._random,
+            self._position,
         )
 
     def optimizer_begins(self) -> None:

@@ -31,7 +31,8 @@ class ModuleView(NamedTuple):
 
 
 class ModuleEntry(Entry):
-    def _kind(self) -> str:
+    @property
+    def kind(self) -> str:
         return "module"
 
     def view(self) -> ModuleView:
@@ -56,13 +57,9 @@ class ModuleEntry(Entry):
 
     def _require_supported(self, prefix: str, module: nn.Module) -> None:
         kind = type(module)
-        if kind.__name__ == "FullyShardedDataParallel":
-            problem = "FullyShardedDataParallel is not supported; use fully_shard (FSDP2)"
-        elif has_extra_state(module) and kind.set_extra_state is nn.Module.set_extra_state:
+        if has_extra_state(module) and kind.set_extra_state is nn.Module.set_extra_state:
             problem = f"{kind.__name__} has get_extra_state() but no set_extra_state()"
-        else:
-            return
-        raise StateError(f"{self.name}.{prefix}".rstrip(".") + f": {problem}")
+            raise StateError(f"{self.name}.{prefix}".rstrip(".") + f": {problem}")
 
     def tree(self, view: ModuleView, trained: Collection[int]) -> Tree:
         encoder, nodes, ties = Encoder(), {}, {}
@@ -106,6 +103,8 @@ class ModuleEntry(Entry):
             for key, tensor in created.items():
                 prefix, name = split_key(key)
                 setattr(view.owners[prefix], name, tensor)
+            if targets.same_form:
+                _restore_frozen(nodes, view)
 
         return load
 
@@ -118,6 +117,15 @@ class ModuleEntry(Entry):
             # Not strict: a module may leave keys out of its state_dict, such as a frozen base.
             elif refused := root.load_state_dict(values, strict=False).unexpected_keys:
                 raise StateError(f"{self.name} saves {refused[0]} but does not load it")
+
+
+def _restore_frozen(nodes: dict[str, Node], view: ModuleView) -> None:
+    refs = {key: ref for key in view.parameters.values() if (ref := tensor_ref(nodes[key]))}
+    # A script that freezes all of it does so to evaluate, once it has trained.
+    if any(ref.requires_grad for ref in refs.values()):
+        for key, ref in refs.items():
+            if view.items[key].requires_grad != ref.requires_grad:
+                view.items[key].requires_grad_(ref.requires_grad)
 
 
 def has_extra_state(module: nn.Module) -> bool:

@@ -22,6 +22,7 @@ _HOOK_TABLES = [
 class Owner(NamedTuple):
     entry: Entry
     key: str
+    parameter: torch.Tensor
 
 
 class OptimizerView(NamedTuple):
@@ -32,7 +33,8 @@ class OptimizerView(NamedTuple):
 
 
 class OptimizerEntry(Entry):
-    def _kind(self) -> str:
+    @property
+    def kind(self) -> str:
         return type(self.obj).__name__
 
     @property
@@ -90,7 +92,9 @@ class OptimizerEntry(Entry):
             elif (name := names.get(id(key))) is None:
                 raise StateError(f"{self.name} has state for a tensor that is in no param_group")
             elif type(value) is not dict or value:  # A mere lookup leaves an empty dict behind.
+                encoder.parameter = key
                 state[name] = encoder.encode(value, f"{self.name}.state.{name}", Role.TRAINED)
+        encoder.parameter = None
         node = {
             "groups": [[names[id(p)] for p in group] for group in view.parameters],
             "options": encoder.encode(view.options, f"{self.name}.param_groups"),
@@ -108,15 +112,18 @@ class OptimizerEntry(Entry):
         return Tree(node, encoder.leaves)
 
     def stage(self, node: Node, owners: Mapping[int, Owner], targets: Targets) -> Load:
-        parameters = self.parameters()
+        grown = self._grown_groups(node["groups"], owners, targets.same_form)
+        parameters = grown or self.parameters()
         names = self._names(parameters, owners)
         self._require_same_groups(node["groups"], [[names[id(p)] for p in g] for g in parameters])
         options = targets.decode_like(node["options"], {})
+        if targets.keeps_options:
+            options[: len(self.obj.param_groups)] = map(group_options, self.obj.param_groups)
         state = list(targets.decode_like(node["other_state"], {}).items())
         by_name = {}
-        for group, group_options in zip(parameters, options, strict=True):
+        for group, own_options in zip(parameters, options, strict=True):
             for parameter in group:
-                by_name[names[id(parameter)]] = parameter, group_options
+                by_name[names[id(parameter)]] = parameter, own_options
         for name, saved in node["parameters"].items():
             ref = tensor_ref(saved)
             assert ref is not None
@@ -126,7 +133,41 @@ class OptimizerEntry(Entry):
             decoded = _decode_state(saved, *by_name[name], targets, reusable)
             state.append((by_name[name][0], decoded))
         view = OptimizerView(parameters, options, state, targets.decode_like(node["extras"], {}))
-        return lambda: self._assign(view) if self.is_stock else self._load(view)
+
+        def load() -> None:
+            if grown:
+                self._regroup(grown)
+            self._assign(view) if self.is_stock else self._load(view)
+
+        return load
+
+    def _grown_groups(
+        self, saved: list[list[str]], owners: Mapping[int, Owner], same_form: bool | None
+    ) -> list[list[torch.Tensor]] | None:
+        """The saved groups, if training has changed them and the state's modules have them all."""
+        current = self.parameters()
+        if list(map(len, saved)) == list(map(len, current)):
+            return None
+        if not (same_form or (same_form is None and len(saved) > len(current))):
+            return None
+        own = [parameter for group in current for parameter in group]
+        loose = {f"#{index}": p for index, p in enumerate(own) if id(p) not in owners}
+        trained = {owners[id(p)].entry for p in own if id(p) in owners}
+        for known in (
+            {o.key: o.parameter for o in owners.values() if o.entry in trained} | loose,
+            {f"{o.entry.name}.{o.key}": o.parameter for o in owners.values()} | loose,
+        ):
+            if all(name in known for group in saved for name in group):
+                return [[known[name] for name in group] for group in saved]
+        return None
+
+    def _regroup(self, parameters: list[list[torch.Tensor]]) -> None:
+        groups = self.obj.param_groups
+        del groups[len(parameters) :]
+        for group, members in zip(groups, parameters, strict=False):
+            group["params"] = members
+        for members in parameters[len(groups) :]:
+            groups.append({**self.obj.defaults, "params": members})
 
     def _reusable_state(self, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
         """State that exists already, by key. Filling it needs no new memory, and no page faults."""

@@ -2,14 +2,15 @@
 
 import hashlib
 import heapq
-import json
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+from xxhash import xxh3_64_intdigest
 
+from ftd.protocol.sameness import Section
 from ftd.protocol.snapshots import (
     NONFINITE_ALLOWED_KEY,
     SHARDING_KEY,
@@ -27,88 +28,128 @@ from trainer_hooks.state.files import (
     round_up,
     stored_form,
 )
-from trainer_hooks.state.interface import Place, StateError
-from trainer_hooks.state.inventory import Encoded
-from trainer_hooks.state.shards import Box, is_dtensor, is_sharded, local_box, saves_shard
-from trainer_hooks.state.values import SMALL_BYTES, Leaf, Role
+from trainer_hooks.state.interface import Notify, Place, StateError
+from trainer_hooks.state.inventory import SHARED_STRUCTURE, Encoded
+from trainer_hooks.state.replicas import Replicas
+from trainer_hooks.state.sections import Home, sort_leaves
+from trainer_hooks.state.shards import Box, is_dtensor, local_box, saves_shard
+from trainer_hooks.state.values import Leaf, Role
 
 MIN_PART_BYTES = 4 << 20
 MAX_PARTS = 128
 _MIN_STRUCTURE_ROOM = 256 << 10
 _BUFFERS = (Role.BUFFER, Role.BROADCAST_BUFFER)
-_DRIFTING = (*_BUFFERS, Role.RENORMED)  # may differ between ranks
 
 
 class Share:
     """The files that one buffer holds, and where."""
 
-    def __init__(self, files: Sequence[FileLayout], structure_room: Sequence[int]) -> None:
+    def __init__(
+        self, files: Sequence[FileLayout], rooms: Sequence[int], leaf_index: Mapping[str, int]
+    ) -> None:
+        """`rooms` are for the files' structures."""
         self.files: list[tuple[FileLayout, int]] = []
         end = 0
-        for file, room in zip(files, structure_room, strict=True):
+        for file, room in zip(files, rooms, strict=True):
             self.files.append((file, end))
             end = round_up(end + file.fixed_bytes + room, mmap.PAGESIZE)
         self.nbytes = max(end, mmap.PAGESIZE)
         self.chunks = [(c, at + start) for file, at in self.files for c, start in file.chunks]
+        self.spans = {leaf_index[c.key]: slice(at, at + c.nbytes) for c, at in self.chunks}
+
+
+class Planner:
+    def __init__(self, place: Place, allow_nonfinite: Sequence[str], notify: Notify) -> None:
+        self.replicas = Replicas(place.world_size, notify)
+        self.differing: frozenset[Section] = frozenset()  # each rank is to save its own
+        self._place, self._allow_nonfinite = place, allow_nonfinite
+        self._last: tuple[object, Plan] | None = None
+
+    def plan(self, encoded: Encoded) -> "Plan":
+        """The last one, for as long as it fits."""
+        differing, last = self.differing, self._last
+        signature = differing, self.replicas.version, _signature(encoded)
+        if last is None or last[0] != signature or len(encoded.structure) > last[1].room:
+            plan = Plan(encoded, self._place, self._allow_nonfinite, self.replicas, differing)
+            last = self._last = signature, plan
+        return last[1]
 
 
 class Plan:
     """Holds no tensors, so it stays right for as long as keys, shapes and dtypes do."""
 
-    def __init__(self, encoded: Encoded, place: Place, allow_nonfinite: Sequence[str]) -> None:
-        self._place, self._allow_nonfinite = place, allow_nonfinite
-        self._signature = _signature(encoded)
-        self._rooms = _room(encoded.common_structure), _room(encoded.own_structure)
+    def __init__(
+        self,
+        encoded: Encoded,
+        place: Place,
+        allow_nonfinite: Sequence[str],
+        replicas: Replicas,
+        differing: Collection[Section],
+    ) -> None:
+        self.place, self._allow_nonfinite = place, allow_nonfinite
+        self.room = max(_MIN_STRUCTURE_ROOM, 1 << (2 * len(encoded.structure)).bit_length())
+        self.keys = [leaf.key for leaf in encoded.leaves]
+        self.leaf_index: dict[str, int] = {}  # by stored key
+        self.assumed: dict[Section, list[int]] = {}
+        self.kept: dict[Section, list[int]] = {}
+        self.compared: dict[int, int] = {}  # the leaves in those, with digests of their forms
         self._shares: dict[int, Share] = {}
-        self.leaf_index: dict[str, int] = {}  # by stored key, into common then own leaves
         self._allowed: dict[str, str] = {}
         self._tensors: dict[str, Any] = {}
         self._own: list[Chunk] = []
-        drifting, replicated, sharded = [], [], False
-        for index, leaf in enumerate(encoded.common_leaves):
-            whole = self._chunk(index, leaf, leaf.key, Box.whole(leaf.tensor.shape))
-            self._tensors[leaf.key] = {"dtype": DTYPE_NAMES[whole.dtype], "shape": whole.box.sizes}
-            box = local_box(leaf.key, leaf.tensor)
-            if is_sharded(leaf.tensor):
-                sharded = True
-                if box.volume and saves_shard(leaf.key, leaf.tensor):
-                    self._own.append(Chunk(leaf.key, *stored_form(leaf.tensor.dtype, box)))
-            elif leaf.role in _DRIFTING:
-                drifting.append(whole)
-                if self._needs_own_copy(leaf.role, whole.nbytes):
-                    self._add_own(index, leaf)
-            else:
-                replicated.append(whole)
-        for index, leaf in enumerate(encoded.own_leaves, len(encoded.common_leaves)):
-            if is_dtensor(leaf.tensor):
-                raise StateError(f"{leaf.key}: a DTensor spans ranks, so it cannot be PerRank")
-            self._add_own(index, leaf)
-        self._parts = pack(drifting, replicated, place.world_size)
-        described = json.dumps(self._tensors, sort_keys=True).encode()
-        fingerprint = hashlib.blake2b(described, digest_size=16).hexdigest()
+        self._first: list[Chunk] = []
+        self._shared: list[Chunk] = []
+        homes = set()
+        leaves = sort_leaves(encoded.trees, place, replicas.by_address(), differing)
+        for index, (leaf, home, assumed, kept) in enumerate(leaves):
+            homes.add(home)
+            self._place_leaf(index, leaf, home)
+            for sections, section in ((self.assumed, assumed), (self.kept, kept)):
+                if section is not None:
+                    sections.setdefault(section, []).append(index)
+                    form = f"{leaf.tensor.dtype} {leaf.tensor.shape}"
+                    self.compared[index] = xxh3_64_intdigest(form.encode())
+        self._parts = pack(self._shared, place.world_size)
+        self._parts[0] += self._first
+        described = repr(sorted((c.key, str(c.dtype), c.box.sizes) for c in self._shared))
         self.layout = Layout(
-            place.world_size, len(self._parts), fingerprint, sharded, encoded.per_rank
-        )
-
-    def fits(self, encoded: Encoded) -> bool:
-        return (
-            len(encoded.common_structure) <= self._rooms[0]
-            and len(encoded.own_structure) <= self._rooms[1]
-            and _signature(encoded) == self._signature
+            place.world_size,
+            len(self._parts),
+            hashlib.blake2b(described.encode(), digest_size=16).hexdigest(),
+            sharded=not homes.isdisjoint((Home.SHARD, Home.OWN_SHARD)),
+            per_rank=any(entry.per_rank for entry in encoded.trees),
         )
 
     def share(self, local_rank: int) -> Share:
-        if not 0 <= local_rank < self._place.local_world_size:
+        if not 0 <= local_rank < self.place.local_world_size:
             raise ValueError(f"this host has no local rank {local_rank}")
         if local_rank not in self._shares:
-            parts = range(local_rank, len(self._parts), self._place.local_world_size)
+            parts = range(local_rank, len(self._parts), self.place.local_world_size)
             files = [self._shared_file(part) for part in parts]
-            rooms = [self._rooms[0] if part == 0 else 0 for part in parts]
-            if local_rank == self._place.local_rank:
+            rooms = [len(SHARED_STRUCTURE)] * len(files)
+            if local_rank == self.place.local_rank:
                 files.append(self._rank_file())
-                rooms.append(self._rooms[1])
-            self._shares[local_rank] = Share(files, rooms)
+                rooms.append(self.room)
+            self._shares[local_rank] = Share(files, rooms, self.leaf_index)
         return self._shares[local_rank]
+
+    def _place_leaf(self, index: int, leaf: Leaf, home: Home) -> None:
+        rank, box = self.place.rank, local_box(leaf.key, leaf.tensor)
+        has_plain_key = home is not Home.PER_RANK and (home is not Home.OWN or rank == 0)
+        if home in (Home.PER_RANK, Home.BOTH) or not has_plain_key:
+            self._own.append(self._chunk(index, leaf, rank_key(rank, leaf.key), box))
+        if not has_plain_key:
+            return
+        whole = self._chunk(index, leaf, leaf.key, Box.whole(leaf.tensor.shape))
+        self._tensors[leaf.key] = {"dtype": DTYPE_NAMES[whole.dtype], "shape": whole.box.sizes}
+        if home is Home.SHARED:
+            self._shared.append(whole)
+        elif home in (Home.FIRST_PART, Home.BOTH):
+            self._first.append(whole)
+        elif home is Home.OWN:
+            self._own.append(whole)
+        elif box.volume and (home is Home.OWN_SHARD or saves_shard(leaf.key, leaf.tensor)):
+            self._own.append(Chunk(leaf.key, *stored_form(leaf.tensor.dtype, box)))
 
     def _chunk(self, index: int, leaf: Leaf, key: str, box: Box) -> Chunk:
         if key in self.leaf_index:
@@ -119,17 +160,6 @@ class Plan:
         elif leaf.role in _BUFFERS:
             self._allowed[key] = "inf"
         return Chunk(key, *stored_form(leaf.tensor.dtype, box))
-
-    def _add_own(self, index: int, leaf: Leaf) -> None:
-        key = rank_key(self._place.rank, leaf.key)
-        self._own.append(self._chunk(index, leaf, key, Box.whole(leaf.tensor.shape)))
-
-    def _needs_own_copy(self, role: Role, nbytes: int) -> bool:
-        place = self._place
-        if role is Role.BROADCAST_BUFFER and nbytes > SMALL_BYTES:
-            # Only rank 0's matters, and the first part may come from another host.
-            return place.rank == 0 and place.world_size > place.local_world_size
-        return place.world_size > 1
 
     def _metadata(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
         allowed = {c.key: self._allowed[c.key] for c in chunks if c.key in self._allowed}
@@ -143,38 +173,33 @@ class Plan:
         return FileLayout(shared_file(part), chunks, metadata, STRUCTURE_KEY)
 
     def _rank_file(self) -> FileLayout:
-        structure_key = rank_key(self._place.rank, STRUCTURE_KEY)
+        structure_key = rank_key(self.place.rank, STRUCTURE_KEY)
         offsets = {chunk.key: chunk.box.offsets for chunk in self._own} | {structure_key: (0,)}
         metadata = self._metadata(self._own)
         metadata[SHARDING_KEY] = {key: {"saved_offsets": at} for key, at in offsets.items()}
-        return FileLayout(rank_file(self._place.rank), self._own, metadata, structure_key)
+        return FileLayout(rank_file(self.place.rank), self._own, metadata, structure_key)
 
 
-def pack(first: list[Chunk], others: list[Chunk], world_size: int) -> list[list[Chunk]]:
-    """Spreads `others` evenly, largest first, over parts of which the first starts with `first`.
+def pack(chunks: list[Chunk], world_size: int) -> list[list[Chunk]]:
+    """Spreads the chunks evenly, largest first.
 
     One part a rank lets a host's ranks split the copy while the hosts split the upload.
     """
-    first_bytes = sum(chunk.nbytes for chunk in first)
-    total = first_bytes + sum(chunk.nbytes for chunk in others)
+    total = sum(chunk.nbytes for chunk in chunks)
     count = max(1, min(world_size, MAX_PARTS, total // MIN_PART_BYTES))
-    parts: list[list[Chunk]] = [list(first), *([] for _ in range(count - 1))]
-    loads = sorted([(first_bytes, 0), *((0, part) for part in range(1, count))])
-    for chunk in sorted(others, key=lambda chunk: (-chunk.nbytes, chunk.key)):
+    parts: list[list[Chunk]] = [[] for _ in range(count)]
+    loads = [(0, part) for part in range(count)]
+    for chunk in sorted(chunks, key=lambda chunk: (-chunk.nbytes, chunk.key)):
         load, part = loads[0]
         parts[part].append(chunk)
         heapq.heapreplace(loads, (load + chunk.nbytes, part))
     return [parts[0], *(part for part in parts[1:] if part)]
 
 
-def _room(structure: bytes) -> int:
-    return max(_MIN_STRUCTURE_ROOM, 1 << (2 * len(structure)).bit_length())
-
-
 def _signature(encoded: Encoded) -> list[tuple[Any, ...]]:
     return [
         (key, role, tensor.dtype, tensor.shape, _sharding(tensor))
-        for key, tensor, role in encoded.common_leaves + encoded.own_leaves
+        for key, tensor, role, _ in encoded.leaves
     ]
 
 

@@ -39,12 +39,15 @@ class StoredFile:
         self._fetched.append((wanted, memory))
         return memory
 
-    def structure(self, key: str) -> Any:
+    def data(self, key: str) -> memoryview:
         if key not in self.chunks:
             raise StateError(f"{self.name} lacks {key}")
         chunk, start = self.chunks[key]
         end = start + chunk.nbytes
-        encoded = self.fetch([(start, end)])[start:end]
+        return self.fetch([(start, end)])[start:end]
+
+    def structure(self, key: str) -> Any:
+        encoded = self.data(key)
         try:
             return msgspec.msgpack.decode(encoded)
         except msgspec.DecodeError as error:
@@ -127,14 +130,18 @@ def _overlap(saved: Box, wanted: Box) -> Box | None:
 class Reader:
     def __init__(self) -> None:
         self._requests: list[_Request] = []
+        self._by_file: dict[StoredFile | None, list[_Request]] = {}
 
-    def request(self, key: str, tensor: torch.Tensor) -> None:
-        self._requests.append(_Request(key, tensor))
+    def request(self, key: str, tensor: torch.Tensor, file: StoredFile | None = None) -> None:
+        """With a `file`, no other is searched."""
+        self._requests.append(request := _Request(key, tensor))
+        if request.missing:
+            self._by_file.setdefault(file, []).append(request)
 
     def fill(self, files: Iterable[StoredFile]) -> None:
         """Takes files only until all is covered, and changes no tensor unless it is."""
-        pending = [request for request in self._requests if request.missing]
-        plan: list[tuple[StoredFile, list[_Piece]]] = []
+        pending = self._by_file.get(None, [])
+        plan = [(file, _find_pieces(file, some)) for file, some in self._by_file.items() if file]
         remaining = iter(files)
         while pending and (file := next(remaining, None)) is not None:
             if pieces := _find_pieces(file, pending):

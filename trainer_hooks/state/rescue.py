@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NoReturn
@@ -14,8 +14,8 @@ from ftd.protocol.snapshots import Contents
 from trainer_hooks.state.buffer import Buffer
 from trainer_hooks.state.capture import lay_out
 from trainer_hooks.state.copier import copy_now
-from trainer_hooks.state.interface import Place, StateError
-from trainer_hooks.state.inventory import Encoded, Inventory
+from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.inventory import Encoded, Inventory, Moment
 from trainer_hooks.state.keepers import Unkeepable
 from trainer_hooks.state.marks import Mark, Marker
 from trainer_hooks.state.plan import Plan
@@ -51,13 +51,16 @@ class Rescued:
         """
         with self._on_own_stream():
             try:
-                contents, copies = lay_out(self._plan, self._encoded, share, buffer)
+                # A kernel might wait for ever behind a stuck collective.
+                copies, contents = lay_out(
+                    self._plan, self._encoded, share, buffer, use_device=False
+                )
                 copy_now(copies)
             except RuntimeError:  # such as from a tensor that was resized meanwhile
                 if self._confirm():
                     raise
                 return None
-            return contents if self._confirm() else None
+            return contents() if self._confirm() else None
 
 
 class Rescuer:
@@ -66,33 +69,33 @@ class Rescuer:
     def __init__(
         self,
         inventory: Inventory,
-        place: Place,
-        allow_nonfinite: Sequence[str],
+        plan: Callable[[Moment], tuple[Plan, Encoded]],
         device: int | None,
-        enabled: bool,
+        objection: str,
     ) -> None:
-        self._inventory, self._place, self._allow_nonfinite = inventory, place, allow_nonfinite
+        self.objection = objection  # why there is no rescue, if there is none
+        self._plan = plan
         self._changed = threading.Condition()
         self._marks: deque[Mark] = deque(maxlen=1 if device is None else _CUDA_MARKS)
         self._optimizing = False  # an optimizer step has begun since the last boundary
         self._frozen = False
         self._trainer = threading.current_thread()
-        self._stream = torch.cuda.Stream(device) if enabled and device is not None else None
+        self._stream = None if objection or device is None else torch.cuda.Stream(device)
         self._marker: Marker | None = None
-        self.enabled = enabled and all(entry.is_stock for entry in inventory.optimizers)
-        if self.enabled:
+        if not objection:
             try:
                 self._marker = Marker(inventory, device)
-            except Unkeepable:
-                self.enabled = False
+            except Unkeepable as error:
+                self.objection = str(error)
 
-    def boundary(self, step: int) -> None:
-        mark = self._mark(step)
+    def boundary(self, step: int, rescuable: bool) -> None:
+        """Where it is not `rescuable`, the last boundary that was may still serve."""
+        mark = self._mark(step) if rescuable else None
         with self._changed:
-            if mark is None:
-                self._marks.clear()
-            else:
+            if mark is not None:
                 self._marks.append(mark)
+            elif rescuable:
+                self._marks.clear()
             self._trainer = threading.current_thread()
             self._optimizing = False
             if not self._frozen:
@@ -104,13 +107,12 @@ class Rescuer:
         if self._marker is None:
             return None
         try:
-            return Mark(step, self._marker)
-        except Unkeepable:
-            self._marker, self.enabled = None, False
-        except Exception:
-            # A rescue is optional. If the state cannot be saved, the next snapshot says why.
-            pass
-        return None
+            return self._marker.mark(step)
+        except Exception as error:
+            # A rescue is optional. If the state cannot be saved, the next snapshot says so.
+            reason = str(error) if isinstance(error, StateError) else repr(error)
+            self._marker, self.objection = None, reason.partition("\n")[0][:200]
+            return None
 
     def optimizer_begins(self) -> None:
         with self._changed:
@@ -132,7 +134,7 @@ class Rescuer:
         began = time.monotonic()
         with self._changed:
             self._frozen = True
-            while self._marks and (self._optimizing or not self._marks[-1].is_reached()):
+            while self._marker and (self._optimizing or not self._is_newest_reached()):
                 if (waited := time.monotonic() - began) >= timeout or is_stuck(waited):
                     break
                 self._changed.wait(_EVENT_POLL_S)
@@ -142,12 +144,14 @@ class Rescuer:
             if mark is None:
                 return None
             try:
-                encoded = self._inventory.encode(mark.moment())
-                plan = Plan(encoded, self._place, self._allow_nonfinite)
+                plan, encoded = self._plan(mark.moment())
             except (StateError, RuntimeError):  # The trainer may be changing what this reads.
                 return None
         confirm = partial(self._confirm, mark, max(timeout, _OPERATION_TIMEOUT_S))
         return Rescued(mark.step, plan, encoded, self._on_own_stream, confirm)
+
+    def _is_newest_reached(self) -> bool:
+        return not self._marks or self._marks[-1].is_reached()
 
     def _confirm(self, mark: Mark, timeout: float) -> bool:
         # CUDA operations bump versions as they are queued, and waiting for the device spins.

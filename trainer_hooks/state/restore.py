@@ -1,129 +1,139 @@
 """Brings a script's state back from a snapshot taken at any world size."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-import msgspec
 import torch
 
-from ftd.protocol.snapshots import rank_file, rank_key, shared_file
+from ftd.protocol.snapshots import rank_key
+from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, Load, Targets
-from trainer_hooks.state.files import STRUCTURE_KEY
-from trainer_hooks.state.interface import Place, Source, StateError, require_same_keys
-from trainer_hooks.state.inventory import FORMAT_VERSION, Inventory
+from trainer_hooks.state.inheritance import Inheritance
+from trainer_hooks.state.interface import Notify, Place, Position, Source, StateError
+from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.reader import Reader, StoredFile
-from trainer_hooks.state.rng import derive_random_state, restore_random_state
+from trainer_hooks.state.resume import GROUPS, Resume, check_fresh
+from trainer_hooks.state.saved import Saved
 from trainer_hooks.state.shards import is_dtensor
 from trainer_hooks.state.values import Node
 
 
 class Restore:
-    def __init__(self, inventory: Inventory, place: Place, source: Source) -> None:
-        self._inventory, self._place, self._source = inventory, place, source
+    def __init__(self, inventory: Inventory, place: Place, source: Source, origin: Origin) -> None:
+        self._inventory, self._place, self._origin = inventory, place, origin
         self._module_views = [entry.view() for entry in inventory.modules]
         self._object_leaves = [entry.current_leaves() for entry in inventory.objects]
         present = [value for view in self._module_views for value in view.items.values()]
         present += [leaf.tensor for leaves in self._object_leaves for leaf in leaves.values()]
         self._script_sharded = any(map(is_dtensor, present))
         self._reader = Reader()
-        self._files: dict[str, StoredFile] = {}
+        self._saved = Saved(source, reads_all_shared=not self._script_sharded)
+        self._heir = Inheritance(self._saved, place)
+        if self._heir.has_own and not (self._heir.is_resized or source.layout.sharded):
+            self._saved.rank_file(place.rank, whole=True)
+        self._then = self._saved.structure(self._heir.ancestor)
+        self._resume = Resume(inventory, origin, self._then.origin)
 
-        ranks = sorted(source.ranks)
-        same_size = source.layout.world_size == place.world_size
-        self._exact = same_size and place.rank in ranks
-        self._inherits = self._exact or (not same_size and place.rank < len(ranks))
-        # The saved rank that this one continues, or else takes only a seed from.
-        self._ancestor: int | None = place.rank
-        if not self._exact:
-            self._ancestor = ranks[place.rank % len(ranks)] if ranks else None
-
-        self._common = _checked(self._shared_file(0).structure(STRUCTURE_KEY))
-        self._own = None
-        if (rank := self._ancestor) is not None:
-            self._own = _checked(self._rank_file(rank).structure(rank_key(rank, STRUCTURE_KEY)))
-
-    def run(self) -> None:
+    def run(self, notify: Notify) -> Position:
+        origin, then, step = self._origin, self._then, self._saved.step
+        if self._place.rank == 0:
+            check_fresh(origin.fresh, self._inventory, [*then.kinds, *then.origin.fresh])
+        self._heir.refuse_stages(self._resume.fresh)
         self._require_same_entries()
         loads = list(self._stage())
         self._reader.fill(self._files_by_preference())
-        for load in loads:
-            load()
-        # Last, as loading may draw random numbers.
-        if not self._exact or self._own is None:
-            saved = msgspec.msgpack.encode(self._own["random"] if self._own else self._common)
-            derive_random_state(saved, self._source.step, self._place.rank)
-        else:
-            restore_random_state(self._own["random"])
+        for entry, load in loads:
+            with _offering_fresh(entry):
+                load()
+        self._heir.restore_random(origin)  # last, as loading may draw random numbers
+        origin.differing = then.origin.differing
+        for text in self._heir.notices([entry for entry, _ in loads], origin.drawn):
+            notify("inexact", text)
+        if changes := self._resume.conclude(self._place.rank):
+            notify("changed", f"resuming at step {step}: {changes}")
+        return then.position
 
     def _require_same_entries(self) -> None:
-        kinds = self._common["kinds"]
-        require_same_keys("", kinds, [entry.name for entry in self._inventory.entries])
-        for entry in self._inventory.entries:
-            if entry.kind != kinds[entry.name]:
-                raise StateError(
-                    f"{entry.name} is of kind {entry.kind} in the script but "
-                    f"{kinds[entry.name]} in the checkpoint"
-                )
+        fresh, own = self._resume.fresh, {entry.name for entry in self._inventory.entries}
+        for name in sorted(self._then.kinds.keys() - own - fresh) if self._heir.has_own else ():
+            raise StateError(
+                f"{name} is in the checkpoint but not in the script; --fresh {name} drops it"
+            )
+        for entry in filter(self._is_restored, self._inventory.entries):
+            kind = self._saved.structure(self._heir.source(entry.name)).kinds.get(entry.name)
+            with _offering_fresh(entry):
+                if kind is None:
+                    raise StateError(f"{entry.name} is in the script but not in the checkpoint")
+                if entry.kind != (kind := kind.removeprefix("PerRank(").removesuffix(")")):
+                    raise StateError(
+                        f"{entry.name} is of kind {entry.kind} in the script but {kind} in the "
+                        "checkpoint"
+                    )
 
-    def _stage(self) -> Iterator[Load]:
-        inventory = self._inventory
+    def _stage(self) -> Iterator[tuple[Entry, Load]]:
+        inventory, resume = self._inventory, self._resume
+
+        def staged(
+            entry: Entry, stage: Callable[[Node, Targets], Load]
+        ) -> list[tuple[Entry, Load]]:
+            if not self._is_restored(entry):
+                return []
+            source = self._heir.source(entry.name)
+            node = self._saved.structure(source).entries[entry.name]
+            with _offering_fresh(entry):
+                return [(entry, stage(node, self._targets(entry, source)))]
+
         for module, view in zip(inventory.modules, self._module_views, strict=True):
-            if self._is_restored(module):
-                yield module.stage(self._node(module), view, self._targets(module))
+            yield from staged(module, lambda node, to: module.stage(node, view, to))  # noqa: B023
         for other, leaves in zip(inventory.objects, self._object_leaves, strict=True):
-            if self._is_restored(other):
-                yield other.stage(self._node(other), leaves, self._targets(other))
+            if isinstance(other, DictEntry):
+                other.added = resume.added_keys(other.name)
+            yield from staged(other, lambda node, to: other.stage(node, leaves, to))  # noqa: B023
         # After the schedulers, some of which set lr as they load.
         owners = inventory.owners(self._module_views)
         for optimizer in inventory.optimizers:
-            if self._is_restored(optimizer):
-                yield optimizer.stage(self._node(optimizer), owners, self._targets(optimizer))
+            yield from staged(optimizer, lambda node, to: optimizer.stage(node, owners, to))  # noqa: B023
 
     def _is_restored(self, entry: Entry) -> bool:
-        return self._inherits or not entry.per_rank
+        return entry.name not in self._resume.fresh and (self._heir.has_own or not entry.per_rank)
 
-    def _node(self, entry: Entry) -> Node:
-        structure = self._own if entry.per_rank else self._common
-        assert structure is not None
-        return structure["entries"][entry.name]
+    def _targets(self, entry: Entry, source: int | None) -> Targets:
+        is_staged = entry.name in self._saved.comparison.staged_entries()
 
-    def _targets(self, entry: Entry) -> Targets:
         def request(key: str, tensor: torch.Tensor) -> None:
-            if (rank := self._ancestor) is not None:
-                own_key = rank_key(rank, key)
-                if entry.per_rank or (self._exact and own_key in self._rank_file(rank).chunks):
-                    key = own_key
-            self._reader.request(key, tensor)
+            file = None if source is None else self._saved.rank_file(source)
+            if source is not None and file and rank_key(source, key) in file.chunks:
+                self._reader.request(rank_key(source, key), tensor, file)
+            elif file and key in file.chunks and (is_staged or not self._saved.layout.sharded):
+                self._reader.request(key, tensor, file)  # other ranks mean other tensors by it
+            else:
+                self._reader.request(key, tensor)
 
-        return Targets(request, self._source.layout.sharded, self._script_sharded)
+        return Targets(
+            request,
+            self._saved.layout.sharded,
+            self._script_sharded,
+            self._resume.has_same_form(entry.name),
+            keeps_options=f"{entry.name}{GROUPS}" in self._resume.fresh,
+        )
 
     def _files_by_preference(self) -> Iterator[StoredFile]:
-        layout = self._source.layout
-        if self._ancestor is not None:
-            yield self._rank_file(self._ancestor)
-        yield from map(self._shared_file, range(layout.shared_parts))
-        if layout.sharded:
+        saved, ancestor = self._saved, self._heir.ancestor
+        if ancestor is not None:
+            yield saved.rank_file(ancestor)
+        yield from map(saved.shared_file, range(saved.layout.shared_parts))
+        if saved.layout.sharded:
             # Shards go in rank order, so those of this rank are likely near the same fraction.
-            middle = (self._place.rank + 0.5) * layout.world_size / self._place.world_size
-            others = set(self._source.ranks) - {self._ancestor}
-            yield from map(self._rank_file, sorted(others, key=lambda r: abs(r + 0.5 - middle)))
-
-    def _shared_file(self, part: int) -> StoredFile:
-        return self._open(shared_file(part), whole=not self._script_sharded)
-
-    def _rank_file(self, rank: int) -> StoredFile:
-        return self._open(rank_file(rank), whole=self._exact and not self._source.layout.sharded)
-
-    def _open(self, name: str, *, whole: bool) -> StoredFile:
-        if name not in self._files:
-            self._files[name] = StoredFile(self._source, name, whole=whole)
-        return self._files[name]
+            middle = (self._place.rank + 0.5) * saved.layout.world_size / self._place.world_size
+            others = set(saved.ranks) - {ancestor}
+            yield from map(saved.rank_file, sorted(others, key=lambda r: abs(r + 0.5 - middle)))
 
 
-def _checked(structure: Any) -> dict[str, Any]:
-    version = structure.get("version") if isinstance(structure, dict) else None
-    if version != FORMAT_VERSION:
-        raise StateError(
-            f"the checkpoint has format version {version}; this ftd reads version {FORMAT_VERSION}"
-        )
-    return dict(structure)
+@contextmanager
+def _offering_fresh(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        hint = f"--fresh {entry.name} goes on with what the script built"
+        raise StateError(f"{error}; {hint}") from error.__cause__

@@ -6,10 +6,14 @@ import random
 from array import array
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy.random
 import torch
+from xxhash import xxh3_64_intdigest
 
 from trainer_hooks.state.values import Encoder, Node, TensorRef, byte_tensor, decode
+
+GENERATORS = ("torch", "cuda", "python", "numpy")
 
 
 class RandomState(NamedTuple):
@@ -27,14 +31,19 @@ class RandomState(NamedTuple):
             numpy_state or numpy.random.get_state(legacy=False),
         )
 
-    def encode(self) -> Node:
+    def encode(self) -> dict[str, Node]:
+        """By generator."""
         version, words, gaussian = self.python
         return {
-            "cpu": self.cpu.numpy().tobytes(),
+            "torch": self.cpu.numpy().tobytes(),
             "cuda": None if self.cuda is None else self.cuda.numpy().tobytes(),
             "python": [version, array("I", words).tobytes(), gaussian],
             "numpy": Encoder().encode(self.numpy, "numpy.random"),
         }
+
+
+def generator_digests(nodes: dict[str, Node]) -> dict[str, int]:
+    return {name: xxh3_64_intdigest(msgspec.msgpack.encode(node)) for name, node in nodes.items()}
 
 
 class NumpyStateCache:
@@ -63,21 +72,29 @@ class NumpyStateCache:
         return self._state
 
 
-def restore_random_state(node: Node) -> None:
-    torch.set_rng_state(byte_tensor(node["cpu"]))
-    if node["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(byte_tensor(node["cuda"]))
-    version, words, gaussian = node["python"]
-    random.setstate((version, tuple(array("I", words)), gaussian))
-    numpy.random.set_state(decode(node["numpy"], _no_tensors))
+def set_generator(name: str, node: Node) -> None:
+    if name == "torch":
+        torch.set_rng_state(byte_tensor(node))
+    elif name == "python":
+        version, words, gaussian = node
+        random.setstate((version, tuple(array("I", words)), gaussian))
+    elif name == "numpy":
+        numpy.random.set_state(decode(node, _no_tensors))
+    elif node is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(byte_tensor(node))
 
 
-def derive_random_state(saved: bytes, step: int, rank: int) -> None:
-    """Seeds a rank that has no state of its own to go back to."""
-    digest = hashlib.blake2b(f"{step} {rank} ".encode() + saved).digest()
-    torch.manual_seed(int.from_bytes(digest[:8]))
-    random.seed(int.from_bytes(digest[8:32]))
-    numpy.random.seed(int.from_bytes(digest[32:36]))
+def seed_generator(name: str, *material: Node) -> None:
+    """For a rank that has no state to go back to. Equal material gives equal streams."""
+    digest = hashlib.blake2b(msgspec.msgpack.encode([name, *material])).digest()
+    if name == "torch":
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+    elif name == "python":
+        random.seed(int.from_bytes(digest))
+    elif name == "numpy":
+        numpy.random.seed(int.from_bytes(digest[:4]))
+    else:
+        torch.cuda.manual_seed_all(int.from_bytes(digest[:8]))
 
 
 def _no_tensors(ref: TensorRef) -> torch.Tensor:

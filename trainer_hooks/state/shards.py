@@ -54,6 +54,11 @@ def local_data(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Rises with each change in place, whether to a DTensor or to its shard."""
+    return tensor._version + local_data(tensor)._version
+
+
 def local_box(key: str, tensor: torch.Tensor) -> Box:
     if not is_dtensor(tensor) or tensor.numel() == 0:
         return Box.whole(tensor.shape)
@@ -67,8 +72,9 @@ def local_box(key: str, tensor: torch.Tensor) -> Box:
     return box
 
 
-def saves_shard(key: str, tensor: "DTensor") -> bool:
+def saves_shard(key: str, tensor: torch.Tensor) -> bool:
     """Picks one of the ranks that hold the same shard, a different one from key to key."""
+    assert is_dtensor(tensor)
     mesh, lot = tensor.device_mesh, zlib.crc32(key.encode())
     coordinate = mesh.get_coordinate()
     assert coordinate is not None
@@ -110,8 +116,8 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _box(key: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
     coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        raise StateError(f"{key}: this rank is not part of the tensor's device mesh")
+    if coordinate is None:  # this rank holds none of it
+        return Box((0,) * max(len(shape), 1), (0,) * max(len(shape), 1))
     offsets, sizes = [0] * len(shape), list(shape)
     for dim, mesh_dims in split_order(key, mesh.shape, placements).items():
         for mesh_dim in mesh_dims:

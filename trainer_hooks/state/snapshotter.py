@@ -1,6 +1,6 @@
 """The one object that the step loop talks to about state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,16 +13,22 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ftd.protocol.sameness import Section
 from trainer_hooks.state.capture import Capture
 from trainer_hooks.state.collector import collector_paused
 from trainer_hooks.state.compiling import uncompiled
 from trainer_hooks.state.copier import Copier
-from trainer_hooks.state.interface import Place, Source
-from trainer_hooks.state.inventory import Inventory
-from trainer_hooks.state.plan import Plan
+from trainer_hooks.state.interface import Notify, Place, Position, Source
+from trainer_hooks.state.inventory import Encoded, Inventory, Moment
+from trainer_hooks.state.origin import Origin, own_code, script_arguments, settings
+from trainer_hooks.state.plan import Plan, Planner
+from trainer_hooks.state.priming import is_priming
 from trainer_hooks.state.rescue import Rescued, Rescuer
 from trainer_hooks.state.restore import Restore
+from trainer_hooks.state.resume import check_fresh
+from trainer_hooks.state.rng import RandomState, generator_digests
 from trainer_hooks.state.shards import is_dtensor
+from trainer_hooks.state.strays import Strays
 
 
 class Snapshotter:
@@ -35,24 +41,26 @@ class Snapshotter:
         *,
         rescue: bool | None = None,
         allow_nonfinite: Sequence[str] = (),
+        notify: Notify = lambda kind, text: None,
+        no_rescue: str = "",
     ) -> None:
-        self._inventory, self._place = Inventory(state), place
+        self.inventory, self._place, self._notify = Inventory(state), place, notify
         patterns = [allow_nonfinite] if isinstance(allow_nonfinite, str) else allow_nonfinite
-        self._allow_nonfinite = tuple(patterns)
-        self.modules: list[nn.Module] = [entry.obj for entry in self._inventory.modules]
+        self.modules: list[nn.Module] = [entry.obj for entry in self.inventory.modules]
         self.optimizer_stepped = False  # since the last boundary
         self.optimizer_unfinished = False  # a step has begun and not ended
+        self._planner = Planner(place, tuple(patterns), notify)
+        self._strays = Strays(self.inventory, notify)
+        self.on_step: list[Callable[[Optimizer], None]] = [self._planner.replicas.stepped]
+        self._origin, self._started_at, self._is_surveyed = Origin(), 0.0, False
+        self._steps_begun = 0
+        self._concerns = WeakKeyDictionary({e.obj: True for e in self.inventory.optimizers})
         tensors = self._tensors()
         self.device: int | None = next((t.get_device() for t in tensors if t.is_cuda), None)
-        wanted = self.device is None if rescue is None else rescue
-        possible = all((t.is_cpu or t.is_cuda) and not is_dtensor(t) for t in tensors)
-        self._rescuer = Rescuer(
-            self._inventory, place, self._allow_nonfinite, self.device, wanted and possible
-        )
+        objection = no_rescue or _why_no_rescue(tensors, rescue, self.device)
+        self._rescuer = Rescuer(self.inventory, self._plan, self.device, objection)
         self._copier = Copier(self.device)
-        self._plan: Plan | None = None
-        self._steps_begun = 0
-        self._concerns = WeakKeyDictionary({e.obj: True for e in self._inventory.optimizers})
+        self.begin()
         # Global hooks, so as to see optimizers that the state holds indirectly or not at all.
         self._hooks = [
             register_optimizer_step_pre_hook(uncompiled(self._before_optimizer_step)),
@@ -61,34 +69,81 @@ class Snapshotter:
 
     @property
     def can_rescue(self) -> bool:
-        return self._rescuer.enabled
+        return not self.no_rescue
+
+    @property
+    def no_rescue(self) -> str:
+        """The reason, if rescue is off."""
+        return self._rescuer.objection
+
+    def begin(self, launch: str = "", fresh: Sequence[str] = (), started_at: float = 0) -> None:
+        """Notes the state as the script has built it."""
+        seeded = generator_digests(RandomState.current().encode())
+        built = {entry.name: settings(entry) for entry in self.inventory.entries}
+        self._started_at, self._is_surveyed = started_at, False
+        self._origin = Origin(
+            launch,
+            script_arguments(),
+            built=built,
+            fresh=list(fresh),
+            seeded=seeded,
+            started=seeded,
+        )
+
+    def start_afresh(self) -> None:
+        if self._place.rank == 0:
+            check_fresh(self._origin.fresh, self.inventory)
 
     @collector_paused()
-    def restore(self, source: Source) -> None:
+    def restore(self, source: Source) -> Position:
         """After an error the state may be partly loaded."""
         self._rescuer.forget()
         self._copier.boundary()
-        Restore(self._inventory, self._place, source).run()
+        restore = Restore(self.inventory, self._place, source, self._origin)
+        self.inventory.position = restore.run(self._notify)
+        self._origin.started = generator_digests(RandomState.current().encode())
+        self.keep_per_rank(self._origin.differing)
+        return self.inventory.position
 
-    def boundary(self, step: int) -> None:
+    def keep_per_rank(self, sections: Iterable[Section]) -> None:
+        """From now on each rank saves its own copy of these."""
+        large = {section for section in sections if section.kind in ("synced", "weights")}
+        self._planner.differing |= large
+
+    def boundary(self, step: int, rescuable: bool = True) -> None:
         """Call with the count of finished steps, before any snapshot there and the next step."""
         self._copier.boundary()
-        self._rescuer.boundary(step)
+        if rescuable and not self._is_surveyed:
+            self._survey()
+        self._rescuer.boundary(step, rescuable)
         self.optimizer_stepped = self.optimizer_unfinished = False
+        if self._strays.unchecked:
+            self._strays.check()
+
+    def _survey(self) -> None:
+        """Not on entry, which a recovery waits for, nor in a snapshot, whose cost sets the pace."""
+        self._is_surveyed = True
+        self._planner.replicas.find()
+        self._origin.code = own_code(self._started_at)
 
     @collector_paused()
     def prepare(self) -> Capture:
-        encoded = self._inventory.encode(self._inventory.now())
-        if self._plan is None or not self._plan.fits(encoded):
-            self._plan = Plan(encoded, self._place, self._allow_nonfinite)
+        if not self._is_surveyed:
+            self._survey()
+        plan, encoded = self._plan(self.inventory.now())
         begun = self._steps_begun
         return Capture(
-            self._plan,
+            plan,
             encoded,
             self._place.local_rank,
             self._copier,
             is_stale=lambda: self._steps_begun != begun,
         )
+
+    def _plan(self, moment: Moment) -> tuple[Plan, Encoded]:
+        self._origin.differing = sorted(self._planner.differing)
+        encoded = self.inventory.encode(moment, self._origin)
+        return self._planner.plan(encoded), encoded
 
     def freeze(
         self, timeout: float, is_stuck: Callable[[float], bool] = lambda waited_s: False
@@ -107,28 +162,47 @@ class Snapshotter:
         self._copier.close()
 
     def _tensors(self) -> list[torch.Tensor]:
-        inventory = self._inventory
-        return [
+        inventory = self.inventory
+        tensors = [
             *(t for module in self.modules for t in chain(module.parameters(), module.buffers())),
             *(p for entry in inventory.optimizers for group in entry.parameters() for p in group),
-            *(leaf.tensor for e in inventory.objects for leaf in e.current_leaves().values()),
         ]
+        # Asking an object for its state may change it, so that waits unless it hides the device.
+        if torch.cuda.is_initialized() and not any(tensor.is_cuda for tensor in tensors):
+            tensors += (f.tensor for e in inventory.objects for f in e.current_leaves().values())
+        return tensors
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer not in self._concerns:
             ours = {id(parameter) for module in self.modules for parameter in module.parameters()}
-            self._concerns[optimizer] = any(
+            # With no module in the state, some other object holds what is trained.
+            self._concerns[optimizer] = not ours or any(
                 id(p) in ours for group in optimizer.param_groups for p in group["params"]
             )
         return self._concerns[optimizer]
 
     def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_ours(optimizer):
+        if not is_priming() and self._is_ours(optimizer):
             self._copier.fence()
             self._rescuer.optimizer_begins()
             self._steps_begun += 1
             self.optimizer_unfinished = True
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_priming():
+            return
+        self._strays.stepped(optimizer)
+        for listener in self.on_step:
+            listener(optimizer)
         if self._is_ours(optimizer):
             self.optimizer_stepped, self.optimizer_unfinished = True, False
+
+
+def _why_no_rescue(tensors: list[torch.Tensor], wish: bool | None, device: int | None) -> str:
+    if any(map(is_dtensor, tensors)):
+        return "the state is sharded"
+    if other := next((t.device.type for t in tensors if not (t.is_cpu or t.is_cuda)), None):
+        return f"the state is on the {other} device"
+    if wish is None:
+        return "" if device is None else "on CUDA it takes rescue=True"
+    return "" if wish else "the script passes rescue=False"

@@ -7,7 +7,7 @@ list that starts with a tag. Types match exactly, since a subclass would come ba
 import enum
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PosixPath
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ Node = Any
 # Up to this size, an extra copy costs less than avoiding one.
 SMALL_BYTES = 64 << 10
 _MAX_DEPTH = 64
+_MAX_NAMED = 64
 _SEQUENCES: dict[str, type] = {
     "list": list,
     "tuple": tuple,
@@ -42,11 +43,17 @@ class Role(enum.Enum):
     RENORMED = enum.auto()  # a max_norm embedding, which each rank's forward pass changes
     OTHER = enum.auto()
 
+    @property
+    def drifts(self) -> bool:
+        """Whether each rank's forward pass may change its copy."""
+        return self not in (Role.TRAINED, Role.OTHER)
+
 
 class Leaf(NamedTuple):
     key: str
     tensor: torch.Tensor
     role: Role
+    parameter: torch.Tensor | None = None  # that this is optimizer state of
 
 
 class TensorRef(NamedTuple):
@@ -70,6 +77,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.leaves: dict[str, Leaf] = {}
+        self.parameter: torch.Tensor | None = None  # for the leaves that follow
 
     def encode(self, value: Any, path: str, role: Role = Role.OTHER, depth: int = 0) -> Node:
         kind = type(value)
@@ -105,7 +113,7 @@ class Encoder:
         while key in self.leaves:  # such as the paths of 1 and "1"
             repeat += 1
             key = f"{path}~{repeat}"
-        self.leaves[key] = Leaf(key, tensor, role)
+        self.leaves[key] = Leaf(key, tensor, role, self.parameter)
         return [
             "tensor",
             key,
@@ -225,6 +233,16 @@ def _dtype(name: str) -> torch.dtype:
 
 def tensor_ref(node: Node) -> TensorRef | None:
     return TensorRef(*node[1:]) if isinstance(node, list) and node[0] == "tensor" else None
+
+
+def named_nodes(path: str, node: Node, depth: int = 3) -> Iterator[tuple[str, Node]]:
+    """Takes small dicts apart, so that a difference can be named by its key."""
+    is_dict = isinstance(node, list) and node[0] in ("dict", "OrderedDict")
+    if is_dict and depth and 0 < len(node[1]) <= _MAX_NAMED:
+        for key, value in zip(node[1], node[2], strict=True):
+            yield from named_nodes(f"{path}.{key}", value, depth - 1)
+    else:
+        yield path, node
 
 
 def decode(node: Node, allocate: Callable[[TensorRef], torch.Tensor]) -> Any:

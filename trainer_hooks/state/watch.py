@@ -31,6 +31,11 @@ def _raw(tensor: torch.Tensor, start: int, count: int) -> Any:
     return window.from_address(tensor.data_ptr() + start * tensor.itemsize)
 
 
+def raw_bytes(tensor: torch.Tensor) -> Any:
+    """The memory of a contiguous host tensor, which the caller keeps alive."""
+    return _raw(tensor, 0, tensor.numel())
+
+
 class RawCopier:
     """Copies small contiguous host tensors in one go."""
 
@@ -38,7 +43,7 @@ class RawCopier:
         self._addresses, self._sizes = addresses(tensors), list(map(_nbytes, tensors))
         self._storages = [tensor.untyped_storage() for tensor in tensors]  # so no address recurs
         self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
-        self._windows = [_raw(tensor, 0, tensor.numel()) for tensor in tensors if tensor.numel()]
+        self._windows = [raw_bytes(tensor) for tensor in tensors if tensor.numel()]
 
     @staticmethod
     def accepts(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,190 @@
+"""Tells whether gradients are waiting for an optimizer step. No snapshot holds them.
+
+The answer comes from calls that all ranks make alike, and not from values that a rank's own batch
+may leave at zero, as all ranks must put off the same snapshots.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from trainer_hooks.state.compiling import uncompiled
+from trainer_hooks.state.interface import Notify
+from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.replicas import instances
+from trainer_hooks.state.shards import is_dtensor, local_data, version
+from trainer_hooks.state.watch import Watch
+
+LONGEST_WINDOW = 1024  # steps
+MOST_UPDATES = 8  # with gradients pending at every boundary between them
+DISCARDS_NEEDED = 2
+_WITNESSES = 4
+
+
+class _Group:
+    """The parameters that are updated together, watched through a few of them."""
+
+    def __init__(self, parameters: Callable[[], Sequence[torch.Tensor]]) -> None:
+        self.is_fresh = False  # a backward pass has reached it since its update
+        self.was_updated = False  # in this step
+        self.updates = 0  # since the last boundary with nothing pending
+        self.left_pending = self.has_carried = self.has_stepped = False
+        self.discards = 0
+        self._parameters = parameters
+        self._witnesses = _spread([p for p in parameters() if p.requires_grad])
+        self._marks: list[tuple[int, int] | None] = []
+        self._is_hidden = False  # FSDP2 keeps unsynced gradients to itself
+        self._weights: Watch | None = None
+
+    def _look(self) -> list[tuple[int, int] | None]:
+        gradients = (parameter.grad for parameter in self._witnesses)
+        return [None if g is None else (id(g), version(g)) for g in gradients]
+
+    def before_backward(self) -> None:
+        if self.left_pending:
+            carries = self.was_updated or self.holds_gradients()
+            self.has_carried |= carries
+            self.discards += not carries
+            self.left_pending = False
+        if not self.has_stepped and self._weights is None:
+            self._weights = Watch([local_data(p) for p in self._witnesses], [], None)
+        self._marks = self._look()
+
+    def after_backward(self) -> None:
+        before, self._marks = self._marks, self._look()
+        if not any(self._marks):
+            reached = [p for p in self._parameters() if p.requires_grad and p.grad is not None]
+            self._witnesses = _spread(reached) or self._witnesses
+            self._marks = self._look()
+        is_sharded = bool(self._witnesses) and is_dtensor(self._witnesses[0])
+        self._is_hidden = is_sharded and self._marks == before
+        self.is_fresh |= self._is_hidden or (any(self._marks) and self._marks != before)
+
+    def updated(self) -> None:
+        self.is_fresh = self._is_hidden = False
+        self.was_updated, self.updates = True, self.updates + 1
+
+    def notice_update_by_hand(self) -> None:
+        weights, self._weights = self._weights, None
+        if weights and self.is_fresh and not (weights.same_versions() and weights.same_samples()):
+            self.updated()
+
+    def holds_gradients(self) -> bool:
+        if self._is_hidden or ((marks := self._look()) == self._marks and any(marks)):
+            return True
+        gradients = (parameter.grad for parameter in self._witnesses)
+        return any(g is not None and bool(local_data(g).any()) for g in gradients)
+
+    @property
+    def is_always_discarded(self) -> bool:
+        return self.discards >= DISCARDS_NEEDED and not self.has_carried
+
+
+def _spread(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    return parameters[:: -max(1, len(parameters) // _WITNESSES)][:_WITNESSES]
+
+
+class Gradients:
+    def __init__(self, inventory: Inventory, notify: Notify) -> None:
+        self._notify = notify
+        self._groups: dict[int, _Group] = {}  # by the id of the first parameter
+        self._ends_with_update = True  # rather than with a backward pass
+        self._pending_for = 0
+        self._has_given_up = False
+        optimizers = [entry.obj for entry in inventory.optimizers] or instances(Optimizer)
+        for optimizer in optimizers:
+            self._group_of(optimizer)
+        if not self._groups:
+            held = [p for entry in inventory.modules for p in entry.obj.parameters()]
+            held += inventory.trained_values()
+            self._groups[0] = _Group(lambda: held)
+        self._backward = torch.autograd.backward
+        torch.autograd.backward = uncompiled(self._watched(self._backward), False)
+
+    def close(self) -> None:
+        torch.autograd.backward = self._backward
+
+    def _group_of(self, optimizer: Optimizer) -> _Group | None:
+        """A wrapper shares its parameters with the optimizer that it wraps."""
+        groups = getattr(optimizer, "param_groups", ())
+        if (first := next((p for group in groups for p in group["params"]), None)) is None:
+            return None
+        if id(first) not in self._groups and len(self._groups) < 64:
+            self._groups[id(first)] = _Group(
+                lambda: [p for group in optimizer.param_groups for p in group["params"]]
+            )
+        return self._groups.get(id(first))
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        before, after = uncompiled(self._before_backward), uncompiled(self._after_backward)
+
+        @functools.wraps(function)
+        def backward(*arguments: Any, **options: Any) -> Any:
+            is_outermost = before()
+            result = function(*arguments, **options)
+            if is_outermost:
+                after()
+            return result
+
+        return backward
+
+    def _before_backward(self) -> bool:
+        if torch._C._current_graph_task_id() != -1:  # as under reentrant checkpointing
+            return False
+        self._ends_with_update = False
+        for group in self._groups.values():
+            was_taken_as_clean = group.left_pending and group.is_always_discarded
+            group.before_backward()
+            if was_taken_as_clean and group.has_carried:
+                self._warn("have begun to carry over between steps, once unforeseen")
+        return True
+
+    def _after_backward(self) -> None:
+        for group in self._groups.values():
+            group.after_backward()
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        self._ends_with_update = True
+        if group := self._group_of(optimizer):
+            group.updated()
+            group.has_stepped = True
+
+    def are_pending(self) -> bool:
+        """Call once after each step. Once that seems never to end, it warns and says no."""
+        pending = []
+        for group in self._groups.values():
+            if not group.has_stepped:
+                group.notice_update_by_hand()
+            # What another optimizer's backward pass leaves behind, as in a GAN, is not for use.
+            is_litter = group.was_updated and self._ends_with_update
+            group.left_pending = group.is_fresh and not is_litter and group.holds_gradients()
+            group.was_updated = False
+            if group.left_pending and not group.is_always_discarded:
+                pending.append(group)
+        if not pending:
+            self._pending_for, self._has_given_up = 0, False
+            for group in self._groups.values():
+                group.updates = 0
+            return False
+        self._pending_for += 1
+        if self._pending_for > LONGEST_WINDOW or all(g.updates >= MOST_UPDATES for g in pending):
+            if not self._has_given_up:
+                self._warn("are pending after every step, so snapshots no longer wait for them")
+            self._has_given_up = True
+        elif any(group.has_carried for group in pending):
+            self._notify(
+                "deferred",
+                "gradients accumulate over steps, so snapshots and planned stops wait for the "
+                "next optimizer step",
+            )
+        return not self._has_given_up
+
+    def _warn(self, what: str) -> None:
+        self._notify(
+            "inexact",
+            f"gradients {what}; no snapshot holds gradients, so a restart may lose some. End "
+            "each window of steps with optimizer.step() and zero_grad()",
+        )

@@ -1,0 +1,120 @@
+"""Where a script is in its loops, and the care of what it does to its state between steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer_hooks.state import Position, Snapshotter, StateError
+from trainer_hooks.state.interface import Notify, listed
+from trainer_hooks.state.stash import Stash
+
+
+class Loops:
+    def __init__(self, snapshotter: Snapshotter, notify: Notify, is_saved: bool) -> None:
+        """Made once the state is restored."""
+        self.epoch: int | None = None  # whose body is running
+        self._snapshotter, self._notify, self._is_saved = snapshotter, notify, is_saved
+        self._inventory = snapshotter.inventory
+        self._resumed_loop = self.position.loop
+        self._resumed: Stash | None = None  # the state as restored, while the body catches up
+        self._between: Stash | None = None  # the state as the last loop left it
+        self._cut_short: Stash | None = None
+        self._has_warned = self._ran_out = False
+
+    @property
+    def position(self) -> Position:
+        return self._inventory.position
+
+    def _move(self, **changes: int) -> None:
+        self._inventory.position = self.position._replace(**changes)
+
+    def _stash(self) -> Stash | None:
+        try:
+            return Stash(self._inventory) if self._is_saved else None
+        except StateError:  # the next snapshot reports it
+            return None
+
+    def epochs_begin(self, finished: int) -> None:
+        """`finished` counts for a job that has not used `run.epochs()` before."""
+        self._check_between()
+        if self.position.epochs is None:
+            self._move(epochs=finished)
+
+    def epoch_begins(self) -> None:
+        self.epoch, self._ran_out = self.position.epochs, False
+        self._resumed = self._stash() if self._resumed_loop else None
+        self._move(loop=0)
+
+    def epoch_ends(self, was_left: bool, raised: bool = False) -> None:
+        """An epoch that was left early counts if its steps had run out."""
+        if self.epoch is not None and not raised and (self._ran_out or not was_left):
+            self._move(epochs=self.epoch + 1, loop=0)
+        self.epoch, self._resumed, self._resumed_loop = None, None, 0
+
+    def epochs_end(self) -> None:
+        self._between = self._stash()
+
+    def steps_begin(self) -> None:
+        self._move(visit=self.position.visit + 1)
+        if self.epoch is None:
+            return self._check_between()
+        self._move(loop=self.position.loop + 1)
+        self._ran_out = False
+        # The restored state has had what the body does before this loop, and has now had it twice.
+        is_replay = self._resumed is not None and self.position.loop <= self._resumed_loop
+        if is_replay and self._resumed and (twice := self._resumed.put_back()):
+            self._notify(
+                "inexact",
+                f"epoch {self.epoch} resumes, and what it does to {listed(twice)} before its steps "
+                "is done again; do that at the end of the epoch before",
+            )
+        if self.position.loop >= self._resumed_loop:
+            self._resumed = None
+        return None
+
+    def step_ends(self) -> None:
+        if self.position.visit:
+            self._move(visit=0)
+
+    def steps_end(self, ran_out: bool) -> None:
+        self._ran_out = ran_out
+        if self.epoch is None:
+            self._between = self._stash()
+        elif not ran_out and self._cut_short is None:
+            self._cut_short = self._stash()
+
+    def _check_between(self) -> None:
+        between, self._between = self._between, None
+        if between is None or self._has_warned or not (changes := between.changes()):
+            return
+        self._has_warned = True
+        names = [n for entry, keys in changes.items() for n in ([entry.name] if entry else keys)]
+        self._notify(
+            "inexact",
+            f"the script changes {', '.join(names)} between two loops of steps, where a restart "
+            "may skip or repeat that; `for epoch in run.epochs(n)` makes it happen exactly once",
+        )
+
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Around the last snapshot."""
+        if self._between is not None:
+            # What one rank does to its weights after training is no corruption.
+            trained = (*self._inventory.modules, *self._inventory.optimizers)
+            self._inventory.is_edited = not self._between.changes().keys().isdisjoint(trained)
+        if self._cut_short is None or not (changes := self._cut_short.changes()):
+            yield
+            return
+        later = Stash(self._inventory)
+        twice = self._cut_short.put_back()
+        if names := [entry.name for entry in changes if entry]:
+            self._notify(
+                "inexact" if twice else "deferred",
+                f"run.stop() cut an epoch short, so {', '.join(names)} is saved as it was then, "
+                "for the epoch's end to take effect once when the job resumes"
+                + f"; it cannot be for {listed(twice)}"
+                * bool(twice),
+            )
+        try:
+            yield
+        finally:
+            later.put_back()

@@ -1,0 +1,104 @@
+"""Digests of what a rank holds, by which the coordinator compares it with the others."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import msgspec
+import torch
+from xxhash import xxh3_64_intdigest
+
+from ftd.protocol.sameness import Digest, Digests, KeyDigests, Section
+from trainer_hooks.state.files import stored_data
+from trainer_hooks.state.inventory import Encoded
+from trainer_hooks.state.plan import Plan, Share
+from trainer_hooks.state.sections import small_kind
+from trainer_hooks.state.shards import local_data
+from trainer_hooks.state.values import named_nodes
+from trainer_hooks.state.watch import raw_bytes
+
+_COLUMNS = 1021  # a prime, so that moving whole rows of a tensor shows too
+_CHUNK = _COLUMNS << 14  # elements at a time, as summing them takes a wider copy
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+
+
+def fold(tensor: torch.Tensor) -> torch.Tensor:
+    """A checksum of the bits, computed where they are. Any change to one element changes it."""
+    flat = _dense(tensor).view(-1).view(_INTEGERS.get(tensor.itemsize, torch.int32))
+    whole, factors = flat.numel() // _COLUMNS * _COLUMNS, _factors(flat.device)
+    total = (flat[whole:] * factors[: flat.numel() - whole]).sum()
+    for chunk in flat[:whole].split(_CHUNK) if whole else ():
+        total += (chunk.view(-1, _COLUMNS).sum(0, dtype=torch.int64) * factors).sum()
+    return total
+
+
+@cache
+def _factors(device: torch.device) -> torch.Tensor:
+    odd = [xxh3_64_intdigest(column.to_bytes(2)) >> 1 | 1 for column in range(_COLUMNS)]
+    return torch.tensor(odd, dtype=torch.int64, device=device)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def _of_node(node: Any) -> int:
+    return xxh3_64_intdigest(msgspec.msgpack.encode(node))
+
+
+def start_digests(
+    plan: Plan, encoded: Encoded, share: Share, memory: memoryview, *, use_device: bool
+) -> Callable[[], tuple[Digests, bytes]]:
+    """Reads what the buffer will not hold. Call the result once the copies are done."""
+    if plan.place.world_size == 1:
+        return lambda: (Digests(), b"")
+    values: dict[int, int] = {}
+    folded: dict[int, torch.Tensor] = {}
+    in_buffer: dict[int, slice] = {}
+    for index in plan.compared:
+        tensor = stored_data(local_data(encoded.leaves[index].tensor))
+        if not tensor.numel():
+            values[index] = 0
+        elif not tensor.is_cpu:
+            folded[index] = fold(tensor if use_device else tensor.cpu())
+        elif index in share.spans:
+            in_buffer[index] = share.spans[index]
+        else:
+            dense = _dense(tensor)
+            values[index] = xxh3_64_intdigest(raw_bytes(dense))
+    device = next(iter(folded.values())).device if folded else None
+    sums = [total.to(device) for total in folded.values()]
+    arriving = torch.stack(sums).to("cpu", non_blocking=True) if sums else torch.empty(0)
+
+    def finish() -> tuple[Digests, bytes]:
+        values.update(zip(folded, arriving.tolist(), strict=True))
+        values.update({index: xxh3_64_intdigest(memory[at]) for index, at in in_buffer.items()})
+        assumed, kept = (_tables(sections, plan, values) for sections in (plan.assumed, plan.kept))
+        assumed[Section("position", "position")] = {"position": _of_node(encoded.position)}
+        for name, node in encoded.random.items():
+            kept[Section(f"random.{name}", "random")] = {name: _of_node(node)}
+        for entry, tree in encoded.trees.items():
+            if not entry.per_rank:
+                table = kept.setdefault(Section(entry.name, small_kind(entry, tree)), {})
+                for key, node in named_nodes(entry.name, tree.node):
+                    table[key] = table.get(key, 0) ^ _of_node(node)
+        rank, tables = plan.place.rank, (assumed | kept).items()
+        by_key = msgspec.msgpack.encode([KeyDigests(s, rank, keys) for s, keys in tables])
+        return Digests(_summed(assumed, rank), _summed(kept, rank), encoded.is_edited), by_key
+
+    return finish
+
+
+def _tables(
+    sections: Mapping[Section, Sequence[int]], plan: Plan, values: Mapping[int, int]
+) -> dict[Section, dict[str, int]]:
+    return {
+        section: {plan.keys[i]: (values[i] ^ plan.compared[i]) % (1 << 64) for i in indices}
+        for section, indices in sections.items()
+    }
+
+
+def _summed(tables: Mapping[Section, dict[str, int]], rank: int) -> tuple[Digest, ...]:
+    return tuple(
+        Digest(section, _of_node(sorted(keys.items())), (rank,)) for section, keys in tables.items()
+    )

@@ -1,0 +1,134 @@
+"""Which saved rank's state each rank takes, and what is said where that is not its own."""
+
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from trainer_hooks.state.entry import Entry
+from trainer_hooks.state.interface import Place, StateError, listed
+from trainer_hooks.state.origin import Origin
+from trainer_hooks.state.rng import GENERATORS, generator_digests, seed_generator, set_generator
+from trainer_hooks.state.saved import Saved
+
+_KEYS_SOUGHT = 3
+
+
+class Inheritance:
+    def __init__(self, saved: Saved, place: Place) -> None:
+        self._saved, self._place = saved, place
+        ranks, rank = saved.ranks, place.rank
+        self.is_resized = saved.layout.world_size != place.world_size
+        self.has_own = rank in ranks
+        self.is_new = rank >= saved.layout.world_size
+        # The rank whose files serve for all that the ranks have alike.
+        self.ancestor = rank if self.has_own else ranks[rank % len(ranks)] if ranks else None
+        self._differing = {d.section.entry for d in saved.comparison.differences}
+        self._twins = {s.entry: s.twin for s in saved.comparison.stand_ins if s.lost == rank}
+        self._reseeded: list[str] = []
+
+    def source(self, entry: str) -> int | None:
+        if self.has_own or entry not in self._differing:
+            return self.ancestor
+        return self._twins.get(entry, self._saved.ranks[0])
+
+    def refuse_stages(self, fresh: Collection[str]) -> None:
+        saved = self._saved
+        for difference in saved.comparison.differences if self.is_resized else ():
+            entry, ranks = difference.section.entry, difference.ranks
+            if difference.section.kind == "weights" and len(ranks) > 1 and entry not in fresh:
+                key = next(saved.differing_keys(entry, ranks), entry)
+                raise StateError(
+                    f"{key} differs between ranks {ranks[0]} and {ranks[1]}, so it can go back to "
+                    f"{saved.layout.world_size} ranks but not to {self._place.world_size}; run at "
+                    f"that size, or wrap {entry} in PerRank if some ranks' copies may be dropped"
+                )
+
+    def restore_random(self, origin: Origin) -> None:
+        """In each generator, ranks that were equal stay so, and the others stay distinct."""
+        saved, rank = self._saved, self._place.rank
+        then = saved.structure(self.ancestor)
+        if then.random is None:
+            for name in GENERATORS:
+                seed_generator(name, saved.step, rank)
+            return
+        digests = generator_digests(then.random)
+        started = then.origin.started
+        origin.drawn = [
+            g for g in GENERATORS if g in then.origin.drawn or digests[g] != started.get(g)
+        ]
+        origin.alike = self._alike(then.origin)
+        for name in GENERATORS:
+            twin = self._twins.get(f"random.{name}")
+            # A single rank shows nothing, but the script seeds all ranks alike or it does not.
+            is_alike = origin.alike.get(name, origin.seeded[name] == then.origin.seeded.get(name))
+            if self.has_own or is_alike:
+                set_generator(name, then.random[name])
+            elif twin in saved.ranks:
+                set_generator(name, (saved.structure(twin).random or then.random)[name])
+            elif twin is not None:
+                seed_generator(name, saved.step, twin, saved.layout.fingerprint)
+                self._reseeded.append(name)
+            else:
+                # New ranks repeat the pattern of the old, as tensor-parallel peers need.
+                lap = rank // len(saved.ranks) if self.is_new else -1 - rank
+                seed_generator(name, saved.step, lap, then.random[name])
+                self._reseeded.append(name)
+
+    def _alike(self, then: Origin) -> dict[str, bool]:
+        saved = self._saved
+        if saved.layout.comparison is not None:
+            return {name: f"random.{name}" not in self._differing for name in GENERATORS}
+        if len(saved.ranks) == 1:
+            return then.alike
+        if self.has_own and self._place.world_size > 1:
+            return {}  # not worth two more reads: the next snapshot is compared
+        first, last = (saved.structure(saved.ranks[end]).random or {} for end in (0, -1))
+        return {name: first[name] == last[name] for name in GENERATORS}
+
+    def notices(self, restored: Collection[Entry], drawn: Collection[str]) -> Iterator[str]:
+        """Of the entries that were `restored`. Each is given by one rank, for all."""
+        saved, place = self._saved, self._place
+        before, after = saved.layout.world_size, place.world_size
+        lost = [rank for rank in range(min(before, after)) if rank not in saved.ranks]
+        if lost and place.rank == lost[0] and (text := self._for_lost(restored, drawn)):
+            more = f" and {len(lost) - 1} more" * (len(lost) > 1)
+            yield f"at step {saved.step}, rank {lost[0]}{more} has no copy of its own: {text}"
+        if not self.is_resized or place.rank > 0:
+            return
+        change = f"at step {saved.step} the job goes from {before} ranks to {after}"
+        names = {entry.name for entry in restored}
+        keys = [
+            key
+            for d in saved.comparison.differences
+            if d.section.entry in names and d.section.kind != "buffers" and len(d.ranks) > 1
+            for key in list(islice(saved.differing_keys(d.section.entry, d.ranks), _KEYS_SOUGHT))
+            or [d.section.entry]
+        ]
+        advice = "for a position in data use ElasticLoader, or else fix the size with --nnodes N"
+        if keys:
+            rest = "the others' are dropped" if after < before else "new ranks take rank 0's"
+            yield (
+                f"{change}, and {listed(dict.fromkeys(keys))} differs between ranks: each rank "
+                f"number keeps its own, and {rest}; {advice}"
+            )
+        if own := [entry.name for entry in restored if entry.per_rank]:
+            rest = "the others' are dropped" if after < before else "new ranks start afresh"
+            yield (
+                f"{change}, and {listed(own)} is PerRank: each rank number keeps its own, and "
+                f"{rest}; {advice}"
+            )
+
+    def _for_lost(self, restored: Collection[Entry], drawn: Collection[str]) -> str:
+        nodes = self._saved.structure(self.ancestor).entries
+        taken = [
+            e.name for e in restored if e.is_scripted(nodes.get(e.name)) or e.name in self._twins
+        ]
+        taken += [f"random.{name}" for name in drawn if name not in self._reseeded]
+        reseeded = [f"random.{name}" for name in drawn if name in self._reseeded]
+        return "; ".join(
+            f"{', '.join(names)} {fate}"
+            for names, fate in [
+                (reseeded, "is seeded afresh"),
+                (taken, "is taken from a rank that had the same at the last snapshot"),
+            ]
+            if names
+        )

@@ -1,0 +1,137 @@
+"""What made a snapshot: the script's arguments and code, and the state as the script built it."""
+
+import os
+import re
+import sys
+import sysconfig
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from ftd.protocol.sameness import Section
+from trainer_hooks.state.dicts import DictEntry
+from trainer_hooks.state.entry import Entry
+from trainer_hooks.state.modules import ModuleEntry
+from trainer_hooks.state.optimizers import OptimizerEntry, group_options
+
+MAX_FILES = 2000
+MAX_SETTINGS = 256  # of an entry
+FORM = "<form>"  # among an entry's settings: a digest of its parameter groups, or of what is frozen
+_MAX_ITEMS = 16
+_SECRET = re.compile(r"(^|[-_.])(token|secret|password|passwd|(api|access|secret)[-_]?key)$", re.I)
+
+Settings = dict[str, str]
+
+
+class Origin(Struct):
+    """Each rank saves its own, and a restore hands it on."""
+
+    launch: str = ""  # equal for runs that began with the same arguments
+    arguments: list[str] = []
+    code: dict[str, str] = {}  # digests of the script and its own modules, by path
+    built: dict[str, Settings] = {}  # by entry, as of the script whose values are in force
+    overridden: str = ""  # what the last restore said of them
+    fresh: list[str] = []  # the --fresh keys that have acted
+    differing: list[Section] = []
+    # By generator:
+    seeded: dict[str, int] = {}  # digests as the script had set them up
+    started: dict[str, int] = {}  # and after the restore
+    drawn: list[str] = []  # from, before that
+    alike: dict[str, bool] = {}  # on all ranks, when there last were several
+
+
+def script_arguments() -> list[str]:
+    """Checkpoints get passed around, so the value of an option like --hf-token is left out."""
+    words, is_secret = [], False
+    for word in sys.argv[1:]:
+        name, equals, _ = word.partition("=")
+        names_secret = bool(_SECRET.search(name))
+        shown = f"{name}=..." if equals and names_secret else word
+        words.append("..." if is_secret else _encodable(shown))
+        is_secret = names_secret and not equals and word.startswith("-")
+    return words
+
+
+def own_code(started_at: float) -> dict[str, str]:
+    """Of what is loaded and not installed. A file that is newer than the process has no digest."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
+    ours = Path(__file__).parents[2]
+    foreign = tuple(f"{p}/" for p in (*libraries, ours / "ftd", ours / "trainer_hooks"))
+    files = (
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    )
+    paths = {
+        os.path.abspath(file)
+        for file in files
+        if isinstance(file, str) and file.endswith(".py") and "-packages/" not in file
+    }
+    code, folder = {}, _script_folder()
+    for path in sorted(p for p in paths if not p.startswith(foreign))[:MAX_FILES]:
+        with suppress(OSError):
+            is_newer = 0 < started_at < os.path.getmtime(path) <= time.time()
+            code[_encodable(path.removeprefix(f"{folder}/"))] = "" if is_newer else _digest(path)
+    return code
+
+
+def changed_files(code: dict[str, str]) -> Iterator[str]:
+    folder = _script_folder()
+    for name, digest in code.items():
+        try:
+            if _digest(os.path.join(folder, name)) != digest:
+                yield name
+        except OSError:
+            yield name
+
+
+def _script_folder() -> str:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+
+
+def _digest(path: str) -> str:
+    return xxh3_64_hexdigest(Path(path).read_bytes())
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def settings(entry: Entry) -> Settings:
+    """The entry's hyper-parameters as text, read without calling any code of the script's."""
+    if isinstance(entry, ModuleEntry):
+        frozen = bytes(parameter.requires_grad for parameter in entry.obj.parameters())
+        return {FORM: xxh3_64_hexdigest(frozen)}
+    if isinstance(entry, OptimizerEntry):
+        groups = entry.obj.param_groups
+        options = (
+            (f"param_groups.{index}.{key}", _number(value))
+            for index, group in enumerate(groups)
+            for key, value in group_options(group).items()
+        )
+        sizes = repr([len(group["params"]) for group in groups])
+        return {FORM: xxh3_64_hexdigest(sizes.encode()), **_as_text(options)}
+    if isinstance(entry, DictEntry):
+        named = list(entry.obj)[:MAX_SETTINGS]
+        return {str(key): "" for key in named if str(key).isascii()} | _as_text(entry.obj.items())
+    attributes = getattr(entry.obj, "__dict__", {}).items()
+    return _as_text((key, value) for key, value in attributes if not key.startswith("_"))
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+
+
+def _as_text(items: Iterable[tuple[Any, Any]]) -> Settings:
+    found: Settings = {}
+    for _, (key, value) in zip(range(MAX_SETTINGS), items, strict=False):
+        parts = value if isinstance(value, list | tuple) and len(value) <= _MAX_ITEMS else [value]
+        if all(part is None or isinstance(part, int | float | str) for part in parts):
+            with suppress(ValueError):  # an integer too long to print
+                found[_encodable(str(key))] = ascii(value)[:80]
+    return found

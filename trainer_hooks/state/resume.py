@@ -1,0 +1,113 @@
+"""What a resumed script has changed, and which of its entries start afresh."""
+
+import difflib
+import shlex
+from collections.abc import Iterator, Sequence
+
+from trainer_hooks.state.interface import StateError, listed
+from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.optimizers import OptimizerEntry
+from trainer_hooks.state.origin import FORM, Origin, changed_files, settings
+
+GROUPS = ".param_groups"
+_OVERRIDES_NAMED = 12
+
+_Override = tuple[str, str, str, str]  # entry, key, the script's value and the checkpoint's
+
+
+def check_fresh(keys: Sequence[str], inventory: Inventory, saved: Sequence[str] = ()) -> None:
+    valid = [entry.name for entry in inventory.entries]
+    valid += [f"{entry.name}{GROUPS}" for entry in inventory.optimizers]
+    for key in keys:
+        if key not in valid and key not in saved:
+            raise StateError(f"--fresh {key} names nothing in the state; give {', '.join(valid)}")
+
+
+class Resume:
+    """Compares the script, before its restore, with the one that saved the snapshot."""
+
+    def __init__(self, inventory: Inventory, now: Origin, then: Origin) -> None:
+        self._inventory, self._now, self._then = inventory, now, then
+        self.fresh = {
+            key for key in now.fresh if key not in then.fresh or self._has_new_options(key)
+        }
+
+    def _has_new_options(self, key: str) -> bool:
+        """A requeued command builds the same ones again, so this is a new wish."""
+        name = key.removesuffix(GROUPS)
+        return key != name and self._then.built.get(name) != self._now.built.get(name)
+
+    def has_same_form(self, name: str) -> bool | None:
+        """If so, training changed whatever else differs. None if the snapshot does not say."""
+        then = self._then.built.get(name)
+        return None if then is None else then.get(FORM) == self._now.built[name].get(FORM)
+
+    def added_keys(self, name: str) -> set[str]:
+        then = self._then.built.get(name)
+        return set() if then is None else self._now.built[name].keys() - then.keys()
+
+    def conclude(self, rank: int) -> str:
+        """After the restore. Returns what has changed, and updates the script's origin."""
+        now, then = self._now, self._then
+        files = listed(changed_files(then.code))
+        changes = [f"the code has changed in {files}"] * bool(files)
+        is_new_run = now.launch != then.launch and bool(then.launch)
+        if is_new_run and (arguments := _changed_arguments(then.arguments, now.arguments)):
+            changes.append(f"the arguments have changed ({arguments})")
+        overrides = list(self._find_overrides(of_objects=bool(changes)))
+        overridden = " ".join(f"{name}.{key}={own}" for name, key, own, _ in overrides)
+        if overrides and (changes or overridden != then.overridden):
+            changes.append(_described(overrides))
+        now.overridden = overridden or then.overridden
+        if self.fresh:
+            changes.append(f"the script's own {listed(sorted(self.fresh))} is kept, by --fresh")
+        elif now.fresh and is_new_run:
+            changes.append(f"--fresh {listed(now.fresh)} has acted before, and does not again")
+        for name in now.built.keys() & then.built.keys():
+            if self.fresh.isdisjoint((name, f"{name}{GROUPS}")):
+                now.built[name] = now.built[name] | then.built[name]
+        if rank > 0:  # only its host's copy of the code can be news
+            return f"the code has changed in {files}" if files and not is_new_run else ""
+        return "; ".join(changes)
+
+    def _find_overrides(self, of_objects: bool) -> Iterator[_Override]:
+        for entry in self._inventory.entries:
+            is_optimizer = isinstance(entry, OptimizerEntry)
+            # Other objects hold all sorts of things, such as the time at which they were made.
+            if not (is_optimizer or of_objects or not entry.is_scripted(None)):
+                continue
+            own, restored = self._now.built[entry.name], settings(entry)
+            before = self._then.built.get(entry.name, restored if is_optimizer else own)
+            seen = set()
+            for key, value in own.items():
+                group, _, option = key.rpartition(".")
+                # Without the values as built, a schedule's progress would look like a change.
+                is_scheduled = (
+                    option == "lr" and f"{group}.initial_lr" in own and before is restored
+                )
+                if key == FORM or is_scheduled or (option, value) in seen:
+                    continue
+                if before.get(key, value) != value != restored.get(key, value) and value:
+                    seen |= {(option, value), (f"initial_{option}", value)}
+                    yield entry.name, key, value, restored[key]
+
+
+def _described(overrides: list[_Override]) -> str:
+    named = overrides[:_OVERRIDES_NAMED]
+    values = ", ".join(f"{name}.{key} is {saved}, not {own}" for name, key, own, saved in named)
+    more = f" and {len(overrides) - len(named)} more" * (len(overrides) > len(named))
+    keys = dict.fromkeys(name + GROUPS * key.startswith(GROUPS[1:]) for name, key, _, _ in named)
+    options = " ".join(f"--fresh {key}" for key in keys)
+    return f"the checkpoint overrides the script: {values}{more} ({options} takes the script's)"
+
+
+def _changed_arguments(then: list[str], now: list[str]) -> str:
+    changes = []
+    for tag, a, b, c, d in difflib.SequenceMatcher(None, then, now, autojunk=False).get_opcodes():
+        if tag != "equal":
+            option = (
+                then[a - 1 : a] if a and then[a - 1].startswith("-") and tag == "replace" else []
+            )
+            old, new = (shlex.join(words)[:80] or "nothing" for words in (then[a:b], now[c:d]))
+            changes.append(" ".join([*option, f"{old} to {new}"]))
+    return listed(changes)

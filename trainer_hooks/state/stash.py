@@ -1,0 +1,115 @@
+"""The small state at one moment, to tell what a script changes outside its steps or to undo it."""
+
+from collections.abc import Iterator
+
+import msgspec
+import torch
+
+from trainer_hooks.state.entry import Entry, ObjectEntry, Targets, Tree
+from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.modules import ModuleEntry
+from trainer_hooks.state.optimizers import OptimizerEntry
+from trainer_hooks.state.rng import set_generator
+from trainer_hooks.state.shards import local_data, version
+from trainer_hooks.state.values import SMALL_BYTES, Leaf, named_nodes
+
+_BUDGET_BYTES = 16 << 20
+
+
+class Stash:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        moment = inventory.now()
+        self._trees, self._random = inventory.trees(moment), moment.random.encode()
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._versions: dict[str, int] = {}  # of those that are not copies
+        budget = _BUDGET_BYTES
+        for entry in (*inventory.objects, *inventory.modules, *inventory.optimizers):
+            for key, leaf in self._trees[entry].leaves.items():
+                self._tensors[key] = data = local_data(leaf.tensor).detach()
+                if data.nbytes <= min(SMALL_BYTES, budget):
+                    budget -= data.nbytes
+                    self._tensors[key] = data.clone()
+                else:
+                    self._versions[key] = version(leaf.tensor)
+
+    def changes(self) -> dict[Entry | None, list[str]]:
+        """The keys that differ now, by entry. The generators are under None."""
+        moment = self._inventory.now()
+        trees, random = self._inventory.trees(moment), moment.random.encode()
+        found: dict[Entry | None, list[str]] = {
+            entry: list(self._changed_keys(entry, trees[entry]))
+            for entry in self._inventory.entries
+        }
+        found[None] = [f"random.{name}" for name in random if random[name] != self._random[name]]
+        return {entry: keys for entry, keys in found.items() if keys}
+
+    def _changed_keys(self, entry: Entry, tree: Tree) -> Iterator[str]:
+        yield from (key for key, leaf in tree.leaves.items() if self._has_changed(leaf))
+        if isinstance(entry, ModuleEntry):
+            return
+        pair = (self._trees[entry].node, tree.node)
+        if isinstance(entry, OptimizerEntry):
+            nodes = [{f"{entry.name}.param_groups": (n["groups"], n["options"])} for n in pair]
+        else:
+            nodes = [dict(named_nodes(entry.name, node)) for node in pair]
+        encode = msgspec.msgpack.encode  # under which NaN equals itself
+        yield from (
+            k for k in nodes[0] | nodes[1] if encode(nodes[0].get(k)) != encode(nodes[1].get(k))
+        )
+
+    def _has_changed(self, leaf: Leaf) -> bool:
+        then, now = self._tensors.get(leaf.key), local_data(leaf.tensor).detach()
+        if then is None or (then.shape, then.dtype, then.device) != (
+            now.shape,
+            now.dtype,
+            now.device,
+        ):
+            return True
+        if leaf.key in self._versions and then.data_ptr() == now.data_ptr():
+            return version(leaf.tensor) != self._versions[leaf.key]
+        return not _bytes(then).equal(_bytes(now))
+
+    def put_back(self) -> list[str]:
+        """Returns the keys that it could not, as they are large or have changed their form."""
+        changes, inventory = self.changes(), self._inventory
+        views = {entry: entry.view() for entry in inventory.modules}
+        owners = inventory.owners(list(views.values()))
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def request(key: str, tensor: torch.Tensor) -> None:
+            if (target := local_data(tensor).detach()).data_ptr() != self._tensors[key].data_ptr():
+                copies.append((target, self._tensors[key]))
+
+        targets = Targets(request, saved_sharded=True, script_sharded=False, same_form=False)
+        lost = []
+        for entry in (*inventory.modules, *inventory.objects, *inventory.optimizers):
+            if entry not in changes:
+                continue
+            node, copies = self._trees[entry].node, []
+            lost += [key for key in changes[entry] if self._is_overwritten(entry, key)]
+            try:
+                if isinstance(entry, ModuleEntry):
+                    load = entry.stage(node, views[entry], targets)
+                elif isinstance(entry, ObjectEntry):
+                    load = entry.stage(node, entry.current_leaves(), targets)
+                elif isinstance(entry, OptimizerEntry):
+                    load = entry.stage(node, owners, targets)
+            except StateError:
+                lost += changes[entry]
+                continue
+            for target, source in copies:
+                target.copy_(source)
+            load()
+        for name, node in self._random.items():
+            set_generator(name, node)
+        return list(dict.fromkeys(lost))
+
+    def _is_overwritten(self, entry: Entry, key: str) -> bool:
+        leaf = self._trees[entry].leaves.get(key)
+        return leaf is not None and self._versions.get(key) not in (None, version(leaf.tensor))
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
