@@ -91,7 +91,7 @@ class Loops:
         self._notify(
             "inexact",
             f"the script changes {', '.join(names)} between two loops of steps, where a restart "
-            "may skip or repeat that; `for epoch in run.epochs(n)` makes it happen exactly once",
+            "may skip or repeat that; inside run.epochs() it would happen exactly once",
         )
 
     @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Set
 
 from ftd.core.incidents import rank_span
-from ftd.protocol.sameness import Comparison, Difference, Digest, Section, StandIn
+from ftd.protocol.sameness import IN_USE, Comparison, Difference, Digest, Section, StandIn
 
 RANKS_NAMED = 16
 
@@ -47,6 +47,8 @@ def stand_in(
     for section in sorted(found):
         equal = list(before.get(section, {}).values())
         if section.kind == "random":
+            in_use = before.get(Section(section.entry, "random", IN_USE), {}).values()
+            twins |= {(section.entry, r): r for r in lost if any(r in ranks for ranks in in_use)}
             twins |= _random_twins(section, now, equal, lost, present)
         elif section.kind == "buffers" and 0 in present:
             continue  # DDP overwrites the others'
@@ -80,7 +82,8 @@ def _random_twins(
     twins: dict[tuple[str, int], int] = {}
     for ranks in equal:
         survivors = ranks & present
-        if len(ranks) > 1 and any(survivors <= still for still in now.get(section, {}).values()):
+        still_equal = any(survivors <= still for still in now.get(section, {}).values())
+        if len(ranks) > 1 and still_equal:
             twin = min(survivors or ranks)
             twins |= {(section.entry, rank): twin for rank in lost if rank in ranks}
     return twins

@@ -163,7 +163,7 @@ class SamenessWatch:
             return self._notify(Cause("differs", detail=keys))
         if divergence is None:
             return self._notify(Cause("drift", detail=f"{keys} at step {step}"))
-        hosts = " and ".join(divergence.hosts[:NAMED]) + " ..." * (len(divergence.hosts) > NAMED)
+        hosts = ", ".join(divergence.hosts[:NAMED]) + " ..." * (len(divergence.hosts) > NAMED)
         where = f"on host{'s' * (len(divergence.hosts) > 1)} {hosts}"
         detail = f"{keys} at step {step}, {where}"
         if divergence.action == "accept":

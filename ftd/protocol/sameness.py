@@ -13,6 +13,7 @@ from msgspec import Struct
 # random    one random number generator
 # position  where in its loops the script is
 SectionKind = Literal["synced", "weights", "values", "scripted", "buffers", "random", "position"]
+IN_USE = "in use"  # the group of the ranks that have drawn from a generator
 
 
 class Section(Struct, frozen=True, order=True, array_like=True):

@@ -180,9 +180,13 @@ def odd_dtensors_are_refused(_):
         save(
             {"x": PerRank(Holder(DTensor.from_local(torch.ones(4), mesh, [Replicate()])))}, place()
         )
+    odd = distribute_tensor(torch.ones(17), mesh, [Shard(0)])
     source = gather(save(build("fsdp", 0), place()))
-    with pytest.raises(StateError, match=r"shadow\.value\.0 was saved as a DTensor"):
-        restore({**build("fsdp", 0), "shadow": Holder()}, source, place())
+    made_later = restore({**build("fsdp", 1), "shadow": Holder()}, source, place())
+    assert_same(whole(made_later), whole(build("fsdp", 0)))
+    source = gather(save({**build("fsdp", 0), "x": Holder(odd)}, place()))
+    with pytest.raises(StateError, match=r"x\.value was saved as a DTensor"):
+        restore({**build("fsdp", 0), "x": Holder()}, source, place())
     with closing(Snapshotter(build("fsdp", 0), place(), rescue=True)) as snapshotter:
         assert not snapshotter.can_rescue
 

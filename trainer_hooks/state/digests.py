@@ -8,10 +8,11 @@ import msgspec
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ftd.protocol.sameness import Digest, Digests, KeyDigests, Section
+from ftd.protocol.sameness import IN_USE, Digest, Digests, KeyDigests, Section
 from trainer_hooks.state.files import stored_data
 from trainer_hooks.state.inventory import Encoded
 from trainer_hooks.state.plan import Plan, Share
+from trainer_hooks.state.rng import generator_digests
 from trainer_hooks.state.sections import small_kind
 from trainer_hooks.state.shards import local_data
 from trainer_hooks.state.values import named_nodes
@@ -75,8 +76,11 @@ def start_digests(
         values.update({index: xxh3_64_intdigest(memory[at]) for index, at in in_buffer.items()})
         assumed, kept = (_tables(sections, plan, values) for sections in (plan.assumed, plan.kept))
         assumed[Section("position", "position")] = {"position": _of_node(encoded.position)}
-        for name, node in encoded.random.items():
-            kept[Section(f"random.{name}", "random")] = {name: _of_node(node)}
+        generators = generator_digests(encoded.random)
+        for name, digest in generators.items():
+            kept[Section(f"random.{name}", "random")] = {name: digest}
+        for name in encoded.origin.in_use(generators):
+            kept[Section(f"random.{name}", "random", IN_USE)] = {}
         for entry, tree in encoded.trees.items():
             if not entry.per_rank:
                 table = kept.setdefault(Section(entry.name, small_kind(entry, tree)), {})

@@ -1,6 +1,6 @@
 """What all entries of the state have in common, and the entry for an object of any type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,7 @@ class Targets(NamedTuple):
 
     request: Callable[[str, torch.Tensor], None]
     saved_sharded: bool
-    script_sharded: bool
+    dtensors: Sequence[torch.Tensor]  # that the script has
     # Whether the script built the entry as the saving one did, so that training made any change
     # to its parameter groups or to what is frozen. None if the snapshot does not say.
     same_form: bool | None
@@ -56,14 +56,21 @@ class Targets(NamedTuple):
             like = current[ref.key].tensor if ref.key in current else None
             if is_dtensor(like):
                 require_match(ref, like)
-            elif like is None and ref.distributed and self.script_sharded:
-                raise StateError(
-                    f"{ref.key} was saved as a DTensor, and the script has none there to say how "
-                    "to shard it; create it before the restore"
-                )
+            elif like is None and ref.distributed and self.dtensors:
+                like = self._sharded_like(ref)
             return self.fresh(ref, like)
 
         return decode(node, allocate)
+
+    def _sharded_like(self, ref: TensorRef) -> torch.Tensor:
+        """What a script makes later, such as moments or an average, follows its parameters."""
+        alike = [t for t in self.dtensors if is_dtensor(t) and list(t.shape) == ref.shape]
+        if len({(tensor.device_mesh, tensor.placements) for tensor in alike}) != 1:
+            raise StateError(
+                f"{ref.key} was saved as a DTensor, and the script has none there to say how to "
+                "shard it; create it before the restore"
+            )
+        return alike[0]
 
 
 def _device(ref: TensorRef) -> torch.device:

@@ -9,7 +9,7 @@ from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.rng import GENERATORS, generator_digests, seed_generator, set_generator
 from trainer_hooks.state.saved import Saved
 
-_KEYS_SOUGHT = 3
+_KEYS_SOUGHT = 2  # of each entry
 
 
 class Inheritance:
@@ -50,11 +50,7 @@ class Inheritance:
             for name in GENERATORS:
                 seed_generator(name, saved.step, rank)
             return
-        digests = generator_digests(then.random)
-        started = then.origin.started
-        origin.drawn = [
-            g for g in GENERATORS if g in then.origin.drawn or digests[g] != started.get(g)
-        ]
+        origin.drawn = then.origin.in_use(generator_digests(then.random))
         origin.alike = self._alike(then.origin)
         for name in GENERATORS:
             twin = self._twins.get(f"random.{name}")
@@ -64,13 +60,12 @@ class Inheritance:
                 set_generator(name, then.random[name])
             elif twin in saved.ranks:
                 set_generator(name, (saved.structure(twin).random or then.random)[name])
-            elif twin is not None:
-                seed_generator(name, saved.step, twin, saved.layout.fingerprint)
-                self._reseeded.append(name)
-            else:
+            elif self.is_new:
                 # New ranks repeat the pattern of the old, as tensor-parallel peers need.
-                lap = rank // len(saved.ranks) if self.is_new else -1 - rank
-                seed_generator(name, saved.step, lap, then.random[name])
+                seed_generator(name, saved.step, rank // len(saved.ranks), then.random[name])
+            elif twin == rank or name in origin.drawn:  # else it is still as the script set it up
+                label, first = rank if twin is None else twin, saved.structure(saved.ranks[0])
+                seed_generator(name, saved.step, -1 - label, (first.random or then.random)[name])
                 self._reseeded.append(name)
 
     def _alike(self, then: Origin) -> dict[str, bool]:
@@ -91,23 +86,21 @@ class Inheritance:
         lost = [rank for rank in range(min(before, after)) if rank not in saved.ranks]
         if lost and place.rank == lost[0] and (text := self._for_lost(restored, drawn)):
             more = f" and {len(lost) - 1} more" * (len(lost) > 1)
-            yield f"at step {saved.step}, rank {lost[0]}{more} has no copy of its own: {text}"
+            yield f"at step {saved.step}, rank {lost[0]}{more} left no copy of its own state; {text}"
         if not self.is_resized or place.rank > 0:
             return
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
         names = {entry.name for entry in restored}
-        keys = [
-            key
+        keys = {
+            entry: list(islice(saved.differing_keys(entry, d.ranks), _KEYS_SOUGHT)) or [entry]
             for d in saved.comparison.differences
-            if d.section.entry in names and d.section.kind != "buffers" and len(d.ranks) > 1
-            for key in list(islice(saved.differing_keys(d.section.entry, d.ranks), _KEYS_SOUGHT))
-            or [d.section.entry]
-        ]
+            if (entry := d.section.entry) in names and d.section.kind != "buffers" and d.ranks[1:]
+        }
         advice = "for a position in data use ElasticLoader, or else fix the size with --nnodes N"
         if keys:
             rest = "the others' are dropped" if after < before else "new ranks take rank 0's"
             yield (
-                f"{change}, and {listed(dict.fromkeys(keys))} differs between ranks: each rank "
+                f"{change}, and the ranks differ in {_by_entry(keys)}: each rank "
                 f"number keeps its own, and {rest}; {advice}"
             )
         if own := [entry.name for entry in restored if entry.per_rank]:
@@ -123,12 +116,13 @@ class Inheritance:
             e.name for e in restored if e.is_scripted(nodes.get(e.name)) or e.name in self._twins
         ]
         taken += [f"random.{name}" for name in drawn if name not in self._reseeded]
-        reseeded = [f"random.{name}" for name in drawn if name in self._reseeded]
-        return "; ".join(
-            f"{', '.join(names)} {fate}"
-            for names, fate in [
-                (reseeded, "is seeded afresh"),
-                (taken, "is taken from a rank that had the same at the last snapshot"),
-            ]
-            if names
-        )
+        fates = {
+            "seeded afresh": [f"random.{name}" for name in self._reseeded],
+            "taken from a rank that had the same at the last snapshot": taken,
+        }
+        return "; ".join(f"{fate}: {', '.join(names)}" for fate, names in fates.items() if names)
+
+
+def _by_entry(keys: dict[str, list[str]]) -> str:
+    """Every entry is named, by a few of its keys."""
+    return ", ".join(key for some in keys.values() for key in some)

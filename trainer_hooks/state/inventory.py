@@ -36,6 +36,7 @@ class Encoded(NamedTuple):
     trees: dict[Entry, Tree]
     leaves: list[Leaf]  # of those trees, in order
     random: dict[str, Node]
+    origin: Origin
     position: Position
     is_edited: bool
     structure: bytes
@@ -102,7 +103,7 @@ class Inventory:
         }
         leaves = [leaf for tree in trees.values() for leaf in tree.leaves.values()]
         packed = msgspec.msgpack.encode(structure)
-        return Encoded(trees, leaves, random, moment.position, self.is_edited, packed)
+        return Encoded(trees, leaves, random, origin, moment.position, self.is_edited, packed)
 
 
 def _entry(name: Any, value: Any) -> Entry:

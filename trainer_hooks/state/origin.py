@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from msgspec import Struct
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_hexdigest
 
 from ftd.protocol.sameness import Section
@@ -44,6 +46,12 @@ class Origin(Struct):
     started: dict[str, int] = {}  # and after the restore
     drawn: list[str] = []  # from, before that
     alike: dict[str, bool] = {}  # on all ranks, when there last were several
+
+    def in_use(self, digests: dict[str, int]) -> list[str]:
+        """The generators that training has drawn from, given their digests now."""
+        return [
+            g for g, digest in digests.items() if g in self.drawn or digest != self.started.get(g)
+        ]
 
 
 def script_arguments() -> list[str]:
@@ -108,19 +116,25 @@ def settings(entry: Entry) -> Settings:
         frozen = bytes(parameter.requires_grad for parameter in entry.obj.parameters())
         return {FORM: xxh3_64_hexdigest(frozen)}
     if isinstance(entry, OptimizerEntry):
-        groups = entry.obj.param_groups
-        options = (
-            (f"param_groups.{index}.{key}", _number(value))
-            for index, group in enumerate(groups)
-            for key, value in group_options(group).items()
-        )
-        sizes = repr([len(group["params"]) for group in groups])
-        return {FORM: xxh3_64_hexdigest(sizes.encode()), **_as_text(options)}
+        sizes = repr([len(group["params"]) for group in entry.obj.param_groups])
+        return {FORM: xxh3_64_hexdigest(sizes.encode()), **_options(entry.obj, "")}
     if isinstance(entry, DictEntry):
         named = list(entry.obj)[:MAX_SETTINGS]
         return {str(key): "" for key in named if str(key).isascii()} | _as_text(entry.obj.items())
     attributes = getattr(entry.obj, "__dict__", {}).items()
-    return _as_text((key, value) for key, value in attributes if not key.startswith("_"))
+    found = _as_text((key, value) for key, value in attributes if not key.startswith("_"))
+    for key, value in attributes if not isinstance(entry.obj, LRScheduler) else ():
+        if isinstance(value, Optimizer):  # which the entry wraps
+            found |= _options(value, f"{key}.")
+    return found
+
+
+def _options(optimizer: Optimizer, prefix: str) -> Settings:
+    return _as_text(
+        (f"{prefix}param_groups.{index}.{key}", _number(value))
+        for index, group in enumerate(optimizer.param_groups)
+        for key, value in group_options(group).items()
+    )
 
 
 def _number(value: Any) -> Any:

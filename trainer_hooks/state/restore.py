@@ -26,9 +26,9 @@ class Restore:
         self._object_leaves = [entry.current_leaves() for entry in inventory.objects]
         present = [value for view in self._module_views for value in view.items.values()]
         present += [leaf.tensor for leaves in self._object_leaves for leaf in leaves.values()]
-        self._script_sharded = any(map(is_dtensor, present))
+        self._dtensors = list(filter(is_dtensor, present))
         self._reader = Reader()
-        self._saved = Saved(source, reads_all_shared=not self._script_sharded)
+        self._saved = Saved(source, reads_all_shared=not self._dtensors)
         self._heir = Inheritance(self._saved, place)
         if self._heir.has_own and not (self._heir.is_resized or source.layout.sharded):
             self._saved.rank_file(place.rank, whole=True)
@@ -113,7 +113,7 @@ class Restore:
         return Targets(
             request,
             self._saved.layout.sharded,
-            self._script_sharded,
+            self._dtensors,
             self._resume.has_same_form(entry.name),
             keeps_options=f"{entry.name}{GROUPS}" in self._resume.fresh,
         )

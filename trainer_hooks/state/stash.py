@@ -82,7 +82,7 @@ class Stash:
             if (target := local_data(tensor).detach()).data_ptr() != self._tensors[key].data_ptr():
                 copies.append((target, self._tensors[key]))
 
-        targets = Targets(request, saved_sharded=True, script_sharded=False, same_form=False)
+        targets = Targets(request, saved_sharded=True, dtensors=(), same_form=False)
         lost = []
         for entry in (*inventory.modules, *inventory.objects, *inventory.optimizers):
             if entry not in changes:
