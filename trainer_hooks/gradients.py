@@ -97,10 +97,10 @@ class Gradients:
         optimizers = [entry.obj for entry in inventory.optimizers] or instances(Optimizer)
         for optimizer in optimizers:
             self._group_of(optimizer)
-        if not self._groups:
-            held = [p for entry in inventory.modules for p in entry.obj.parameters()]
-            held += inventory.trained_values()
-            self._groups[0] = _Group(lambda: held)
+        held = [p for entry in inventory.modules for p in entry.obj.parameters()]
+        held += inventory.trained_values()
+        if not inventory.optimizers and self._groups.keys().isdisjoint(map(id, held)):
+            self._groups[0] = _Group(lambda: held)  # the script updates them by hand
         self._backward = torch.autograd.backward
         torch.autograd.backward = uncompiled(self._watched(self._backward), False)
 

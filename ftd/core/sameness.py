@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ftd.core.blame import hosts_of
 from ftd.core.divergence import Divergence, judge_divergence
 from ftd.core.incidents import rank_span
 from ftd.core.inventory import Stock
@@ -177,8 +176,7 @@ class SamenessWatch:
         if divergence.action == "fail":
             self.failure = Ended("failed", divergence.why, (cause,))
         for host in divergence.hosts if divergence.outvoted else ():
-            own = tuple(rank for rank in ranks if hosts_of(roll, {rank}) == (host,))
-            self._culprits.append(Cause("corrupted", host, own, keys, evidence=evidence))
+            self._culprits.append(Cause("corrupted", host, detail=keys, evidence=evidence))
         return None
 
     def bequeath(self, vigil: Vigil) -> Vigil:

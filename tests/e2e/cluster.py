@@ -125,6 +125,9 @@ class Cluster:
 
     # Observations
 
+    def status(self, name):
+        return json.loads(self.ftd("status", "--json", via=name).stdout)["jobs"][0]
+
     def output(self, name):
         return (self.folder / f"{name}.log").read_text()
 

@@ -54,6 +54,8 @@ if args.parallel == "ddp":
     model = torch.nn.parallel.DistributedDataParallel(model)
 elif args.parallel == "fsdp":
     fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+elif args.parallel == "hsdp":
+    fully_shard(model, mesh=init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "fs")))
 else:
     mesh = init_device_mesh("cpu", (world // 2, 2), mesh_dim_names=("dp", "tp"))
     parallelize_module(

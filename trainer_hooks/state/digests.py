@@ -83,7 +83,7 @@ def start_digests(
             kept[Section(f"random.{name}", "random", IN_USE)] = {}
         for entry, tree in encoded.trees.items():
             if not entry.per_rank:
-                table = kept.setdefault(Section(entry.name, small_kind(entry, tree)), {})
+                table = kept.setdefault(Section(entry.name, small_kind(entry)), {})
                 for key, node in named_nodes(entry.name, tree.node):
                     table[key] = table.get(key, 0) ^ _of_node(node)
         rank, tables = plan.place.rank, (assumed | kept).items()

@@ -93,6 +93,8 @@ def require_match(ref: TensorRef, tensor: torch.Tensor) -> None:
 
 
 class Entry:
+    is_scripted = False  # ftd knows nothing of what changes it
+
     def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
         self.name, self.obj, self.per_rank = name, obj, per_rank
 
@@ -101,10 +103,6 @@ class Entry:
         """What a restore insists on."""
         # A scheduler would accept the state of any other, and then misread it.
         return type(self.obj).__name__ if isinstance(self.obj, LRScheduler) else "object"
-
-    def is_scripted(self, node: Node) -> bool:
-        """Whether ftd knows nothing of what changes it. `node` is its state, if at hand."""
-        return False
 
     def state_dict(self) -> Any:
         with blamed_on(f"{self.name}.state_dict()"):
@@ -119,14 +117,10 @@ class ObjectEntry(Entry):
     def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
         super().__init__(name, obj, per_rank)
         is_loader = type(obj).__module__ == "trainer_hooks.loader"
-        self._is_known = is_loader or isinstance(obj, LRScheduler | torch.amp.GradScaler)
-
-    def is_scripted(self, node: Node) -> bool:
-        wraps_optimizer = isinstance(node, list) and node[1:2] == [["state", "param_groups"]]
-        return not (self._is_known or wraps_optimizer)
+        self.is_scripted = not (is_loader or isinstance(obj, LRScheduler | torch.amp.GradScaler))
 
     def state_dict(self) -> Any:
-        if self._is_known:
+        if not self.is_scripted:
             return super().state_dict()
         with priming_undone():
             return super().state_dict()

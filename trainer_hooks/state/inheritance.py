@@ -80,13 +80,13 @@ class Inheritance:
         return {name: first[name] == last[name] for name in GENERATORS}
 
     def notices(self, restored: Collection[Entry], drawn: Collection[str]) -> Iterator[str]:
-        """Of the entries that were `restored`. Each is given by one rank, for all."""
+        """Each is given by one rank, for all."""
         saved, place = self._saved, self._place
         before, after = saved.layout.world_size, place.world_size
         lost = [rank for rank in range(min(before, after)) if rank not in saved.ranks]
         if lost and place.rank == lost[0] and (text := self._for_lost(restored, drawn)):
             more = f" and {len(lost) - 1} more" * (len(lost) > 1)
-            yield f"at step {saved.step}, rank {lost[0]}{more} left no copy of its own state; {text}"
+            yield f"at step {saved.step}, rank {lost[0]}{more} left no state of its own; {text}"
         if not self.is_resized or place.rank > 0:
             return
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
@@ -111,10 +111,7 @@ class Inheritance:
             )
 
     def _for_lost(self, restored: Collection[Entry], drawn: Collection[str]) -> str:
-        nodes = self._saved.structure(self.ancestor).entries
-        taken = [
-            e.name for e in restored if e.is_scripted(nodes.get(e.name)) or e.name in self._twins
-        ]
+        taken = [entry.name for entry in restored if entry.is_scripted or entry.name in self._twins]
         taken += [f"random.{name}" for name in drawn if name not in self._reseeded]
         fates = {
             "seeded afresh": [f"random.{name}" for name in self._reseeded],
@@ -125,4 +122,4 @@ class Inheritance:
 
 def _by_entry(keys: dict[str, list[str]]) -> str:
     """Every entry is named, by a few of its keys."""
-    return ", ".join(key for some in keys.values() for key in some)
+    return ", ".join(dict.fromkeys(key for some in keys.values() for key in some))

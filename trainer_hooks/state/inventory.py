@@ -12,7 +12,7 @@ from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, ObjectEntry, Tree
 from trainer_hooks.state.interface import PerRank, Position, StateError
 from trainer_hooks.state.modules import ModuleEntry, ModuleView
-from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, Owner
+from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, Owner, wrapped_optimizer
 from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.refusals import refuse_unsupported
 from trainer_hooks.state.rng import RandomState
@@ -53,6 +53,8 @@ class Inventory:
         self.modules = [e for e in self.entries if isinstance(e, ModuleEntry)]
         self.optimizers = [e for e in self.entries if isinstance(e, OptimizerEntry)]
         self.objects = [e for e in self.entries if isinstance(e, ObjectEntry)]
+        # Optimizers come after the schedulers, some of which set lr as they load.
+        self.in_load_order: list[Entry] = [*self.modules, *self.objects, *self.optimizers]
         self.position = Position()
         self.is_edited = False  # the script has changed its weights since its last step
 
@@ -127,4 +129,6 @@ def _entry(name: Any, value: Any) -> Entry:
         return ModuleEntry(name, obj, per_rank)
     if isinstance(obj, Optimizer):
         return OptimizerEntry(name, obj, per_rank)
-    return ObjectEntry(name, obj, per_rank)
+    entry = ObjectEntry(name, obj, per_rank)
+    optimizer = wrapped_optimizer(entry)
+    return entry if optimizer is None else OptimizerEntry(name, optimizer, per_rank, entry)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from trainer_hooks.state.entry import Entry, Load, Targets, Tree
+from trainer_hooks.state.entry import Entry, Load, ObjectEntry, Targets, Tree
 from trainer_hooks.state.interface import StateError, require_same_keys
 from trainer_hooks.state.shards import is_dtensor
 from trainer_hooks.state.values import Encoder, Node, Role, TensorRef, decode, tensor_ref
@@ -32,7 +33,35 @@ class OptimizerView(NamedTuple):
     extras: dict[str, Any]  # whatever else its state_dict has
 
 
+def wrapped_optimizer(entry: ObjectEntry) -> Optimizer | None:
+    """The optimizer whose `step()` and `state_dict()` the object forwards, if there is one."""
+    held = [v for v in getattr(entry.obj, "__dict__", {}).values() if isinstance(v, Optimizer)]
+    if len(held) != 1 or not entry.is_scripted or not hasattr(entry.obj, "step"):
+        return None
+    with suppress(StateError, KeyError, TypeError):
+        saved = entry.state_dict()
+        sizes = [
+            [len(g["params"]) for g in groups]
+            for groups in (saved["param_groups"], held[0].param_groups)
+        ]
+        if isinstance(saved["state"], dict) and sizes[0] == sizes[1]:
+            return held[0]
+    return None
+
+
 class OptimizerEntry(Entry):
+    def __init__(
+        self, name: str, obj: Any, per_rank: bool, wrapper: ObjectEntry | None = None
+    ) -> None:
+        super().__init__(name, obj, per_rank)
+        self.wrapper = wrapper  # saves and loads in the optimizer's place
+
+    def state_dict(self) -> Any:
+        return self.wrapper.state_dict() if self.wrapper else super().state_dict()
+
+    def load_state_dict(self, value: Any) -> None:
+        Entry.load_state_dict(self.wrapper or self, value)
+
     @property
     def kind(self) -> str:
         return type(self.obj).__name__
@@ -42,7 +71,8 @@ class OptimizerEntry(Entry):
         """Whether `state` and `param_groups` are all there is to save and load."""
         kind = type(self.obj)
         return (
-            kind.state_dict is Optimizer.state_dict
+            self.wrapper is None
+            and kind.state_dict is Optimizer.state_dict
             and kind.load_state_dict is Optimizer.load_state_dict
             and not any(getattr(self.obj, table, None) for table in _HOOK_TABLES)
         )

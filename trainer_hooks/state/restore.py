@@ -1,6 +1,6 @@
 """Brings a script's state back from a snapshot taken at any world size."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,24 +11,20 @@ from trainer_hooks.state.entry import Entry, Load, Targets
 from trainer_hooks.state.inheritance import Inheritance
 from trainer_hooks.state.interface import Notify, Place, Position, Source, StateError
 from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.optimizers import OptimizerEntry
 from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.reader import Reader, StoredFile
 from trainer_hooks.state.resume import GROUPS, Resume, check_fresh
 from trainer_hooks.state.saved import Saved
-from trainer_hooks.state.shards import is_dtensor
-from trainer_hooks.state.values import Node
+from trainer_hooks.state.staging import Stager
 
 
 class Restore:
     def __init__(self, inventory: Inventory, place: Place, source: Source, origin: Origin) -> None:
         self._inventory, self._place, self._origin = inventory, place, origin
-        self._module_views = [entry.view() for entry in inventory.modules]
-        self._object_leaves = [entry.current_leaves() for entry in inventory.objects]
-        present = [value for view in self._module_views for value in view.items.values()]
-        present += [leaf.tensor for leaves in self._object_leaves for leaf in leaves.values()]
-        self._dtensors = list(filter(is_dtensor, present))
+        self._stager = Stager(inventory)
         self._reader = Reader()
-        self._saved = Saved(source, reads_all_shared=not self._dtensors)
+        self._saved = Saved(source, reads_all_shared=not self._stager.dtensors)
         self._heir = Inheritance(self._saved, place)
         if self._heir.has_own and not (self._heir.is_resized or source.layout.sharded):
             self._saved.rank_file(place.rank, whole=True)
@@ -61,39 +57,33 @@ class Restore:
                 f"{name} is in the checkpoint but not in the script; --fresh {name} drops it"
             )
         for entry in filter(self._is_restored, self._inventory.entries):
-            kind = self._saved.structure(self._heir.source(entry.name)).kinds.get(entry.name)
+            kind = self._saved_kind(entry)
             with _offering_fresh(entry):
                 if kind is None:
                     raise StateError(f"{entry.name} is in the script but not in the checkpoint")
-                if entry.kind != (kind := kind.removeprefix("PerRank(").removesuffix(")")):
+                if self._as_saved(entry).kind != kind:
                     raise StateError(
                         f"{entry.name} is of kind {entry.kind} in the script but {kind} in the "
                         "checkpoint"
                     )
 
-    def _stage(self) -> Iterator[tuple[Entry, Load]]:
-        inventory, resume = self._inventory, self._resume
+    def _saved_kind(self, entry: Entry) -> str | None:
+        return self._saved.structure(self._heir.source(entry.name)).kinds.get(entry.name)
 
-        def staged(
-            entry: Entry, stage: Callable[[Node, Targets], Load]
-        ) -> list[tuple[Entry, Load]]:
-            if not self._is_restored(entry):
-                return []
+    def _as_saved(self, entry: Entry) -> Entry:
+        """Version 1 took an optimizer's wrapper for any other object."""
+        wrapper = entry.wrapper if isinstance(entry, OptimizerEntry) else None
+        return wrapper if wrapper and self._saved_kind(entry) == wrapper.kind else entry
+
+    def _stage(self) -> Iterator[tuple[Entry, Load]]:
+        for entry in filter(self._is_restored, self._inventory.in_load_order):
+            if isinstance(entry, DictEntry):
+                entry.added = self._resume.added_keys(entry.name)
             source = self._heir.source(entry.name)
             node = self._saved.structure(source).entries[entry.name]
             with _offering_fresh(entry):
-                return [(entry, stage(node, self._targets(entry, source)))]
-
-        for module, view in zip(inventory.modules, self._module_views, strict=True):
-            yield from staged(module, lambda node, to: module.stage(node, view, to))  # noqa: B023
-        for other, leaves in zip(inventory.objects, self._object_leaves, strict=True):
-            if isinstance(other, DictEntry):
-                other.added = resume.added_keys(other.name)
-            yield from staged(other, lambda node, to: other.stage(node, leaves, to))  # noqa: B023
-        # After the schedulers, some of which set lr as they load.
-        owners = inventory.owners(self._module_views)
-        for optimizer in inventory.optimizers:
-            yield from staged(optimizer, lambda node, to: optimizer.stage(node, owners, to))  # noqa: B023
+                load = self._stager.stage(self._as_saved(entry), node, self._targets(entry, source))
+            yield entry, load
 
     def _is_restored(self, entry: Entry) -> bool:
         return entry.name not in self._resume.fresh and (self._heir.has_own or not entry.per_rank)
@@ -113,7 +103,7 @@ class Restore:
         return Targets(
             request,
             self._saved.layout.sharded,
-            self._dtensors,
+            self._stager.dtensors,
             self._resume.has_same_form(entry.name),
             keeps_options=f"{entry.name}{GROUPS}" in self._resume.fresh,
         )

@@ -74,7 +74,7 @@ class Resume:
         for entry in self._inventory.entries:
             is_optimizer = isinstance(entry, OptimizerEntry)
             # Other objects hold all sorts of things, such as the time at which they were made.
-            if not (is_optimizer or of_objects or not entry.is_scripted(None)):
+            if not (is_optimizer or of_objects or not entry.is_scripted):
                 continue
             own, restored = self._now.built[entry.name], settings(entry)
             before = self._then.built.get(entry.name, restored if is_optimizer else own)

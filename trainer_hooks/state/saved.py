@@ -65,7 +65,10 @@ class Saved:
         if random := own.get("random"):
             random["torch"] = random.pop("cpu")
         entries = common["entries"] | own["entries"]
-        return Structure(common["kinds"], entries, random, Position(), Origin())
+        kinds = {
+            n: k.removeprefix("PerRank(").removesuffix(")") for n, k in common["kinds"].items()
+        }
+        return Structure(kinds, entries, random, Position(), Origin())
 
     def differing_keys(self, entry: str, ranks: tuple[int, ...]) -> Iterator[str]:
         """Of what two ranks have each saved. Reads no further than it is asked to."""

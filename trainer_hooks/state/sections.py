@@ -57,8 +57,8 @@ def sort_leaves(
                 yield sorter.plain(leaf)
 
 
-def small_kind(entry: Entry, tree: Tree) -> SectionKind:
-    return "scripted" if entry.is_scripted(tree.node) else "values"
+def small_kind(entry: Entry) -> SectionKind:
+    return "scripted" if entry.is_scripted else "values"
 
 
 class _Mesh(NamedTuple):
@@ -90,7 +90,7 @@ class _Sorter:
         differing: Collection[Section],
     ) -> None:
         self._name, self._place, self._differing = entry.name, place, differing
-        self._replicated, self._small = replicated, small_kind(entry, tree)
+        self._replicated, self._small = replicated, small_kind(entry)
         plain = [leaf for leaf in tree.leaves.values() if not is_dtensor(leaf.tensor)]
         loose = [leaf for leaf in plain if not self._in_ddp(leaf) and not leaf.role.drifts]
         sizes = [leaf.tensor.nbytes for leaf in loose if not _is_weight(leaf)]

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import msgspec
 import torch
 
-from trainer_hooks.state.entry import Entry, ObjectEntry, Targets, Tree
+from trainer_hooks.state.entry import Entry, Targets, Tree
 from trainer_hooks.state.interface import StateError
 from trainer_hooks.state.inventory import Inventory
 from trainer_hooks.state.modules import ModuleEntry
 from trainer_hooks.state.optimizers import OptimizerEntry
 from trainer_hooks.state.rng import set_generator
 from trainer_hooks.state.shards import local_data, version
+from trainer_hooks.state.staging import Stager
 from trainer_hooks.state.values import SMALL_BYTES, Leaf, named_nodes
 
 _BUDGET_BYTES = 16 << 20
@@ -27,10 +28,10 @@ class Stash:
         budget = _BUDGET_BYTES
         for entry in (*inventory.objects, *inventory.modules, *inventory.optimizers):
             for key, leaf in self._trees[entry].leaves.items():
-                self._tensors[key] = data = local_data(leaf.tensor).detach()
+                self._tensors[key] = data = local_data(leaf.tensor)
                 if data.nbytes <= min(SMALL_BYTES, budget):
                     budget -= data.nbytes
-                    self._tensors[key] = data.clone()
+                    self._tensors[key] = data.detach().clone()
                 else:
                     self._versions[key] = version(leaf.tensor)
 
@@ -73,34 +74,26 @@ class Stash:
 
     def put_back(self) -> list[str]:
         """Returns the keys that it could not, as they are large or have changed their form."""
-        changes, inventory = self.changes(), self._inventory
-        views = {entry: entry.view() for entry in inventory.modules}
-        owners = inventory.owners(list(views.values()))
+        changes, stager = self.changes(), Stager(self._inventory)
         copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def request(key: str, tensor: torch.Tensor) -> None:
             if (target := local_data(tensor).detach()).data_ptr() != self._tensors[key].data_ptr():
                 copies.append((target, self._tensors[key]))
 
-        targets = Targets(request, saved_sharded=True, dtensors=(), same_form=False)
+        targets = Targets(request, saved_sharded=True, dtensors=stager.dtensors, same_form=False)
         lost = []
-        for entry in (*inventory.modules, *inventory.objects, *inventory.optimizers):
-            if entry not in changes:
-                continue
-            node, copies = self._trees[entry].node, []
+        for entry in filter(changes.__contains__, self._inventory.in_load_order):
+            node = msgspec.msgpack.decode(msgspec.msgpack.encode(self._trees[entry].node))
+            copies = []
             lost += [key for key in changes[entry] if self._is_overwritten(entry, key)]
             try:
-                if isinstance(entry, ModuleEntry):
-                    load = entry.stage(node, views[entry], targets)
-                elif isinstance(entry, ObjectEntry):
-                    load = entry.stage(node, entry.current_leaves(), targets)
-                elif isinstance(entry, OptimizerEntry):
-                    load = entry.stage(node, owners, targets)
+                load = stager.stage(entry, node, targets)
             except StateError:
                 lost += changes[entry]
                 continue
             for target, source in copies:
-                target.copy_(source)
+                target.copy_(source.detach())
             load()
         for name, node in self._random.items():
             set_generator(name, node)
@@ -112,4 +105,4 @@ class Stash:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
