@@ -55,6 +55,12 @@ def blocked(job):
             left_at = state.clock()
 
 
+def compared(job):
+    """As `blocked`, with two equal ranks. Each copies half, and takes digests of the rest."""
+    torch.manual_seed(0)
+    blocked(job)
+
+
 def overhead(job):
     """Each step trains a supervised model and an unsupervised twin, in alternating order."""
     clock = State(0, job.device).clock
@@ -286,14 +292,14 @@ def rivals(job):
 
 def publish(job, measurements) -> None:
     """Never returns: the benchmark ends the job, which saves it a last checkpoint."""
-    unfinished = job.scratch / "result.tmp"
+    unfinished = job.scratch / f"result.{os.getpid()}"
     unfinished.write_text(json.dumps(measurements))
     unfinished.rename(job.scratch / "result.json")
     threading.Event().wait()
 
 
 if __name__ == "__main__":
-    parts = [blocked, overhead, cadence, directory, s3, restore, memory, growth, rivals]
+    parts = [blocked, compared, overhead, cadence, directory, s3, restore, memory, growth, rivals]
     job = SimpleNamespace(**json.loads(sys.argv[2]))
     job.scratch = Path(job.scratch)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

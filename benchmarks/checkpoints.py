@@ -24,6 +24,7 @@ TRAINER = Path(__file__).with_name("checkpoint_trainer.py")
 SLOTS = 3
 PARTS = (
     "blocked",
+    "compared",
     "overhead",
     "cadence",
     "directory",
@@ -61,6 +62,10 @@ class Comparisons(Report):
         if got["boundary"] != got["snapshot"]:
             measure = "The same, if forward and backward outlast the copy"
             self.compare(measure, got["boundary"], "`copy_`", got["copy"])
+
+    def compared(self, got: Figures) -> None:
+        measure = "The same with two ranks, which are compared"
+        self.compare(measure, got["snapshot"], "`copy_`", got["copy"], 1.15)
 
     def overhead(self, got: Figures) -> None:
         verdict = self.verdict("at most 0.5 ms", got["extra"] <= 0.5e-3)
@@ -133,6 +138,7 @@ def measure(part: str, args: argparse.Namespace) -> Figures:
             # Deleting old checkpoints would disturb the reference. Only `restore` dies on purpose.
             options = ["--keep-last", args.repeats] if part in ("directory", "s3") else []
             options += [] if part == "restore" else ["--max-restarts", 0]
+            options += ["--nproc-per-node", 2] if part == "compared" else []
             cluster.start_ftd(part, "--store", store, "--rdzv-id", "benchmark", *options, *script)
         result = scratch / "result.json"
         cluster.wait_for("its results", result.exists, timeout_s=600 * max(1, args.gib))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state import Position, Snapshotter, StateError
 from trainer_hooks.state.interface import Notify, listed
 from trainer_hooks.state.stash import Stash
@@ -82,9 +83,19 @@ class Loops:
         elif not ran_out and self._cut_short is None:
             self._cut_short = self._stash()
 
+    def broken_off(self) -> None:
+        """A loop of either kind was left by `break`."""
+        if self.epoch is None:
+            self._between = self._stash()
+
     def _check_between(self) -> None:
         between, self._between = self._between, None
-        if between is None or self._has_warned or not (changes := between.changes()):
+        changes = between.changes() if between and not self._has_warned else {}
+        # A step that ended with `break` moves its loader on only now.
+        changes = {
+            e: keys for e, keys in changes.items() if not e or type(e.obj) is not ElasticLoader
+        }
+        if not changes:
             return
         self._has_warned = True
         names = [n for entry, keys in changes.items() for n in ([entry.name] if entry else keys)]
@@ -97,10 +108,11 @@ class Loops:
     @contextmanager
     def leaving(self) -> Iterator[None]:
         """Around the last snapshot."""
-        if self._between is not None:
-            # What one rank does to its weights after training is no corruption.
-            trained = (*self._inventory.modules, *self._inventory.optimizers)
-            self._inventory.is_edited = not self._between.changes().keys().isdisjoint(trained)
+        # What one rank does to its weights after training is no corruption. If a variable holds
+        # the loop, its `break` goes unseen, and so would that.
+        trained = (*self._inventory.modules, *self._inventory.optimizers)
+        changed = self._between.changes() if self._between else trained
+        self._inventory.is_edited = any(entry in changed for entry in trained)
         if self._cut_short is None or not (changes := self._cut_short.changes()):
             yield
             return

@@ -150,7 +150,10 @@ class Run:
             try:
                 yield epoch
             except GeneratorExit:
-                loops.epoch_ends(was_left=True, raised=is_unwinding(sys._getframe().f_back))
+                raised = is_unwinding(sys._getframe().f_back)
+                loops.epoch_ends(was_left=True, raised=raised)
+                if self._entered and not raised:
+                    loops.broken_off()
                 raise
             self._settle_open_step()
             loops.epoch_ends(was_left=self._stopped)
@@ -203,6 +206,8 @@ class Run:
                     yield self._step
                 except GeneratorExit:
                     self._step_raised |= is_unwinding(sys._getframe().f_back)
+                    if self._entered and not self._step_raised:
+                        self._loops.broken_off()
                     raise
                 self._finish_step()
         finally:

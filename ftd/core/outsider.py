@@ -7,7 +7,7 @@ from ftd.core.inventory import choose_restore, take_stock
 from ftd.core.ledger import is_committed
 from ftd.core.peers import Peers
 from ftd.protocol.job import Invocation, Polled, Report
-from ftd.protocol.records import Cause, Generation, Restore, Settings, Tally, View
+from ftd.protocol.records import Cause, Generation, Launch, Restore, Settings, Tally, View
 from ftd.protocol.snapshots import SnapshotId
 
 
@@ -96,12 +96,10 @@ def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
             f"job {view.state.name} is running {other.script}, not {me.script}; "
             "give this job another --rdzv-id"
         )
-    mine, theirs = invocation.launch, view.state.launch
-    is_own_experiment = mine.arguments != theirs.arguments and mine.endpoint != theirs.endpoint
-    if is_own_experiment and mine.arguments and theirs.arguments and other is not me:
+    if other is not me and _is_other_experiment(invocation.launch, view.state.launch):
         return (
             f"job {view.state.name} is running with other arguments and another endpoint "
-            f"({theirs.endpoint or 'none'}); give this job another --rdzv-id"
+            f"({view.state.launch.endpoint}); give this job another --rdzv-id"
         )
     if twin is not None and peers.liveness.answers(twin, now):
         return (
@@ -110,6 +108,17 @@ def misfit(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
         )
     differences = disagreement(invocation.settings, view.state.settings)
     return differences and f"this host disagrees with the running job: {differences}"
+
+
+def _is_other_experiment(mine: Launch, theirs: Launch) -> bool:
+    """Hosts of one job may have their own arguments, and its first may call itself localhost."""
+    if mine.arguments == theirs.arguments or not (mine.endpoint and theirs.endpoint):
+        return False
+    (host, _, port), (their_host, _, their_port) = (
+        e.endpoint.rpartition(":") for e in (mine, theirs)
+    )
+    is_local = [name.startswith(("localhost", "127.", "::1")) for name in (host, their_host)]
+    return port != their_port or (host != their_host and not any(is_local))
 
 
 def disagreement(mine: Settings, theirs: Settings) -> str:

@@ -77,3 +77,27 @@ def test_local_sgd_that_begins_after_a_warm_up_raises_no_alarm(cluster, how):
     assert set(cluster.exit_codes().values()) == {0}, cluster.logs()
     assert len(cluster.records("generation")) == 2
     assert cluster.output("a").count("WARNING: replicas differ") == 1
+
+
+def test_what_rank_0_does_to_its_weights_after_a_break_is_saved_and_no_corruption(cluster):
+    source = """
+import torch
+from trainer_hooks import supervise
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with supervise({"model": model, "optimizer": optimizer}) as run:
+    for step in run.steps(100):
+        optimizer.zero_grad()
+        model(torch.randn(5, 4)).sum().backward()
+        optimizer.step()
+        if step == 9:
+            break
+    if torch.distributed.get_rank() == 0:
+        torch.nn.init.zeros_(model.module.bias)
+"""
+    cluster.configure("--nproc-per-node", 3, source=source)
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 0}, cluster.logs()
+    assert not causes(cluster, "diverged")
+    assert "model.bias at step 10, on host a; the script changed them after" in cluster.output("a")

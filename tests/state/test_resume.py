@@ -1,7 +1,10 @@
 """A script that has changed, or whose structure grows, and entries that are plain dicts."""
 
+import os
 import sys
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +24,7 @@ from tests.state.support import (
     write_rescued,
 )
 from trainer_hooks.state import Snapshotter, StateError
+from trainer_hooks.state.origin import changed_files, own_code
 
 
 def build(lr=0.1, decay=0.0, gamma=0.5, **more):
@@ -74,11 +78,13 @@ def test_fresh_options_keep_the_moments_and_act_once():
     assert_same(*(state_dicts(each)["optimizer"]["state"] for each in (state, trained)))
 
     second, _ = run(build(0.001, 0.05), first, fresh=fresh)
-    for lr, expected in [(0.001, 0.00025), (0.002, 0.002)]:  # a requeue, and a new wish
-        assert (
-            restore(build(lr, 0.05), second, fresh=fresh)["optimizer"].param_groups[0]["lr"]
-            == expected
-        )
+    for lr, launch, expected in [
+        (0.001, "first", 0.00025),  # a requeue
+        (0.002, "first", 0.00025),  # a rate that follows the world size
+        (0.002, "second", 0.002),
+    ]:
+        run(state := build(lr, 0.05), second, launch=launch, fresh=fresh)
+        assert state["optimizer"].param_groups[0]["lr"] == expected / 4
 
 
 def test_a_fresh_entry_may_be_new_or_gone_and_is_restored_from_then_on():
@@ -261,3 +267,18 @@ def test_wrappers_that_hide_state_are_refused_on_entry(name, base, advice):
     entry = type("Mine", (type(name, (base,), {}),), {})()
     with pytest.raises(StateError, match=f"^model: .*{advice}"):
         Snapshotter({"model": entry}, ALONE)
+
+
+def test_code_is_compared_by_content_and_a_file_edited_during_start_up_counts(
+    tmp_path, monkeypatch
+):
+    files = {name: tmp_path / f"{name}.py" for name in ("same", "edited", "early", "generated")}
+    started = time.time() - 50
+    for name, path in files.items():
+        path.write_text("x = 1")
+        os.utime(path, (0, started + (1 if name in ("early", "generated") else -1)))
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__file__=str(path)))
+    code = {name: digest for name, digest in own_code(started).items() if str(tmp_path) in name}
+    for name, text in [("same", "x = 1"), ("edited", "x = 2"), ("generated", "x = 1")]:
+        files[name].write_text(text)
+    assert list(changed_files(code, started + 10)) == [str(files["early"]), str(files["edited"])]

@@ -35,6 +35,7 @@ class Origin(Struct):
     """Each rank saves its own, and a restore hands it on."""
 
     launch: str = ""  # equal for runs that began with the same arguments
+    started_at: float = 0
     arguments: list[str] = []
     code: dict[str, str] = {}  # digests of the script and its own modules, by path
     built: dict[str, Settings] = {}  # by entry, as of the script whose values are in force
@@ -71,9 +72,11 @@ def own_code(started_at: float) -> dict[str, str]:
     libraries = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
     ours = Path(__file__).parents[2]
     foreign = tuple(f"{p}/" for p in (*libraries, ours / "ftd", ours / "trainer_hooks"))
-    files = (
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    )
+    # What torch generates, as when it compiles, is in modules of its own name.
+    modules = [
+        module for name, module in sys.modules.copy().items() if not name.startswith("torch.")
+    ]
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     paths = {
         os.path.abspath(file)
         for file in files
@@ -82,19 +85,25 @@ def own_code(started_at: float) -> dict[str, str]:
     code, folder = {}, _script_folder()
     for path in sorted(p for p in paths if not p.startswith(foreign))[:MAX_FILES]:
         with suppress(OSError):
-            is_newer = 0 < started_at < os.path.getmtime(path) <= time.time()
-            code[_encodable(path.removeprefix(f"{folder}/"))] = "" if is_newer else _digest(path)
+            digest = "" if _is_newer(path, started_at) else _digest(path)
+            code[_encodable(path.removeprefix(f"{folder}/"))] = digest
     return code
 
 
-def changed_files(code: dict[str, str]) -> Iterator[str]:
+def changed_files(code: dict[str, str], started_at: float) -> Iterator[str]:
     folder = _script_folder()
     for name, digest in code.items():
+        path = os.path.join(folder, name)
         try:
-            if _digest(os.path.join(folder, name)) != digest:
+            # One that is written anew at each start is the script's product, and not its code.
+            if _digest(path) != digest and (digest or not _is_newer(path, started_at)):
                 yield name
         except OSError:
-            yield name
+            yield from [name] * bool(digest)
+
+
+def _is_newer(path: str, started_at: float) -> bool:
+    return 0 < started_at < os.path.getmtime(path) <= time.time()
 
 
 def _script_folder() -> str:

@@ -28,14 +28,15 @@ class Resume:
 
     def __init__(self, inventory: Inventory, now: Origin, then: Origin) -> None:
         self._inventory, self._now, self._then = inventory, now, then
-        self.fresh = {
-            key for key in now.fresh if key not in then.fresh or self._has_new_options(key)
-        }
+        self._files = list(changed_files(then.code, now.started_at))
+        self._is_new_run = now.launch != then.launch and bool(then.launch)
+        self.fresh = {k for k in now.fresh if k not in then.fresh or self._has_new_options(k)}
 
     def _has_new_options(self, key: str) -> bool:
-        """A requeued command builds the same ones again, so this is a new wish."""
+        """A new wish, and neither a requeued command nor a rate that follows the world size."""
         name = key.removesuffix(GROUPS)
-        return key != name and self._then.built.get(name) != self._now.built.get(name)
+        is_changed = key != name and self._then.built.get(name) != self._now.built.get(name)
+        return is_changed and (self._is_new_run or bool(self._files))
 
     def has_same_form(self, name: str) -> bool | None:
         """If so, training changed whatever else differs. None if the snapshot does not say."""
@@ -49,9 +50,8 @@ class Resume:
     def conclude(self, rank: int) -> str:
         """After the restore. Returns what has changed, and updates the script's origin."""
         now, then = self._now, self._then
-        files = listed(changed_files(then.code))
+        files, is_new_run = listed(self._files), self._is_new_run
         changes = [f"the code has changed in {files}"] * bool(files)
-        is_new_run = now.launch != then.launch and bool(then.launch)
         if is_new_run and (arguments := _changed_arguments(then.arguments, now.arguments)):
             changes.append(f"the arguments have changed ({arguments})")
         overrides = list(self._find_overrides(of_objects=bool(changes)))
@@ -65,7 +65,7 @@ class Resume:
             changes.append(f"--fresh {listed(now.fresh)} has acted before, and does not again")
         for name in now.built.keys() & then.built.keys():
             if self.fresh.isdisjoint((name, f"{name}{GROUPS}")):
-                now.built[name] = now.built[name] | then.built[name]
+                now.built[name] |= {k: v for k, v in then.built[name].items() if k != FORM}
         if rank > 0:  # only its host's copy of the code can be news
             return f"the code has changed in {files}" if files and not is_new_run else ""
         return "; ".join(changes)

@@ -52,7 +52,6 @@ class Snapshotter:
         self._planner = Planner(place, tuple(patterns), notify)
         self._strays = Strays(self.inventory, notify)
         self.on_step: list[Callable[[Optimizer], None]] = [self._planner.replicas.stepped]
-        self._origin, self._started_at, self._is_surveyed = Origin(), 0.0, False
         self._steps_begun = 0
         self._concerns = WeakKeyDictionary({e.obj: True for e in self.inventory.optimizers})
         tensors = self._tensors()
@@ -80,9 +79,10 @@ class Snapshotter:
         """Notes the state as the script has built it."""
         seeded = generator_digests(RandomState.current().encode())
         built = {entry.name: settings(entry) for entry in self.inventory.entries}
-        self._started_at, self._is_surveyed = started_at, False
+        self._is_surveyed = False
         self._origin = Origin(
             launch,
+            started_at,
             script_arguments(),
             built=built,
             fresh=list(fresh),
@@ -124,7 +124,7 @@ class Snapshotter:
         """Not on entry, which a recovery waits for, nor in a snapshot, whose cost sets the pace."""
         self._is_surveyed = True
         self._planner.replicas.find()
-        self._origin.code = own_code(self._started_at)
+        self._origin.code = own_code(self._origin.started_at)
 
     @collector_paused()
     def prepare(self) -> Capture:
