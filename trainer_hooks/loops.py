@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state import Position, Snapshotter, StateError
-from trainer_hooks.state.interface import Notify, listed
+from trainer_hooks.state.interface import Notify, Opening, listed
+from trainer_hooks.state.opening import plain_values, rewind, variable_digests
 from trainer_hooks.state.stash import Stash
 
 
@@ -19,7 +22,9 @@ class Loops:
         self._resumed: Stash | None = None  # the state as restored, while the body catches up
         self._between: Stash | None = None  # the state as the last loop left it
         self._cut_short: Stash | None = None
-        self._has_warned = self._ran_out = False
+        self._caller: tuple[FrameType | None, dict[str, int]] = None, {}  # and its variables' ids
+        self._found: dict[tuple[str, str], bytes] = {}  # as the epoch's body began
+        self._has_warned = self._ran_out = self._was_broken_off = False
 
     @property
     def position(self) -> Position:
@@ -40,26 +45,55 @@ class Loops:
         if self.position.epochs is None:
             self._move(epochs=finished)
 
-    def epoch_begins(self) -> None:
+    def epoch_begins(self, caller: FrameType | None) -> None:
         self.epoch, self._ran_out = self.position.epochs, False
-        self._resumed = self._stash() if self._resumed_loop else None
         self._move(loop=0)
+        if not self._is_saved:
+            return
+        self._caller = caller, {name: id(value) for name, value in _variables(caller).items()}
+        self._resumed = self._stash() if self._resumed_loop else None
+        if self._resumed:
+            rewind(self._inventory, self._inventory.opening)
+        else:
+            self._found = plain_values(self._inventory)
+
+    def _note_opening(self, caller: FrameType | None) -> None:
+        """At an epoch's first loop of steps, which may be in a function that its body calls."""
+        inventory, (body, before) = self._inventory, self._caller
+        variables = {k: v for k, v in _variables(body).items() if before.get(k) != id(v)}
+        variables |= _variables(caller) if caller is not body else {}
+        digests = variable_digests(inventory, variables)
+        changed, at_first = inventory.opening
+        if self._resumed is None:
+            now = plain_values(inventory)
+            changed = tuple((*at, data) for at, data in self._found.items() if now.get(at) != data)
+        elif other := [name for name, digest in at_first if digests.get(name, digest) != digest]:
+            self._notify(
+                "inexact",
+                f"epoch {self.epoch} resumes with other values in the variables that it sets "
+                f"before its steps: {listed(other)}; keep those that matter in the state",
+            )
+        inventory.opening = Opening(changed, tuple(digests.items()))
+        self._caller, self._found = (None, {}), {}
 
     def epoch_ends(self, was_left: bool, raised: bool = False) -> None:
         """An epoch that was left early counts if its steps had run out."""
         if self.epoch is not None and not raised and (self._ran_out or not was_left):
             self._move(epochs=self.epoch + 1, loop=0)
+            self._inventory.opening = Opening()
         self.epoch, self._resumed, self._resumed_loop = None, None, 0
 
     def epochs_end(self) -> None:
         self._between = self._stash()
 
-    def steps_begin(self) -> None:
+    def steps_begin(self, caller: FrameType | None) -> None:
         self._move(visit=self.position.visit + 1)
         if self.epoch is None:
             return self._check_between()
         self._move(loop=self.position.loop + 1)
         self._ran_out = False
+        if self._is_saved and self.position.loop == 1:
+            self._note_opening(caller)
         # The restored state has had what the body does before this loop, and has now had it twice.
         is_replay = self._resumed is not None and self.position.loop <= self._resumed_loop
         if is_replay and self._resumed and (twice := self._resumed.put_back()):
@@ -86,9 +120,15 @@ class Loops:
     def broken_off(self) -> None:
         """A loop of either kind was left by `break`."""
         if self.epoch is None:
-            self._between = self._stash()
+            self._between, self._was_broken_off = self._stash(), True
 
     def _check_between(self) -> None:
+        if self._was_broken_off:
+            self._notify(
+                "inexact",
+                "a loop follows one that `break` ended, and a restart would enter that one again "
+                "if its count is not reached; skip it by a flag in the state, or use run.epochs()",
+            )
         between, self._between = self._between, None
         changes = between.changes() if between and not self._has_warned else {}
         # A step that ended with `break` moves its loader on only now.
@@ -130,3 +170,7 @@ class Loops:
             yield
         finally:
             later.put_back()
+
+
+def _variables(frame: FrameType | None) -> dict[str, Any]:
+    return {k: v for k, v in frame.f_locals.items() if isinstance(k, str)} if frame else {}

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -130,9 +130,9 @@ class Run:
         if not self._entered:
             raise RuntimeError("call epochs() inside `with supervise(state) as run:`")
         _check_count("the number of epochs", total, least=0)
-        return self._epoch_loop(total)
+        return self._epoch_loop(total, sys._getframe(1))
 
-    def _epoch_loop(self, total: int) -> Iterator[int]:
+    def _epoch_loop(self, total: int, caller: FrameType) -> Iterator[int]:
         loops = self._loops
         if loops.epoch is not None:
             raise RuntimeError("one epochs() loop cannot run inside another")
@@ -146,7 +146,7 @@ class Run:
                 self._supervisor.loop_left()
                 if self._stopped:
                     break
-            loops.epoch_begins()
+            loops.epoch_begins(caller)
             try:
                 yield epoch
             except GeneratorExit:
@@ -171,20 +171,27 @@ class Run:
         if total is None and epochs is None:
             if (epoch := self._loops.epoch) is None:
                 raise ValueError("steps() needs a number of steps, or epochs=, outside epochs()")
-            return self._loop(None, epoch + 1, self._loader("steps() without a count"), epoch)
+            loader = self._loader("steps() without a count")
+            return self._loop(sys._getframe(1), None, epoch + 1, loader, epoch)
         for name, value in (("the number of steps", total), ("epochs", epochs)):
             if value is not None:
                 _check_count(name, value, least=0)
-        return self._loop(total, epochs, None if epochs is None else self._loader("epochs="))
+        counted = None if epochs is None else self._loader("epochs=")
+        return self._loop(sys._getframe(1), total, epochs, counted)
 
     def _loop(
-        self, total: int | None, epochs: int | None, loader: ElasticLoader | None, epoch: int = 0
+        self,
+        caller: FrameType,
+        total: int | None,
+        epochs: int | None,
+        loader: ElasticLoader | None,
+        epoch: int = 0,
     ) -> Iterator[int]:
         """The loader is moved on to `epoch` if it is behind."""
         self._settle_open_step()
         try:
             if not self._stopped:
-                self._loops.steps_begin()
+                self._loops.steps_begin(caller)
             if loader is not None and loader.epoch < epoch and loader.skip_to(epoch):
                 self._notices(
                     "deferred", "an epoch's steps were left early; its other samples are skipped"

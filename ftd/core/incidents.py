@@ -43,7 +43,7 @@ _PHRASES = {
     "corrupted": "{who} was ejected, as its copy of {detail} differs from the majority's",
     "drift": "replicas differ, so each rank's copy is saved and none is checked: {detail}",
     "differs": "each rank keeps its own {detail}, as the ranks differ there",
-    "unshared": "{detail} has come to differ between ranks, so the last steps run again to save it",
+    "unshared": "{detail} has come to differ between ranks, so the job goes back to save each copy",
     "unrescued": "the rescue is passed over, as {detail}",
     "changed": "{detail}",
     "inexact": "{detail}",

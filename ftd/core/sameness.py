@@ -115,9 +115,10 @@ class SamenessWatch:
                 self._corrupt = _Finding(stock.snapshot, tuple(replicas), divergence, now)
                 self._findings.insert(0, self._corrupt)
                 return
+        named = {s.entry for s in self.known.differing if s.kind not in _EXPECTED}
         self._learn(Sameness(tuple(d.section.whole for d in news), stock.has_every_rank))
-        for synced in (True, False):
-            told = [d for d in news if (d.section.kind == "synced") == synced]
+        drifts = [d for d in news if d.section.kind == "synced"]
+        for told in (drifts, [d for d in news if d not in drifts and d.section.entry not in named]):
             if told := [d for d in told if d.section.kind not in _EXPECTED]:
                 self._findings.append(_Finding(stock.snapshot, tuple(told), divergence, now))
         # Ranks that did not know yet have saved one copy of it, and take no further snapshot.

@@ -59,6 +59,9 @@ def succeed(
     ports = {r.member.nonce: r.facts.master_port for r in (*roll.present, *roll.spares)}
     start = restore.snapshot.step if restore else 0
     stops = [generation.stop_at, *(r.progress.stop_at for r in roll.present if r.progress)]
+    # A loop that `break` ended would otherwise go on, after a fault in what follows the block.
+    left_at = {r.progress.left_at and r.progress.left_at[0] for r in roll.present if r.progress}
+    stops += [start] * (left_at == {start} and restore is not None and restore.snapshot.final)
     useful_s = (start - generation.start_step) * roll.step_s
     wasted_s = roll.starting_s + roll.idle_s + max(roll.reached - start, 0) * roll.step_s
     names = {member.name for member in members}

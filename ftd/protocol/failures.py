@@ -42,8 +42,11 @@ def describe(error: BaseException, kind: FailureKind | None = None) -> Raised:
     text = "".join(traceback.format_exception(error))
     first_line = str(error).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-    if kind is None and type(error).__module__ == "trainer_hooks.state.interface":
-        kind = "fatal"  # a refusal of the state, which would come again
+    if type(error).__module__ == "trainer_hooks.state.interface":
+        kind = kind or "fatal"  # a refusal of the state, which would come again
+        frames = traceback.extract_tb(_chain(error)[-1].__traceback__)
+        if not frames or "/trainer_hooks/" in frames[-1].filename:
+            text = ""  # the message says it all, unless the script's own code raised
     kind = kind or ("follow_on" if follows_another(error) else "exception")
     os_error = any(isinstance(link, OSError) for link in _chain(error))
     return Raised(

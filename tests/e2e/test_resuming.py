@@ -8,7 +8,7 @@ import pytest
 from tests.e2e.network import free_port
 
 SCRIPT = """
-import argparse, json, os, signal, time, torch
+import argparse, copy, json, os, signal, time, torch
 import torch.distributed as dist
 from pathlib import Path
 from trainer_hooks import ElasticLoader, supervise
@@ -16,7 +16,7 @@ import objective
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
-for name, default in dict(lr=0.1, epochs=4, samples=64, window=1, at="", do="").items():
+for name, default in dict(lr=0.1, epochs=4, samples=64, window=1, last=9, at="", do="").items():
     parser.add_argument(f"--{name}", type=type(default), default=default)
 args = parser.parse_args()
 
@@ -43,10 +43,12 @@ with supervise(state | {"progress": progress}) as run:
     first = run.step
     for epoch in run.epochs(args.epochs):
         progress.update(begun=progress["begun"] + 1, seen=0)
+        scale, began = torch.rand(()) / progress["begun"], time.time()
+        reference = copy.deepcopy(model.module)
         for step in run.steps():
             reach(f"step {step}")
             for (inputs, y), weight in run.micro_batches():
-                (objective.loss(model(inputs), y) * weight).backward()
+                (objective.loss(model(inputs), y) * weight * scale).backward()
             if (step + 1) % args.window == 0:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -55,6 +57,10 @@ with supervise(state | {"progress": progress}) as run:
         scheduler.step()
         reach(f"end {epoch}")
         dist.barrier()
+        if epoch == args.last:
+            break
+reach("after")
+dist.barrier()
 if dist.get_rank() == 0:
     weights, lr = model.module.weight.tolist(), optimizer.param_groups[0]["lr"]
     result = dict(first=first, weights=weights, lr=lr, **progress)
@@ -88,11 +94,17 @@ def test_what_an_epoch_does_around_its_steps_takes_effect_once(cluster):
     for place, first in [("end 1", 16), ("step 19", 19)]:
         assert run(cluster, "--at", place, "--do", DIE, store=place) == calm | {"first": first}
         (cluster.folder / "reached").unlink()
+    assert "that it sets before its steps: reference; keep" in cluster.output("a")
 
     cut_short = run(cluster, "--at", "step 11", "--do", "run.stop()")
     assert cut_short["begun"] == len(cut_short["sums"]) == 2
     assert run(cluster) | {"first": 0} == calm
     assert "cut an epoch short, so optimizer, progress, scheduler is saved" in cluster.output("a")
+
+
+def test_early_stopping_holds_through_a_fault_after_the_block(cluster):
+    ended = run(cluster, "--last", 1, "--at", "after", "--do", DIE)
+    assert (ended["first"], ended["sums"]) == (16, [8, 8])
 
 
 def test_a_planned_stop_waits_for_the_end_of_a_window_of_gradients(cluster):
@@ -120,8 +132,10 @@ def test_a_resume_says_what_changed_and_fresh_acts_once(cluster):
     begin(cluster, *arguments)
     assert cluster.exit_codes() == {"a": 1}
     assert "--fresh loader goes on" in cluster.output("a")
+    assert "Traceback" not in cluster.output("a")
     fresh = ("--fresh", "loader", "--fresh", "optimizer.param_groups")
     ended = run(cluster, *arguments, options=fresh)
+    assert "(lr goes from 0.025 to 0.001)" in cluster.output("a")
     assert (ended["first"], ended["sums"], ended["lr"]) == (26, [8, 8, 10, 10], 0.001 / 4)
 
 

@@ -125,6 +125,27 @@ def test_parameters_that_training_unfroze_and_added_come_back(as_group):
     assert_same(state_dicts(state), state_dicts(trained))
 
 
+def test_a_fresh_module_of_another_shape_needs_a_fresh_optimizer():
+    source, state = run(build())[0], build()
+    state["model"][1].bias.data = torch.zeros(5)
+    with pytest.raises(StateError, match=r"model\.1\.bias in its old shape.*--fresh optimizer too"):
+        restore(state, source, fresh=["model"])
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "said"),
+    [
+        ("--n 12 --lr .1", "--n=18 --wd .1", "--n 12 to 18, --lr .1 is gone, --wd .1 is new"),
+        ("a.yaml lr=1", "b.yaml lr=2 --amp", "a.yaml to b.yaml, lr 1 to 2, --amp is new"),
+    ],
+)
+def test_arguments_are_compared_by_option(monkeypatch, then, now, said):
+    monkeypatch.setattr(sys, "argv", ["train.py", *then.split()])
+    first, _ = run(build())
+    monkeypatch.setattr(sys, "argv", ["train.py", *now.split()])
+    assert run(build(), first, launch="second")[1][0].endswith(f"have changed ({said})")
+
+
 def test_a_group_that_the_script_has_dropped_is_not_put_back():
     state = build()
     state["optimizer"].add_param_group({"params": state["model"][0].parameters()})

@@ -89,7 +89,7 @@ def test_small_values_are_kept_for_each_rank_and_named_at_another_size():
         assert_same(state_dicts(restored), state_dicts(build(place.rank)))
     assert said == []
     assert restore({"log": Holder()}, source, places(1)[0], said)["log"].value["best"] == 0.9
-    assert "from 2 ranks to 1, and the ranks differ in log.value.best:" in said[0]
+    assert "from 2 ranks to 1, and the ranks differ in values such as log.value.best:" in said[0]
 
 
 def test_per_rank_entries_at_another_size_are_named_with_the_way_to_do_it_right():

@@ -100,7 +100,7 @@ class Inheritance:
         if keys:
             rest = "the others' are dropped" if after < before else "new ranks take rank 0's"
             yield (
-                f"{change}, and the ranks differ in {_by_entry(keys)}: each rank "
+                f"{change}, and the ranks differ in values such as {_by_entry(keys)}: each rank "
                 f"number keeps its own, and {rest}; {advice}"
             )
         if own := [entry.name for entry in restored if entry.per_rank]:

@@ -43,6 +43,15 @@ class Position(NamedTuple):
     visit: int = 0  # `steps()` loops begun since the last step
 
 
+class Opening(NamedTuple):
+    """Of the epoch under way, on one rank: what its body did before its first steps."""
+
+    changed: tuple[
+        tuple[str, str, bytes], ...
+    ] = ()  # entry ("" for a generator), key, value before
+    variables: tuple[tuple[str, int], ...] = ()  # digests of those that it set
+
+
 class Source(Protocol):
     """The files of one snapshot."""
 

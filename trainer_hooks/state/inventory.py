@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, ObjectEntry, Tree
-from trainer_hooks.state.interface import PerRank, Position, StateError
+from trainer_hooks.state.interface import Opening, PerRank, Position, StateError
 from trainer_hooks.state.modules import ModuleEntry, ModuleView
 from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, Owner, wrapped_optimizer
 from trainer_hooks.state.origin import Origin
@@ -30,6 +30,7 @@ class Moment(NamedTuple):
     objects: Sequence[Any]
     random: RandomState
     position: Position
+    opening: Opening
 
 
 class Encoded(NamedTuple):
@@ -55,7 +56,7 @@ class Inventory:
         self.objects = [e for e in self.entries if isinstance(e, ObjectEntry)]
         # Optimizers come after the schedulers, some of which set lr as they load.
         self.in_load_order: list[Entry] = [*self.modules, *self.objects, *self.optimizers]
-        self.position = Position()
+        self.position, self.opening = Position(), Opening()
         self.is_edited = False  # the script has changed its weights since its last step
 
     def now(self) -> Moment:
@@ -65,6 +66,7 @@ class Inventory:
             [entry.state_dict() for entry in self.objects],
             RandomState.current(),
             self.position,
+            self.opening,
         )
 
     def trained_values(self) -> list[torch.Tensor]:
@@ -101,6 +103,7 @@ class Inventory:
             "kinds": {entry.name: entry.kind for entry in self.entries},
             "random": random,
             "position": moment.position,
+            "opening": moment.opening,
             "origin": origin,
         }
         leaves = [leaf for tree in trees.values() for leaf in tree.leaves.values()]

@@ -73,7 +73,7 @@ class Mark:
         self._modules = [keeper.keep(keep) for keeper in marker.modules]
         self._optimizers = [keeper.keep(keep) for keeper in marker.optimizers]
         self._objects = [keep_object(entry, keep) for entry in marker.inventory.objects]
-        self._position = marker.inventory.position
+        self._position, self._opening = marker.inventory.position, marker.inventory.opening
         self._random = RandomState.current(marker.numpy.current())
         self._checks = keep.checks
         self._watch = marker.watch(keep)
@@ -89,6 +89,7 @@ class Mark:
             [value() for value in self._objects],
             self._random,
             self._position,
+            self._opening,
         )
 
     def optimizer_begins(self) -> None:

@@ -55,6 +55,7 @@ class OptimizerEntry(Entry):
     ) -> None:
         super().__init__(name, obj, per_rank)
         self.wrapper = wrapper  # saves and loads in the optimizer's place
+        self.replaced: list[str] = []  # saved options that gave way to the script's, in words
 
     def state_dict(self) -> Any:
         return self.wrapper.state_dict() if self.wrapper else super().state_dict()
@@ -148,7 +149,7 @@ class OptimizerEntry(Entry):
         self._require_same_groups(node["groups"], [[names[id(p)] for p in g] for g in parameters])
         options = targets.decode_like(node["options"], {})
         if targets.keeps_options:
-            options[: len(self.obj.param_groups)] = map(group_options, self.obj.param_groups)
+            self._keep_options(options)
         state = list(targets.decode_like(node["other_state"], {}).items())
         by_name = {}
         for group, own_options in zip(parameters, options, strict=True):
@@ -170,6 +171,17 @@ class OptimizerEntry(Entry):
             self._assign(view) if self.is_stock else self._load(view)
 
         return load
+
+    def _keep_options(self, saved: list[dict[str, Any]]) -> None:
+        for index, own in enumerate(map(group_options, self.obj.param_groups[: len(saved)])):
+            self.replaced += [
+                f"{key} goes from {was} to {own[key]}"
+                for key, was in saved[index].items()
+                if key != "initial_lr"
+                and isinstance(was, float | tuple)
+                and own.get(key, was) != was
+            ]
+            saved[index] = own
 
     def _grown_groups(
         self, saved: list[list[str]], owners: Mapping[int, Owner], same_form: bool | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 
@@ -9,7 +10,7 @@ from ftd.protocol.snapshots import rank_key
 from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, Load, Targets
 from trainer_hooks.state.inheritance import Inheritance
-from trainer_hooks.state.interface import Notify, Place, Position, Source, StateError
+from trainer_hooks.state.interface import Notify, Opening, Place, Source, StateError
 from trainer_hooks.state.inventory import Inventory
 from trainer_hooks.state.optimizers import OptimizerEntry
 from trainer_hooks.state.origin import Origin
@@ -17,6 +18,7 @@ from trainer_hooks.state.reader import Reader, StoredFile
 from trainer_hooks.state.resume import GROUPS, Resume, check_fresh
 from trainer_hooks.state.saved import Saved
 from trainer_hooks.state.staging import Stager
+from trainer_hooks.state.values import tensor_ref
 
 
 class Restore:
@@ -31,12 +33,13 @@ class Restore:
         self._then = self._saved.structure(self._heir.ancestor)
         self._resume = Resume(inventory, origin, self._then.origin)
 
-    def run(self, notify: Notify) -> Position:
+    def run(self, notify: Notify) -> None:
         origin, then, step = self._origin, self._then, self._saved.step
         if self._place.rank == 0:
             check_fresh(origin.fresh, self._inventory, [*then.kinds, *then.origin.fresh])
         self._heir.refuse_stages(self._resume.fresh)
         self._require_same_entries()
+        self._require_fitting_optimizers()
         loads = list(self._stage())
         self._reader.fill(self._files_by_preference())
         for entry, load in loads:
@@ -48,7 +51,21 @@ class Restore:
             notify("inexact", text)
         if changes := self._resume.conclude(self._place.rank):
             notify("changed", f"resuming at step {step}: {changes}")
-        return then.position
+        self._inventory.position = then.position
+        self._inventory.opening = self._opening({entry.name for entry, _ in loads})
+
+    def _opening(self, restored: set[str]) -> Opening:
+        """As far as the ancestor's holds for this rank."""
+        heir, (changed, variables) = self._heir, self._then.opening
+        restored -= {key.removesuffix(GROUPS) for key in self._resume.fresh}
+
+        def holds(entry: str, key: str) -> bool:
+            return (
+                entry in restored if entry else heir.has_own or self._origin.alike.get(key, False)
+            )
+
+        is_same = heir.has_own and not heir.is_resized
+        return Opening(tuple(c for c in changed if holds(*c[:2])), variables * is_same)
 
     def _require_same_entries(self) -> None:
         fresh, own = self._resume.fresh, {entry.name for entry in self._inventory.entries}
@@ -66,6 +83,21 @@ class Restore:
                         f"{entry.name} is of kind {entry.kind} in the script but {kind} in the "
                         "checkpoint"
                     )
+
+    def _require_fitting_optimizers(self) -> None:
+        """One that is restored would fail in its first step, if its module is new in shape."""
+        saved, inventory = self._then.entries, self._inventory
+        for optimizer in filter(self._is_restored, inventory.optimizers):
+            for parameter in chain(*optimizer.parameters()):
+                owner = self._stager.owners.get(id(parameter))
+                name = owner.entry.name if owner else ""
+                if owner and name in self._resume.fresh and self._then.kinds.get(name) == "module":
+                    ref = tensor_ref(saved[name]["items"].get(owner.key))
+                    if ref and ref.shape != list(parameter.shape):
+                        raise StateError(
+                            f"{optimizer.name} has state for {ref.key} in its old shape, "
+                            f"{ref.shape}; give --fresh {optimizer.name} too"
+                        )
 
     def _saved_kind(self, entry: Entry) -> str | None:
         return self._saved.structure(self._heir.source(entry.name)).kinds.get(entry.name)

@@ -1,6 +1,6 @@
 """What a resumed script has changed, and which of its entries start afresh."""
 
-import difflib
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -60,7 +60,11 @@ class Resume:
             changes.append(_described(overrides))
         now.overridden = overridden or then.overridden
         if self.fresh:
-            changes.append(f"the script's own {listed(sorted(self.fresh))} is kept, by --fresh")
+            replaced = listed(
+                text for entry in self._inventory.optimizers for text in entry.replaced
+            )
+            kept = f"--fresh keeps what the script built for {listed(sorted(self.fresh))}"
+            changes.append(kept + f" ({replaced})" * bool(replaced))
         elif now.fresh and is_new_run:
             changes.append(f"--fresh {listed(now.fresh)} has acted before, and does not again")
         for name in now.built.keys() & then.built.keys():
@@ -102,12 +106,26 @@ def _described(overrides: list[_Override]) -> str:
 
 
 def _changed_arguments(then: list[str], now: list[str]) -> str:
+    old, new = _by_option(then), _by_option(now)
     changes = []
-    for tag, a, b, c, d in difflib.SequenceMatcher(None, then, now, autojunk=False).get_opcodes():
-        if tag != "equal":
-            option = (
-                then[a - 1 : a] if a and then[a - 1].startswith("-") and tag == "replace" else []
-            )
-            old, new = (shlex.join(words)[:80] or "nothing" for words in (then[a:b], now[c:d]))
-            changes.append(" ".join([*option, f"{old} to {new}"]))
+    for option in old | new:
+        before, after = (shlex.join(each.get(option, ()))[:80] for each in (old, new))
+        if option not in old or option not in new:
+            fate = "new" if option in new else "gone"
+            changes.append(" ".join(filter(None, [option, before, after, "is", fate])))
+        elif old[option] != new[option]:
+            changes.append(f"{option} {before or 'alone'} to {after or 'alone'}".lstrip())
     return listed(changes)
+
+
+def _by_option(words: list[str]) -> dict[str, list[str]]:
+    """Words before the first option are under the empty name. Hydra's `lr=0.1` counts as one."""
+    values: dict[str, list[str]] = {}
+    option = ""
+    for word in words:
+        if named := re.fullmatch(r"(--?[A-Za-z][^=]*|[\w.+]+(?==))(?:=(.*))?", word, re.DOTALL):
+            option = named[1]
+            values.setdefault(option, []).extend(filter(None, [named[2]]))
+        else:
+            values.setdefault(option, []).append(word)
+    return values

@@ -8,7 +8,7 @@ import msgspec
 from ftd.protocol.sameness import Comparison
 from ftd.protocol.snapshots import rank_file, rank_key, shared_file
 from trainer_hooks.state.files import STRUCTURE_KEY
-from trainer_hooks.state.interface import Position, Source, StateError
+from trainer_hooks.state.interface import Opening, Position, Source, StateError
 from trainer_hooks.state.inventory import FORMAT_VERSION
 from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.reader import StoredFile
@@ -22,6 +22,7 @@ class Structure(NamedTuple):
     entries: dict[str, Node]
     random: dict[str, Node] | None
     position: Position
+    opening: Opening
     origin: Origin
 
 
@@ -56,8 +57,8 @@ class Saved:
             own = _checked(self.rank_file(rank).structure(rank_key(rank, STRUCTURE_KEY)))
         if own["version"] > 1:
             origin = msgspec.convert(own["origin"], Origin)
-            position = Position(*own["position"])
-            return Structure(own["kinds"], own["entries"], own["random"], position, origin)
+            position, opening = Position(*own["position"]), msgspec.convert(own["opening"], Opening)
+            return Structure(own["kinds"], own["entries"], own["random"], position, opening, origin)
         # Version 1 has one structure for all that is not PerRank.
         common = _checked(self.shared_file(0).structure(STRUCTURE_KEY))
         if common["version"] > 1:
@@ -68,7 +69,7 @@ class Saved:
         kinds = {
             n: k.removeprefix("PerRank(").removesuffix(")") for n, k in common["kinds"].items()
         }
-        return Structure(kinds, entries, random, Position(), Origin())
+        return Structure(kinds, entries, random, Position(), Opening(), Origin())
 
     def differing_keys(self, entry: str, ranks: tuple[int, ...]) -> Iterator[str]:
         """Of what two ranks have each saved. Reads no further than it is asked to."""

@@ -18,7 +18,7 @@ from trainer_hooks.state.capture import Capture
 from trainer_hooks.state.collector import collector_paused
 from trainer_hooks.state.compiling import uncompiled
 from trainer_hooks.state.copier import Copier
-from trainer_hooks.state.interface import Notify, Place, Position, Source
+from trainer_hooks.state.interface import Notify, Place, Source
 from trainer_hooks.state.inventory import Encoded, Inventory, Moment
 from trainer_hooks.state.origin import Origin, own_code, script_arguments, settings
 from trainer_hooks.state.plan import Plan, Planner
@@ -95,15 +95,13 @@ class Snapshotter:
             check_fresh(self._origin.fresh, self.inventory)
 
     @collector_paused()
-    def restore(self, source: Source) -> Position:
+    def restore(self, source: Source) -> None:
         """After an error the state may be partly loaded."""
         self._rescuer.forget()
         self._copier.boundary()
-        restore = Restore(self.inventory, self._place, source, self._origin)
-        self.inventory.position = restore.run(self._notify)
+        Restore(self.inventory, self._place, source, self._origin).run(self._notify)
         self._origin.started = generator_digests(RandomState.current().encode())
         self.keep_per_rank(self._origin.differing)
-        return self.inventory.position
 
     def keep_per_rank(self, sections: Iterable[Section]) -> None:
         """From now on each rank saves its own copy of these."""

@@ -14,7 +14,7 @@ class Stager:
     def __init__(self, inventory: Inventory) -> None:
         self._views = {entry: entry.view() for entry in inventory.modules}
         self._leaves = {entry: entry.current_leaves() for entry in inventory.objects}
-        self._owners = inventory.owners(list(self._views.values()))
+        self.owners = inventory.owners(list(self._views.values()))
         present = [value for view in self._views.values() for value in view.items.values()]
         present += [leaf.tensor for leaves in self._leaves.values() for leaf in leaves.values()]
         self.dtensors = list(filter(is_dtensor, present))
@@ -23,6 +23,6 @@ class Stager:
         if isinstance(entry, ModuleEntry):
             return entry.stage(node, self._views[entry], targets)
         if isinstance(entry, OptimizerEntry):
-            return entry.stage(node, self._owners, targets)
+            return entry.stage(node, self.owners, targets)
         assert isinstance(entry, ObjectEntry)
         return entry.stage(node, self._leaves.get(entry, {}), targets)

@@ -1,0 +1,108 @@
+"""What an epoch's body does before its steps. After a restart in mid-epoch it runs again.
+
+It then has to find what it found the first time, or the variables that it sets, such as a shuffled
+order, would come out differently.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from xxhash import xxh3_64_intdigest
+
+from trainer_hooks.state.dicts import DictEntry
+from trainer_hooks.state.digests import fold
+from trainer_hooks.state.interface import Opening, StateError
+from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.optimizers import group_options
+from trainer_hooks.state.rng import RandomState, set_generator
+from trainer_hooks.state.shards import PLAIN_TENSORS, local_data
+from trainer_hooks.state.values import SMALL_BYTES, Encoder, decode
+
+_SAMPLED = 4096  # elements of a tensor
+_MAX_ITEMS = 256
+_CLOCK_S = 60
+
+
+def plain_values(inventory: Inventory) -> dict[tuple[str, str], bytes]:
+    """Those that can be set back with no side effect, by entry and key.
+
+    Other objects are left out: loading a data loader's state would move its iterator.
+    """
+    found = {("", name): node for name, node in RandomState.current().encode().items()}
+    for entry, key, value in _settable(inventory):
+        encoder = Encoder()
+        with suppress(StateError):
+            node = encoder.encode(value, key)
+            if not encoder.leaves:
+                found[entry, key] = node
+    packed = {place: msgspec.msgpack.encode(node) for place, node in found.items()}
+    return {place: data for place, data in packed.items() if len(data) <= SMALL_BYTES}
+
+
+def _settable(inventory: Inventory) -> Iterator[tuple[str, str, Any]]:
+    for entry in inventory.objects:
+        if isinstance(entry, DictEntry):
+            items = islice(entry.obj.items(), _MAX_ITEMS)
+            yield from ((entry.name, k, v) for k, v in items if type(k) is str and k.isascii())
+        elif isinstance(entry.obj, LRScheduler):
+            yield entry.name, "", entry.state_dict()
+    for optimizer in inventory.optimizers:
+        for index, group in enumerate(optimizer.obj.param_groups):
+            yield optimizer.name, str(index), group_options(group)
+
+
+def rewind(inventory: Inventory, opening: Opening) -> None:
+    entries = {entry.name: entry for entry in inventory.entries}
+    for name, key, data in opening.changed:
+        node, entry = msgspec.msgpack.decode(data), entries.get(name)
+        if entry is None:
+            set_generator(key, node)
+        elif isinstance(entry, DictEntry):
+            entry.obj[key] = decode(node, _no_tensors)
+        elif isinstance(entry.obj, LRScheduler):
+            entry.load_state_dict(decode(node, _no_tensors))
+        else:
+            entry.obj.param_groups[int(key)].update(decode(node, _no_tensors))
+
+
+def _no_tensors(ref: object) -> NoReturn:
+    raise AssertionError(f"{ref} was left out")
+
+
+def variable_digests(inventory: Inventory, variables: Mapping[str, Any]) -> dict[str, int]:
+    """Of samples of the numbers in each. What belongs to the state is restored, and left out."""
+    tensors = (t for entry in inventory.modules for t in entry.obj.parameters())
+    own = {id(thing) for thing in (*(entry.obj for entry in inventory.entries), *tensors)}
+    held = (v for e in inventory.objects if isinstance(e, DictEntry) for v in e.obj.values())
+    own |= {id(value) for value in held if not isinstance(value, int | float)}
+    samples = {name: list(_sample(value, own, 2)) for name, value in variables.items()}
+    return {name: xxh3_64_intdigest(repr(some).encode()) for name, some in samples.items() if some}
+
+
+def _sample(value: Any, own: set[int], depth: int) -> Iterator[object]:
+    if id(value) in own:
+        return
+    if isinstance(value, torch.Tensor):
+        data = local_data(value)
+        if type(data) in PLAIN_TENSORS and data.layout is torch.strided and data.numel():
+            yield int(fold(data.detach().reshape(-1)[:: 1 + data.numel() // _SAMPLED]))
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield xxh3_64_intdigest(value.flat[:: 1 + value.size // _SAMPLED].tobytes())
+    elif isinstance(value, int):
+        yield hex(value)
+    elif isinstance(value, float):
+        # A reading of the clock is meant to differ.
+        if not any(0 <= clock() - value < _CLOCK_S for clock in (time.time, time.perf_counter)):
+            yield value
+    elif depth and isinstance(value, nn.Module | dict | list | tuple):
+        items = value.parameters() if isinstance(value, nn.Module) else value
+        for item in islice(items.values() if isinstance(items, dict) else items, _MAX_ITEMS):
+            yield from _sample(item, own, depth - 1)
