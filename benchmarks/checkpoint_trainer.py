@@ -10,10 +10,11 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from checkpoint_support import State, await_job, job_memory, ledger_records
 from torch import nn
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer_hooks import supervise
 
@@ -61,6 +63,16 @@ def compared(job):
     blocked(job)
 
 
+@contextmanager
+def without_global_hooks(backward):
+    """ftd watches every optimizer and backward pass, and what a twin paid would be subtracted."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch.autograd, "backward", backward))
+        for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):
+            stack.enter_context(patch.dict(hooks, clear=True))
+        yield
+
+
 def overhead(job):
     """Each step trains a supervised model and an unsupervised twin, in alternating order."""
     clock = State(0, job.device).clock
@@ -69,22 +81,24 @@ def overhead(job):
         model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(150))).to(job.device)
         return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
-    def train(model, optimizer) -> float:
-        began = clock()
-        model(inputs).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        # glibc puts off merging freed gradients until the next large malloc, whoever makes it.
-        bytearray(4096)
-        return clock() - began
+    def train(name: str) -> float:
+        model, optimizer = trainers[name].values()
+        with without_global_hooks(stock_backward) if name == "twin" else nullcontext():
+            began = clock()
+            model(inputs).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            # glibc puts off merging freed gradients until the next large malloc, whoever makes it.
+            bytearray(4096)
+            return clock() - began
 
-    inputs = torch.randn(4, 8, device=job.device)
+    inputs, stock_backward = torch.randn(4, 8, device=job.device), torch.autograd.backward
     trainers = {"supervised": new_trainer(), "twin": new_trainer()}
     times, left_at = defaultdict(list), 0.0
     with supervise(trainers["supervised"], snapshot_every=NEVER, persist_every=NEVER) as run:
         for step in run.steps(NEVER):
             boundary_s = clock() - left_at
-            took = {name: train(**trainers[name]) for name in sorted(trainers, reverse=step % 2)}
+            took = {name: train(name) for name in sorted(trainers, reverse=step % 2)}
             if step >= 20:
                 times["extra"].append(boundary_s + took["supervised"] - took["twin"])
                 times["twin"].append(took["twin"])
