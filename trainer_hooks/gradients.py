@@ -4,14 +4,13 @@ The answer comes from calls that all ranks make alike, and not from values that 
 may leave at zero, as all ranks must put off the same snapshots.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch.optim import Optimizer
 
-from trainer_hooks.state.compiling import uncompiled
+from trainer_hooks.backward import around_backward
 from trainer_hooks.state.interface import Notify
 from trainer_hooks.state.inventory import Inventory
 from trainer_hooks.state.replicas import instances
@@ -87,12 +86,13 @@ def _spread(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     return parameters[:: -max(1, len(parameters) // _WITNESSES)][:_WITNESSES]
 
 
-class Gradients:
+class Gradients(ExitStack):
     def __init__(self, inventory: Inventory, notify: Notify) -> None:
+        super().__init__()
         self._notify = notify
         self._groups: dict[int, _Group] = {}  # by the id of the first parameter
         self._ends_with_update = True  # rather than with a backward pass
-        self._pending_for = 0
+        self._pending_for = self._depth = 0
         self._has_given_up = False
         optimizers = [entry.obj for entry in inventory.optimizers] or instances(Optimizer)
         for optimizer in optimizers:
@@ -101,11 +101,7 @@ class Gradients:
         held += inventory.trained_values()
         if not inventory.optimizers and self._groups.keys().isdisjoint(map(id, held)):
             self._groups[0] = _Group(lambda: held)  # the script updates them by hand
-        self._backward = torch.autograd.backward
-        torch.autograd.backward = uncompiled(self._watched(self._backward), False)
-
-    def close(self) -> None:
-        torch.autograd.backward = self._backward
+        self.enter_context(around_backward(self._before_backward, self._after_backward))
 
     def _group_of(self, optimizer: Optimizer) -> _Group | None:
         """A wrapper shares its parameters with the optimizer that it wraps."""
@@ -118,32 +114,20 @@ class Gradients:
             )
         return self._groups.get(id(first))
 
-    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        before, after = uncompiled(self._before_backward), uncompiled(self._after_backward)
-
-        @functools.wraps(function)
-        def backward(*arguments: Any, **options: Any) -> Any:
-            is_outermost = before()
-            result = function(*arguments, **options)
-            if is_outermost:
-                after()
-            return result
-
-        return backward
-
-    def _before_backward(self) -> bool:
-        if torch._C._current_graph_task_id() != -1:  # as under reentrant checkpointing
-            return False
+    def _before_backward(self) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
         self._ends_with_update = False
         for group in self._groups.values():
             was_taken_as_clean = group.left_pending and group.is_always_discarded
             group.before_backward()
             if was_taken_as_clean and group.has_carried:
                 self._warn("have begun to carry over between steps, once unforeseen")
-        return True
 
     def _after_backward(self) -> None:
-        for group in self._groups.values():
+        self._depth -= 1
+        for group in () if self._depth else self._groups.values():
             group.after_backward()
 
     def stepped(self, optimizer: Optimizer) -> None:

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
 from ftd.protocol.console import say
+from trainer_hooks.backward import around_backward
 from trainer_hooks.state.compiling import uncompiled
 from trainer_hooks.stopwatch import BACKWARD, OTHER, WAITING, Stopwatch
 
@@ -56,8 +57,7 @@ class Waits(ExitStack):
 
     def _hook(self, modules: Sequence[torch.nn.Module], cuda: bool) -> None:
         self._switch, self._resume = uncompiled(self._switch), uncompiled(self._resume)
-        self._in_backward = uncompiled(self._in_backward)
-        self._replace(torch.autograd, "backward", self._as_backward)
+        self.enter_context(around_backward(self._backward_begins, self._backward_ends))
         self._replace(dist.Work, "wait", self._as_wait)
         self._replace(dist, "_broadcast_coalesced", self._as_wait)  # DDP's buffers
         for module, owner, names in _STREAM_WAITS if cuda else ():
@@ -82,8 +82,10 @@ class Waits(ExitStack):
         self.callback(setattr, owner, name, original)
 
     def _as_wait(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        in_backward = uncompiled(self._in_backward)
+
         def waiting(*arguments: Any, **options: Any) -> Any:
-            if threading.get_ident() != self._trainer and not self._in_backward():
+            if threading.get_ident() != self._trainer and not in_backward():
                 return function(*arguments, **options)
             before = self._switch(WAITING)
             try:
@@ -93,19 +95,17 @@ class Waits(ExitStack):
 
         return waiting
 
-    def _as_backward(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def backward(*arguments: Any, **options: Any) -> Any:
-            # Reentrant checkpointing runs one backward pass inside another.
-            if self._in_backward() or threading.get_ident() != self._trainer:
-                return function(*arguments, **options)
+    def _backward_begins(self) -> None:
+        if self._is_outermost():
             self._queued = False
-            self._switch(BACKWARD)
-            try:
-                return function(*arguments, **options)
-            finally:
-                self._switch(OTHER)
+            self._watch.switch(BACKWARD)
 
-        return backward
+    def _backward_ends(self) -> None:
+        if self._is_outermost():
+            self._watch.switch(OTHER)
+
+    def _is_outermost(self) -> bool:
+        return threading.get_ident() == self._trainer and not self._in_backward()
 
     def _gradient_came(self) -> None:
         """DDP waits in a callback that it queues after its last gradient, so ours runs first."""

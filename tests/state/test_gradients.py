@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 from tests.state.support import ALONE
 from trainer_hooks import gradients
@@ -56,6 +57,13 @@ def window_of_padding(s, step):
         s.update()
 
 
+def window_with_a_pass_inside_another(s, step):
+    hidden = s.model(torch.randn(2, 3))
+    checkpoint(s.other, hidden, use_reentrant=True).sum().backward()
+    if step % 4 == 3:
+        s.update()
+
+
 def zero_at_the_top(s, step):
     s.optimizer.zero_grad()
     s.backward()
@@ -95,6 +103,7 @@ def evaluation_only(s, step):
     [
         (window, "PPP.PPP."),
         (window_of_padding, "PPP.PPP."),
+        (window_with_a_pass_inside_another, "PPP.PPP."),
         (zero_at_the_top, "........"),
         (window_zeroed_in_place_at_the_top, "P.P.P.P."),
         (scaler_skips, "........"),

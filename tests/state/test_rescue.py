@@ -315,6 +315,8 @@ UNDONE = {
     "reassigned buffer and extra state": lambda s: s["model"](torch.ones(4)),
     "skipped step": skip_step,
     "spare Gaussian": lambda _: np.random.randn(),
+    "Python's generator": lambda _: random.random(),
+    "Python's spare Gaussian": lambda _: random.gauss(),
     "new lr": lambda s: s["optimizer"].param_groups[0].update(lr=5.0),
 }
 
@@ -327,6 +329,8 @@ def test_small_changes_are_undone_or_followed(watch, name, next_boundary):
     train(state)
     np.random.seed(0)
     np.random.randn()
+    random.seed(0)
+    random.gauss()
     snapshotter.boundary(1)
     expected = take(snapshotter)
     UNDONE[name](state)

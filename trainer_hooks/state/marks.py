@@ -8,7 +8,7 @@ import torch
 
 from trainer_hooks.state.inventory import Inventory, Moment
 from trainer_hooks.state.keepers import Keep, ModuleKeeper, OptimizerKeeper, Unkeepable, keep_object
-from trainer_hooks.state.rng import NumpyStateCache, RandomState
+from trainer_hooks.state.rng import NumpyStateCache, PythonStateCache, RandomState
 from trainer_hooks.state.watch import Watch, addresses
 
 _BOUNDARIES_PER_CHECK = 16
@@ -24,18 +24,20 @@ class Marker:
             OptimizerKeeper(entry, self.modules, cuda=device is not None)
             for entry in inventory.optimizers
         ]
-        self.numpy = NumpyStateCache()
+        self.python, self.numpy = PythonStateCache(), NumpyStateCache()
         self._last_watch: Watch | None = None
         self._boundaries = self._costly = 0
         self._marked_at = time.perf_counter()
 
     def mark(self, step: int) -> "Mark":
-        # In CPU time, so that a crowded machine does not turn rescue off.
-        step_s, began = time.perf_counter() - self._marked_at, time.thread_time()
+        # In CPU time, so that a crowded machine does not turn rescue off. That takes a system
+        # call, so it is read only once a boundary has seemed costly.
+        clock = time.thread_time if self._costly else time.perf_counter
+        step_s, began = time.perf_counter() - self._marked_at, clock()
         mark = Mark(step, self)
-        cost_s, self._marked_at = time.thread_time() - began, time.perf_counter()
+        cost_s, self._marked_at = clock() - began, time.perf_counter()
         self._costly = self._costly + 1 if cost_s > max(_COSTLY_S, _COSTLY_SHARE * step_s) else 0
-        if self._costly >= _COSTLY_BOUNDARIES:
+        if self._costly > _COSTLY_BOUNDARIES:
             raise Unkeepable(
                 f"keeping {self._costliest()} at each boundary adds {cost_s * 1000:.0f} ms to a "
                 f"step of {step_s * 1000:.0f} ms; hold many small values in one tensor instead"
@@ -74,7 +76,7 @@ class Mark:
         self._optimizers = [keeper.keep(keep) for keeper in marker.optimizers]
         self._objects = [keep_object(entry, keep) for entry in marker.inventory.objects]
         self._position, self._opening = marker.inventory.position, marker.inventory.opening
-        self._random = RandomState.current(marker.numpy.current())
+        self._random = RandomState.current(marker.python.current(), marker.numpy.current())
         self._checks = keep.checks
         self._watch = marker.watch(keep)
         self._reached = self._record()

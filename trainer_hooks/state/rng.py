@@ -1,5 +1,6 @@
 """The process-wide random number generators."""
 
+import _random
 import ctypes
 import hashlib
 import random
@@ -23,11 +24,11 @@ class RandomState(NamedTuple):
     numpy: Any
 
     @classmethod
-    def current(cls, numpy_state: Any = None) -> "RandomState":
+    def current(cls, python_state: Any = None, numpy_state: Any = None) -> "RandomState":
         return cls(
             torch.get_rng_state(),
             torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-            random.getstate(),
+            python_state or random.getstate(),
             numpy_state or numpy.random.get_state(legacy=False),
         )
 
@@ -44,6 +45,24 @@ class RandomState(NamedTuple):
 
 def generator_digests(nodes: dict[str, Node]) -> dict[str, int]:
     return {name: xxh3_64_intdigest(msgspec.msgpack.encode(node)) for name, node in nodes.items()}
+
+
+class PythonStateCache:
+    """getstate() makes 625 integers, and most training loops never draw from `random`."""
+
+    def __init__(self) -> None:
+        self._generator: Any = random._inst
+        # The C type's fields, which follow the object's header, are the words and the position.
+        header = object.__basicsize__
+        window = ctypes.c_char * (_random.Random.__basicsize__ - header)
+        self._memory = window.from_address(id(self._generator) + header)
+        self._seen: object = None
+        self._state: Any = None
+
+    def current(self) -> Any:
+        if (now := (self._memory.raw, self._generator.gauss_next)) != self._seen:
+            self._seen, self._state = now, random.getstate()
+        return self._state
 
 
 class NumpyStateCache:
