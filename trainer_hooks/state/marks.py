@@ -14,6 +14,8 @@ from trainer_hooks.state.watch import Watch, addresses
 _BOUNDARIES_PER_CHECK = 16
 # Rescue is given up once this many boundaries in a row have each cost more than both of these.
 _COSTLY_BOUNDARIES, _COSTLY_S, _COSTLY_SHARE = 3, 0.005, 0.1
+# The bound is on copying. A tensor that is only watched takes under 1 µs, which is allowed for.
+_ALLOWED_PER_WATCHED_S = 4e-6
 
 
 class Marker:
@@ -36,7 +38,8 @@ class Marker:
         step_s, began = time.perf_counter() - self._marked_at, clock()
         mark = Mark(step, self)
         cost_s, self._marked_at = clock() - began, time.perf_counter()
-        self._costly = self._costly + 1 if cost_s > max(_COSTLY_S, _COSTLY_SHARE * step_s) else 0
+        allowed_s = max(_COSTLY_S, _COSTLY_SHARE * step_s) + _ALLOWED_PER_WATCHED_S * mark.watched
+        self._costly = self._costly + 1 if cost_s > allowed_s else 0
         if self._costly > _COSTLY_BOUNDARIES:
             raise Unkeepable(
                 f"keeping {self._costliest()} at each boundary adds {cost_s * 1000:.0f} ms to a "
@@ -79,6 +82,7 @@ class Mark:
         self._random = RandomState.current(marker.python.current(), marker.numpy.current())
         self._checks = keep.checks
         self._watch = marker.watch(keep)
+        self.watched = len(keep.probed) + len(keep.guarded)
         self._reached = self._record()
         self._addresses = [] if self._device is None else addresses(self._watch.tensors)
         self._spoiled = False
