@@ -161,6 +161,15 @@ def test_a_rescue_is_used_only_if_it_loses_none_of_the_dead_ranks_own_values(hos
     assert ("unrescued" in [cause.kind for cause in generation.causes]) == (start == 4)
 
 
+def test_nobody_stands_in_for_a_rank_that_was_never_compared():
+    script = Script(holds=lambda t: {MODEL: str(t.step)}, snapshot_every=4)
+    cluster = Cluster("abc", (1, 4), script=script)
+    cluster.on_step = lambda: cluster.state.generation == 1 and cluster["c"].kill()
+    generation = goes_back(cluster)
+    assert generation.start_step == 0
+    assert "had yet to be compared" in describe(generation.causes)
+
+
 def test_a_lost_rank_takes_the_random_stream_of_a_rank_that_shared_it():
     generation = lose("c", lambda t: {TORCH: f"{t.step} {t.ranks[0] // 2}"}, hosts="abcd")
     assert generation.restore.layout.comparison.stand_ins == (StandIn("random.torch", 2, 3),)

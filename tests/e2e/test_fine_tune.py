@@ -15,8 +15,9 @@ import os, resource, runpy, sys, time
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-def after_optimizer(*_):
-    if os.environ["FTD_NODE_NAME"] == "c":
+def after_optimizer(optimizer, *_):
+    # Nobody can stand in for a rank that dies in the job's first step, before any comparison.
+    if os.environ["FTD_NODE_NAME"] == "c" and next(iter(optimizer.state.values()))["step"] > 1:
         os.abort()
     if os.environ["RANK"] == "1":
         time.sleep(3)
