@@ -170,6 +170,16 @@ def test_nobody_stands_in_for_a_rank_that_was_never_compared():
     assert "had yet to be compared" in describe(generation.causes)
 
 
+def test_a_restart_needs_a_new_comparison_and_a_rank_that_dies_before_it_costs_one_step():
+    cluster = Cluster.training("abcd", (1, 4), script=replicas(lambda _: False))
+    cluster["d"].kill()
+    start = goes_back(cluster).start_step
+    cluster.on_step = lambda: cluster.state.generation == 2 and cluster["c"].kill()
+    generation = goes_back(cluster, 3)
+    assert (generation.start_step, generation.reached) == (start, start + 1)
+    assert "had yet to be compared" in describe(generation.causes)
+
+
 def test_a_lost_rank_takes_the_random_stream_of_a_rank_that_shared_it():
     generation = lose("c", lambda t: {TORCH: f"{t.step} {t.ranks[0] // 2}"}, hosts="abcd")
     assert generation.restore.layout.comparison.stand_ins == (StandIn("random.torch", 2, 3),)
