@@ -230,6 +230,20 @@ class Subclassed(Forwarding, optim.Optimizer):
         self.optimizer.zero_grad()
 
 
+def test_a_wrapper_that_only_saves_and_loads_gets_a_group_back_that_training_added():
+    def wrapped():
+        model, holder = nn.Linear(2, 2), Holder()
+        holder.optimizer = inner = optim.SGD([model.weight], lr=0.1)
+        holder.state_dict, holder.load_state_dict = inner.state_dict, inner.load_state_dict
+        return {"model": model, "optimizer": holder}
+
+    state = wrapped()
+    with closing(Snapshotter(state, ALONE)) as saver:
+        state["optimizer"].optimizer.add_param_group({"params": [state["model"].bias], "lr": 0.5})
+        source = take(saver, 2)
+    assert_same(state_dicts(restore(wrapped(), source)), state_dicts(state))
+
+
 @pytest.mark.parametrize("wrap", [Forwarding, Subclassed])
 def test_a_wrapped_optimizer_and_a_disabled_scaler_are_rescued_with_no_warning(wrap):
     def wrapped():

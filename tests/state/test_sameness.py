@@ -51,6 +51,28 @@ def test_stages_get_their_own_weights_back_and_another_size_is_refused_by_key():
         restore(stage(0), source, places(2)[0])
 
 
+def test_a_stage_whose_entry_no_remaining_rank_has_is_refused_unless_it_is_given_up():
+    def build(rank):
+        return {f"stage{rank}": nn.Linear(2, 2)}
+
+    source = merged(save_all(build, 3))
+    for place in places(2):
+        with pytest.raises(StateError, match=r"stage2 has weights on rank 2 .* --fresh stage2"):
+            restore(build(place.rank), source, place)
+        restore(build(place.rank), source, place, fresh=["stage2"])
+
+
+@pytest.mark.parametrize("holders", [[2], [1, 2]])
+def test_small_values_that_are_dropped_are_named_though_rank_0_has_no_such_entry(holders):
+    def build(rank):
+        return {"steps": {"n": 3}} | ({"meter": {"sum": rank}} if rank in holders else {})
+
+    source, said = merged(save_all(build, 3)), []
+    restore(build(0), source, places(2)[0], said)
+    [notice] = said
+    assert "values such as meter" in notice and "dropped" in notice
+
+
 @pytest.mark.parametrize("per_host", [1, 2])
 def test_a_large_tensor_is_saved_once_while_it_is_equal_and_for_each_rank_once_it_is_not(per_host):
     def build(rank, differs):

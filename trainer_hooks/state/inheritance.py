@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+from ftd.protocol.sameness import Difference
 from trainer_hooks.state.entry import Entry
 from trainer_hooks.state.interface import Place, StateError, listed
 from trainer_hooks.state.origin import Origin
@@ -21,12 +22,12 @@ class Inheritance:
         self.is_new = rank >= saved.layout.world_size
         # The rank whose files serve for all that the ranks have alike.
         self.ancestor = rank if self.has_own else ranks[rank % len(ranks)] if ranks else None
-        self._differing = {d.section.entry for d in saved.comparison.differences}
+        self.differing = {d.section.entry for d in saved.comparison.differences}
         self._twins = {s.entry: s.twin for s in saved.comparison.stand_ins if s.lost == rank}
         self._reseeded: list[str] = []
 
     def source(self, entry: str) -> int | None:
-        if self.has_own or entry not in self._differing:
+        if self.has_own or entry not in self.differing:
             return self.ancestor
         return self._twins.get(entry, self._saved.ranks[0])
 
@@ -41,6 +42,19 @@ class Inheritance:
                     f"{saved.layout.world_size} ranks but not to {self._place.world_size}; run at "
                     f"that size, or wrap {entry} in PerRank if some ranks' copies may be dropped"
                 )
+            if self._has_no_heir(difference) and entry not in fresh:
+                kind = saved.structure(ranks[0]).kinds.get(entry)
+                if difference.section.kind == "weights" or kind == "module":
+                    raise StateError(
+                        f"{entry} has weights on rank {ranks[0]} that no lower rank has, so it can "
+                        f"go back to {saved.layout.world_size} ranks but not to "
+                        f"{self._place.world_size}; run at that size, or give --fresh {entry} to "
+                        "drop it"
+                    )
+
+    def _has_no_heir(self, difference: Difference) -> bool:
+        """Whether only ranks that the job no longer has hold it."""
+        return difference.ranks[0] >= self._place.world_size
 
     def restore_random(self, origin: Origin) -> None:
         """In each generator, ranks that were equal stay so, and the others stay distinct."""
@@ -71,7 +85,7 @@ class Inheritance:
     def _alike(self, then: Origin) -> dict[str, bool]:
         saved = self._saved
         if saved.layout.comparison is not None:
-            return {name: f"random.{name}" not in self._differing for name in GENERATORS}
+            return {name: f"random.{name}" not in self.differing for name in GENERATORS}
         if len(saved.ranks) == 1:
             return then.alike
         if self.has_own and self._place.world_size > 1:
@@ -79,7 +93,9 @@ class Inheritance:
         first, last = (saved.structure(saved.ranks[end]).random or {} for end in (0, -1))
         return {name: first[name] == last[name] for name in GENERATORS}
 
-    def notices(self, restored: Collection[Entry], drawn: Collection[str]) -> Iterator[str]:
+    def notices(
+        self, restored: Collection[Entry], fresh: Collection[str], drawn: Collection[str]
+    ) -> Iterator[str]:
         """Each is given by one rank, for all."""
         saved, place = self._saved, self._place
         before, after = saved.layout.world_size, place.world_size
@@ -90,11 +106,12 @@ class Inheritance:
         if not self.is_resized or place.rank > 0:
             return
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
-        names = {entry.name for entry in restored}
         keys = {
             entry: list(islice(saved.differing_keys(entry, d.ranks), _KEYS_SOUGHT)) or [entry]
             for d in saved.comparison.differences
-            if (entry := d.section.entry) in names and d.section.kind != "buffers" and d.ranks[1:]
+            if (entry := d.section.entry) not in fresh
+            and d.section.kind not in ("buffers", "random", "position")
+            and (d.ranks[1:] or self._has_no_heir(d))
         }
         advice = "for a position in data use ElasticLoader, or else fix the size with --nnodes N"
         if keys:

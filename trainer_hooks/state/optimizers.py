@@ -34,11 +34,11 @@ class OptimizerView(NamedTuple):
 
 
 def wrapped_optimizer(entry: ObjectEntry) -> Optimizer | None:
-    """The optimizer whose `step()` and `state_dict()` the object forwards, if there is one."""
+    """The optimizer whose `state_dict()` the object forwards, if there is one."""
     held = [v for v in getattr(entry.obj, "__dict__", {}).values() if isinstance(v, Optimizer)]
-    if len(held) != 1 or not entry.is_scripted or not hasattr(entry.obj, "step"):
+    if len(held) != 1 or not entry.is_scripted:
         return None
-    with suppress(StateError, KeyError, TypeError):
+    with suppress(StateError, LookupError, TypeError):
         saved = entry.state_dict()
         sizes = [
             [len(g["params"]) for g in groups]

@@ -36,7 +36,8 @@ class Restore:
     def run(self, notify: Notify) -> None:
         origin, then, step = self._origin, self._then, self._saved.step
         if self._place.rank == 0:
-            check_fresh(origin.fresh, self._inventory, [*then.kinds, *then.origin.fresh])
+            saved = [*then.kinds, *then.origin.fresh, *self._heir.differing]
+            check_fresh(origin.fresh, self._inventory, saved)
         self._heir.refuse_stages(self._resume.fresh)
         self._require_same_entries()
         self._require_fitting_optimizers()
@@ -47,7 +48,7 @@ class Restore:
                 load()
         self._heir.restore_random(origin)  # last, as loading may draw random numbers
         origin.differing = then.origin.differing
-        for text in self._heir.notices([entry for entry, _ in loads], origin.drawn):
+        for text in self._heir.notices([e for e, _ in loads], self._resume.fresh, origin.drawn):
             notify("inexact", text)
         if changes := self._resume.conclude(self._place.rank):
             notify("changed", f"resuming at step {step}: {changes}")
