@@ -172,6 +172,12 @@ class Storm:
         recorded = "".join(c.get("traceback", "") for c in causes if c["kind"] == "collective")
         assert logs.count("Traceback") <= recorded.count("Traceback"), f"a traceback{hosts.logs()}"
 
+    def _check_alarms(self):
+        """No fault of a storm changes a replica."""
+        records = [*self.hosts.records("generation"), *self.hosts.records("noticed")]
+        kinds = {cause["kind"] for record in records for cause in record["causes"]}
+        assert not kinds & {"diverged", "corrupted", "drift"}, f"a false alarm{self.hosts.logs()}"
+
     def end(self):
         hosts = self.hosts
         self._await_everyone()
@@ -182,6 +188,7 @@ class Storm:
         hosts.env.update(hosts.server.env)
         hosts.ftd("checkpoint", "verify", hosts.job)
         self._check_tracebacks()
+        self._check_alarms()
         return Outcome(
             faults=Counter(kind for _, kind in self.struck),
             in_recovery=count_in_recovery([at for at, _ in self.struck], self.journal.read()),
