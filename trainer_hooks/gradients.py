@@ -115,6 +115,7 @@ class Gradients(ExitStack):
         return self._groups.get(id(first))
 
     def _before_backward(self) -> None:
+        # Counted, as only a private name of torch's tells whether this pass is inside another.
         self._depth += 1
         if self._depth > 1:
             return

@@ -143,6 +143,11 @@ def streams(size, source=None, steps=1):
     return sources, list(zip(*draws, strict=True)), said
 
 
+def test_fresh_cannot_name_a_generator_although_the_ranks_differ_in_it():
+    with pytest.raises(StateError, match=r"--fresh random\.torch names nothing"):
+        restore({}, merged(streams(2)[0]), places(2)[0], fresh=["random.torch"])
+
+
 def pattern(numbers):
     return [numbers.index(number) for number in numbers]
 

@@ -22,35 +22,41 @@ class Inheritance:
         self.is_new = rank >= saved.layout.world_size
         # The rank whose files serve for all that the ranks have alike.
         self.ancestor = rank if self.has_own else ranks[rank % len(ranks)] if ranks else None
-        self.differing = {d.section.entry for d in saved.comparison.differences}
+        self._differing = {d.section.entry for d in saved.comparison.differences}
+        # Of the script's own entries, which are what --fresh and a notice can name.
+        self.differences = [
+            d for d in saved.comparison.differences if d.section.kind not in ("random", "position")
+        ]
         self._twins = {s.entry: s.twin for s in saved.comparison.stand_ins if s.lost == rank}
         self._reseeded: list[str] = []
 
     def source(self, entry: str) -> int | None:
-        if self.has_own or entry not in self.differing:
+        if self.has_own or entry not in self._differing:
             return self.ancestor
         return self._twins.get(entry, self._saved.ranks[0])
 
     def refuse_stages(self, fresh: Collection[str]) -> None:
         saved = self._saved
-        for difference in saved.comparison.differences if self.is_resized else ():
+        for difference in self.differences if self.is_resized else ():
             entry, ranks = difference.section.entry, difference.ranks
-            if difference.section.kind == "weights" and len(ranks) > 1 and entry not in fresh:
+            if entry in fresh:
+                continue
+            is_weights = difference.section.kind == "weights"
+            if is_weights and len(ranks) > 1:
                 key = next(saved.differing_keys(entry, ranks), entry)
                 raise StateError(
                     f"{key} differs between ranks {ranks[0]} and {ranks[1]}, so it can go back to "
                     f"{saved.layout.world_size} ranks but not to {self._place.world_size}; run at "
                     f"that size, or wrap {entry} in PerRank if some ranks' copies may be dropped"
                 )
-            if self._has_no_heir(difference) and entry not in fresh:
-                kind = saved.structure(ranks[0]).kinds.get(entry)
-                if difference.section.kind == "weights" or kind == "module":
-                    raise StateError(
-                        f"{entry} has weights on rank {ranks[0]} that no lower rank has, so it can "
-                        f"go back to {saved.layout.world_size} ranks but not to "
-                        f"{self._place.world_size}; run at that size, or give --fresh {entry} to "
-                        "drop it"
-                    )
+            if self._has_no_heir(difference) and (
+                is_weights or saved.structure(ranks[0]).kinds.get(entry) == "module"
+            ):
+                raise StateError(
+                    f"{entry} has weights on rank {ranks[0]} that no lower rank has, so it can go "
+                    f"back to {saved.layout.world_size} ranks but not to {self._place.world_size}; "
+                    f"run at that size, or give --fresh {entry} to drop it"
+                )
 
     def _has_no_heir(self, difference: Difference) -> bool:
         """Whether only ranks that the job no longer has hold it."""
@@ -85,7 +91,7 @@ class Inheritance:
     def _alike(self, then: Origin) -> dict[str, bool]:
         saved = self._saved
         if saved.layout.comparison is not None:
-            return {name: f"random.{name}" not in self.differing for name in GENERATORS}
+            return {name: f"random.{name}" not in self._differing for name in GENERATORS}
         if len(saved.ranks) == 1:
             return then.alike
         if self.has_own and self._place.world_size > 1:
@@ -108,9 +114,9 @@ class Inheritance:
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
         keys = {
             entry: list(islice(saved.differing_keys(entry, d.ranks), _KEYS_SOUGHT)) or [entry]
-            for d in saved.comparison.differences
+            for d in self.differences
             if (entry := d.section.entry) not in fresh
-            and d.section.kind not in ("buffers", "random", "position")
+            and d.section.kind != "buffers"
             and (d.ranks[1:] or self._has_no_heir(d))
         }
         advice = "for a position in data use ElasticLoader, or else fix the size with --nnodes N"

@@ -36,7 +36,8 @@ class Restore:
     def run(self, notify: Notify) -> None:
         origin, then, step = self._origin, self._then, self._saved.step
         if self._place.rank == 0:
-            saved = [*then.kinds, *then.origin.fresh, *self._heir.differing]
+            of_any_rank = [difference.section.entry for difference in self._heir.differences]
+            saved = [*then.kinds, *then.origin.fresh, *of_any_rank]
             check_fresh(origin.fresh, self._inventory, saved)
         self._heir.refuse_stages(self._resume.fresh)
         self._require_same_entries()
