@@ -3,11 +3,11 @@ BIN := .venv/bin
 
 # One worker for each of two cores. tests/conftest.py says which tests share a worker.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-FAST := $(addprefix tests/,core sim gossip launcher loader released report state store)
-FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py pacing.py)
-FAST += $(addprefix tests/health/test_,kernel_log.py policy.py probes.py)
+FAST := $(addprefix tests/,core sim protocol launcher trainer_hooks released report store cli/run)
+FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py pacing.py pool.py)
+FAST += $(addprefix tests/health/test_,kernel_log.py probes.py)
 FAST += $(filter-out tests/test_demo.py tests/test_examples.py,$(wildcard tests/test_*.py))
-FAST += tests/torchrun/test_options.py --ignore-glob '*/test_distributed.py'
+FAST += --ignore tests/launcher/torchrun --ignore-glob '*/test_distributed.py'
 
 .PHONY: demo bytecode test test-fast test-gpu lint bench package
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from ftd.cli.client import ask
+from ftd.cli.common.client import ask
 from ftd.protocol.control import Status, StatusRequest
 
 PARAMETERS = 100  # with Adam's two moments, 300 large tensors

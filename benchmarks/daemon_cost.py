@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeVar
 import psutil
 from report import Report
 
-from ftd.cli.client import NoAnswer, ask
+from ftd.cli.common.client import NoAnswer, ask
 from ftd.daemon.keys import create_key
 from ftd.protocol.control import Status, StatusRequest
 

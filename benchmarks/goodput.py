@@ -22,7 +22,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from ftd.core.cadence import snapshot_period
+from ftd.core.checkpoint.cadence import snapshot_period
 from ftd.protocol.records import Settings
 from ftd.sim.cluster import Cluster
 from ftd.sim.trainers import Script

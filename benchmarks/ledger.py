@@ -19,13 +19,13 @@ from pathlib import Path
 from ledger_writer import long_job
 from report import Report
 
-from ftd.cli.history import RECORDS_TOLD
+from ftd.cli.jobs.history import RECORDS_TOLD
 from ftd.protocol.records import Ended
 
 FTD = [sys.executable, "-m", "ftd"]
 # Lists the ledger, which alone shows its end past any gap, and reads so many records.
 FLOOR = """
-import os, sys, ftd.cli.jobs
+import os, sys, ftd.cli.common.open_job
 os.chdir(sys.argv[1] + "/ledger")
 for name in os.listdir()[: int(sys.argv[2])]:
     with open(name, "rb", buffering=0) as file:

@@ -17,17 +17,11 @@ import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from report import Report
 
-from ftd.core.job import Suspect
+from ftd.core.job.job import Suspect
 from ftd.protocol.framing import decode
-from ftd.protocol.job import (
-    LauncherEvent,
-    LauncherOrder,
-    PeerMessage,
-    Probed,
-    Received,
-    Send,
-    TrainerOrders,
-)
+from ftd.protocol.job.launcher import LauncherEvent, LauncherOrder, Probed, Received, Send
+from ftd.protocol.job.peers import PeerMessage
+from ftd.protocol.job.progress import TrainerOrders
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host
 from ftd.sim.storm import host_names, jostle

@@ -9,9 +9,9 @@ import time
 from collections import Counter
 from random import Random
 
-from ftd.core.ejection import CAP_SHARE
-from ftd.core.stragglers import Stragglers
-from ftd.protocol.job import WINDOW_S, Timing
+from ftd.core.detection.ejection import CAP_SHARE
+from ftd.core.detection.stragglers import Stragglers
+from ftd.protocol.job.progress import WINDOW_S, Timing
 
 OWN_S, COMMUNICATION_S = 0.045, 0.005
 ROUNDS, ONSET = 48, 6

@@ -8,7 +8,7 @@ import trio
 T = TypeVar("T")
 
 
-class Pulse:
+class Notifier:
     """Wakes those who wait for a condition, so that they test it again."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Cell(Generic[T]):
     def __init__(self, value: T) -> None:
         self.value = value
         self.watchers: list[Callable[[T], None]] = []
-        self._pulse = Pulse()
+        self._pulse = Notifier()
 
     def set(self, value: T) -> None:
         if value != self.value:

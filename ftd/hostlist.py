@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from ftd.core.membership import natural_key
+from ftd.core.membership.selection import natural_key
 from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_HOSTS
 from ftd.text import one_line

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from ftd.cli import run
+from ftd.cli.run import command as run
 from ftd.demo.hosts import LOOPBACK, local_cluster
 from ftd.exit_codes import DISMISSED, FAILED, STOPPED, USAGE
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ftd.core.boundary import Hold, Verdict
+from ftd.core.checkpoint.boundary import BarrierHold, BoundaryAction
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import TrainerHello
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import Progress, TrainerOrders
+from ftd.protocol.job.progress import Progress, TrainerOrders
 from ftd.protocol.trainer import Contact
 from trainer_hooks.witness import Witness
 
@@ -34,7 +34,7 @@ class Gate:
         self._progress = progress
         self._sent: Progress | None = None
         self._sent_at = 0.0
-        self._hold = Hold(progress.step, time.monotonic())
+        self._hold = BarrierHold(progress.step, time.monotonic())
         self._ordered = False
         self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         threading.Thread(target=self._keep_in_touch, name="ftd-daemon", daemon=True).start()
@@ -48,14 +48,14 @@ class Gate:
         """Until the ranks know what each has to save for itself."""
 
         def is_over() -> bool:
-            return self.orders.sameness is None or self.orders.sameness.compared
+            return self.orders.known_differences is None or self.orders.known_differences.compared
 
         with self._changed:
             self._changed.wait_for(is_over, timeout)
 
     @property
     def is_daemon_too_old(self) -> bool:
-        return self._ordered and self.orders.sameness is None
+        return self._ordered and self.orders.known_differences is None
 
     def report(self, *, urgent: bool = False, **changes: Any) -> None:
         with self._changed:
@@ -75,7 +75,7 @@ class Gate:
                 self._hold.stopping = True
                 self.report(urgent=True, stop_at=self._hold.boundary)
 
-    def arrive(self, step: int, flushed: bool, savable: bool) -> Verdict:
+    def arrive(self, step: int, flushed: bool, savable: bool) -> BoundaryAction:
         """Waits at the boundary for as long as the rank is held there."""
         with self._changed:
             while (verdict := self._hold.arrive(step, flushed, time.monotonic(), savable)) is None:
@@ -85,8 +85,8 @@ class Gate:
 
     def _obey(self, orders: TrainerOrders) -> None:
         with self._changed:
-            if self._hold.obey(orders.halt) and orders.halt:
-                self.report(halt_id=orders.halt.id, halt_at=self._hold.boundary)
+            if self._hold.obey(orders.barrier) and orders.barrier:
+                self.report(barrier_id=orders.barrier.id, barrier_at=self._hold.boundary)
             self.orders, self._ordered = orders, True
             self._changed.notify_all()
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ftd.core.boundary import Need
-from ftd.core.slots import capacity
+from ftd.core.checkpoint.boundary import SnapshotNeed
+from ftd.core.checkpoint.slots import capacity
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
@@ -58,7 +58,9 @@ class Slots:
         self._listener = threading.Thread(target=self._listen, name="ftd-launcher", daemon=True)
         self._listener.start()
 
-    def snapshot(self, snapshot: SnapshotId, need: Need, longest_step_s: float) -> float | None:
+    def snapshot(
+        self, snapshot: SnapshotId, need: SnapshotNeed, longest_step_s: float
+    ) -> float | None:
         """Returns how long the copy blocked, or None if no buffer came in time."""
         with self._changed:
             began = time.perf_counter()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ftd.protocol.job import WINDOW_S, WINDOW_STEPS, Timing
+from ftd.protocol.job.progress import WINDOW_S, WINDOW_STEPS, Timing
 from trainer_hooks.fuse import Fuse
 
 INPUT, FORWARD, BACKWARD, OTHER, WAITING, EXCUSED = range(6)

@@ -9,12 +9,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ftd.core.boundary import MUST_SNAPSHOT_S, Need, Schedule, Verdict
+from ftd.core.checkpoint.boundary import (
+    MUST_SNAPSHOT_S,
+    BoundaryAction,
+    SnapshotNeed,
+    SnapshotSchedule,
+)
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import STAGES, FailureKind, Progress, Protection, Stage
+from ftd.protocol.job.facts import FailureKind, Protection
+from ftd.protocol.job.progress import STAGES, Progress, Stage
 from ftd.protocol.open_files import flush_files
 from ftd.protocol.snapshots import SnapshotId
 from ftd.protocol.trainer import Attach, Contact, Protected, Raised, Restored, RestorePoint
@@ -74,7 +80,7 @@ class Supervised:
             self._notices.connect(self._channel)
             self._stage_file = self._channel.descriptor()
             self._start = point.step
-            self._schedule = Schedule(point.step, self._snapshot_every, self._persist_every)
+            self._schedule = SnapshotSchedule(point.step, self._snapshot_every, self._persist_every)
             every = None if self._persist_every is None else int(self._persist_every)
             progress = Progress(point.step, persist_every=every, stage=self._stage, taken=())
             self._gate = Gate(contact, progress, Witness(contact.rank, self._snapshotter.device))
@@ -127,10 +133,10 @@ class Supervised:
             return False
         self._snapshot_if_due(step)
         flushed = False
-        while (verdict := self._gate.arrive(step, flushed, self._savable)) is Verdict.FLUSH:
-            self._snapshot(step, Need.MUST, final=True)
+        while (verdict := self._gate.arrive(step, flushed, self._savable)) is BoundaryAction.FLUSH:
+            self._snapshot(step, SnapshotNeed.MUST, final=True)
             flushed = True
-        if verdict is not Verdict.GO:
+        if verdict is not BoundaryAction.GO:
             return False
         self._enter_stage("step" if step > self._start else "first")
         self._step_began = time.perf_counter()
@@ -192,13 +198,15 @@ class Supervised:
                 # Once in a job's life, or one that is soon over might end with nothing saved.
                 self._awaits_comparison = False
                 size, longest_s = self._slots.state_bytes, self._longest_step_s
-                self._gate.await_comparison(Need.SOON.patience(size, longest_s, outgrown=False))
+                self._gate.await_comparison(
+                    SnapshotNeed.SOON.patience(size, longest_s, outgrown=False)
+                )
 
-    def _snapshot(self, step: int, need: Need, final: bool = False) -> None:
+    def _snapshot(self, step: int, need: SnapshotNeed, final: bool = False) -> None:
         self._enter_stage("save")
         snapshot = SnapshotId(step, self._contact.generation, final)
-        if sameness := self._gate.orders.sameness:
-            self._snapshotter.keep_per_rank(sameness.differing)
+        if known_differences := self._gate.orders.known_differences:
+            self._snapshotter.keep_per_rank(known_differences.differing)
         blocked = self._slots.snapshot(snapshot, need, self._longest_step_s)
         self._schedule.tried(snapshot, taken=blocked is not None)
         if blocked is not None:
@@ -206,7 +214,7 @@ class Supervised:
             self._gate.report(snapshot_s=_median(self._snapshot_times), taken=self._schedule.taken)
             if self._protection is None:
                 self._tell_protection()
-        elif need is Need.MUST:
+        elif need is SnapshotNeed.MUST:
             raise RuntimeError(f"no snapshot buffer came free in {MUST_SNAPSHOT_S:g} s")
 
     def _is_stuck(self, waited_s: float) -> bool:
@@ -242,7 +250,7 @@ class Supervised:
                     "that resumes there goes on without them",
                 )
             self.reach(step)
-            self._snapshot(step, Need.MUST, final=True)
+            self._snapshot(step, SnapshotNeed.MUST, final=True)
             self._slots.await_seal(MUST_SNAPSHOT_S)
         except Exception as error:
             self._fail(error, step)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ftd.protocol.console import say
-from ftd.protocol.job import Progress, Sighting
+from ftd.protocol.job.progress import Progress, StallSample
 from ftd.protocol.stacks import MAX_FRAMES, frame_text, own_frame
 from trainer_hooks.fuse import Fuse
 from trainer_hooks.prompts import is_at_prompt
@@ -59,8 +59,8 @@ class Witness:
             self._runs.clear()
             self._next_look = now + max(STALLED_S, STALLED_STEPS * progress.step_s)
             self._next_prompt_look = now + PROMPT_LOOK_S
-            is_marked = progress.sightings or progress.at_prompt
-            return {"sightings": (), "at_prompt": False} if is_marked else {}
+            is_marked = progress.stall_samples or progress.at_prompt
+            return {"stall_samples": (), "at_prompt": False} if is_marked else {}
         # However long steps are, as --hang-timeout may be less than the wait for a first look.
         if now >= self._next_prompt_look:
             self._next_prompt_look = now + PROMPT_LOOK_S
@@ -69,15 +69,15 @@ class Witness:
         if now < self._next_look:
             return {}
         frames, collectives = self._frames(), self._collectives()
-        sightings = (Sighting(self._rank, collectives, own_frame(frames)),)
-        if not progress.sightings:
+        stall_samples = (StallSample(self._rank, collectives, own_frame(frames)),)
+        if not progress.stall_samples:
             # Sent first, as a rank that waits inside the allocator would block the next look.
-            return {"sightings": sightings}
+            return {"stall_samples": stall_samples}
         before, self._signs = self._signs, (frames, collectives, self._allocations())
         works = before not in (None, self._signs) or (self._device is None and self._computes())
         if works:
             self._next_look = now + REST_S
-        return {"sightings": sightings, "work": progress.work + works}
+        return {"stall_samples": stall_samples, "work": progress.work + works}
 
     def _is_at_prompt(self) -> bool:
         """In any thread: on CUDA, autograd's own run the backward hooks."""

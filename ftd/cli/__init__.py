@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from ftd import exit_codes, text
 from ftd.errors import FtdError
@@ -26,6 +27,13 @@ COMMANDS = {
     "config": "check the daemon's config, or make and rotate the cluster key",
     "completion": "print a shell completion script",
     "demo": "train a small model on this machine through a kill, a drain and a join",
+}
+_MODULES = {
+    "run": "run.command",
+    "status": "status.command",
+    **{name: f"maintenance.{name}" for name in ("drain", "undrain", "ejection")},
+    **{name: f"jobs.{name}" for name in ("history", "checkpoint", "report", "stop", "stacks")},
+    **{name: f"host.{name}" for name in ("daemon", "doctor", "config")},
 }
 _EPILOG = f"""`ftd COMMAND --help` describes a command.
 
@@ -56,6 +64,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return code
 
 
+def load_command(name: str) -> ModuleType:
+    """Imports one subcommand, so that none pays for the imports of the others."""
+    return importlib.import_module(f"ftd.cli.{_MODULES.get(name, name)}")
+
+
 def _dispatch(argv: list[str]) -> int:
     # The rest goes to the command's own parser untouched: it may hold a script's arguments.
     top = _top_parser()
@@ -64,7 +77,7 @@ def _dispatch(argv: list[str]) -> int:
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
         top.error(_unknown_command(argv[0]))
     name = top.parse_args(argv[:1] or ["--help"]).command
-    command = importlib.import_module(f"ftd.cli.{name}")
+    command = load_command(name)
     summary = COMMANDS[name]
     parser = argparse.ArgumentParser(
         prog=f"ftd {name}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False

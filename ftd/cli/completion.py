@@ -1,10 +1,9 @@
 """`ftd completion`."""
 
 import argparse
-import importlib
 
 from ftd import exit_codes
-from ftd.cli import COMMANDS
+from ftd.cli import COMMANDS, load_command
 
 # An argument whose placeholder holds one of these words names something on disk.
 _FILES = ("FILE", "PATH", "SCRIPT", "ARGS")
@@ -24,7 +23,7 @@ def execute(args: argparse.Namespace) -> int:
     commands = top.add_subparsers()
     for name, summary in COMMANDS.items():
         parser = commands.add_parser(name, help=summary, description=summary)
-        importlib.import_module(f"ftd.cli.{name}").configure(parser)
+        load_command(name).configure(parser)
     _complete_paths(top, {_FILES: shtab.FILE, _FOLDERS: shtab.DIRECTORY})
     print(shtab.complete(top, args.shell))
     return exit_codes.FINISHED

@@ -55,7 +55,7 @@ def _play(store: Path, is_kept: bool, report: Path | None) -> bool:
     # These are slow to import, or need NumPy, which a daemon-only host lacks.
     import trio
 
-    from ftd.cli.report import page_of
+    from ftd.cli.jobs.report import page_of
     from ftd.demo.comparison import matches_undisturbed_run
     from ftd.demo.display import open_display
     from ftd.demo.hosts import local_cluster

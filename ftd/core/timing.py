@@ -8,61 +8,61 @@ from typing import NamedTuple
 
 # Between hosts. Launchers and daemons answer at their own pace, whatever the trainers are doing.
 
-PING_INTERVAL = 0.2
+PING_INTERVAL_S = 0.2
 # How long a launcher may leave pings unanswered while the job stalls, if gossip suspects its
 # host too, and if gossip does not.
-SILENCE_SUSPECTED = 1.2
-SILENCE = 4.0
+SUSPECT_SILENCE_S = 1.2
+PING_SILENCE_S = 4.0
 # How long a host whose launcher answers may go without its daemon, once the job needs it.
-MUTE = 10.0
+DAEMON_SILENCE_S = 10.0
 
-REFRESH = 1.0  # reports and directives are repeated this often
-STALE = 3 * REFRESH
-PAUSE = 1.0  # a gap this long between two turns means that this host was not running
-WATCH_AFTER = 2.0  # without a step, launchers begin to look for signs of work
-INSPECT = 5.0  # for all hosts to send their stacks
-WARM_UP = 120.0  # how long joiners wait for a host that is still importing torch
-CHECKUP_RETRY = 60.0
+REFRESH_S = 1.0  # reports and directives are repeated this often
+REPORT_STALE_S = 3 * REFRESH_S
+PAUSE_S = 1.0  # a gap this long between two turns means that this host was not running
+WATCH_AFTER_S = 2.0  # without a step, launchers begin to look for signs of work
+INSPECT_S = 5.0  # for all hosts to send their stacks
+WARM_UP_S = 120.0  # how long joiners wait for a host that is still importing torch
+HEALTH_CHECK_RETRY_S = 60.0
 
 # With the store
 
-POLL = 0.5
-CALM_POLL = 10.0
+POLL_S = 0.5
+CALM_POLL_S = 10.0
 
 # A minority's wait outlasts the time that a majority may need to miss it and to post a claim.
-CLAIM_WAIT = SILENCE
-CLAIM_WAIT_REFUSED = 1.0  # refusals are seen at once by both sides
-CLAIM_AFTER = 0.2  # a majority posts a claim only if its recovery takes this long
-CLAIM_INTERVAL = 0.25
-CLAIM_LEASE = 5.0
+CLAIM_WAIT_S = PING_SILENCE_S
+CLAIM_WAIT_REFUSED_S = 1.0  # refusals are seen at once by both sides
+CLAIM_AFTER_S = 0.2  # a majority posts a claim only if its recovery takes this long
+CLAIM_INTERVAL_S = 0.25
+CLAIM_LEASE_S = 5.0
 
-HEARTBEAT = 1.0
-LEASE = 15.0
-LEASE_REFUSED = 4.0  # every member's port is closed
+HEARTBEAT_S = 1.0
+TAKEOVER_LEASE_S = 15.0
+TAKEOVER_LEASE_REFUSED_S = 4.0  # every member's port is closed
 
-STORE_RETRY = 1.0
-RESIGN = 15.0  # a coordinator that cannot use the store for this long lets the next member try
-UPLOAD_ERRORS = 30.0  # an upload that has only failed for this long gives way to a newer snapshot
-UPLOAD_RETRY = 2.0
+STORE_RETRY_S = 1.0
+RESIGN_S = 15.0  # a coordinator that cannot use the store for this long lets the next member try
+UPLOAD_ERRORS_S = 30.0  # an upload that has only failed for this long gives way to a newer snapshot
+UPLOAD_RETRY_S = 2.0
 
 # The least of each wait that follows the job
 
-STALL = 0.4
+STALL_S = 0.4
 STALL_STEPS = 1.5
-QUIET_STEP = 10.0
-JOIN_WINDOW = 2.0
-HOLD = 10.0
-FLUSH = 600.0
-STOP = 120.0
-HURRIED_RESCUE = 1.0
-HAND_OVER = 30.0
-OVERDUE = 10.0
+QUIET_STEP_S = 10.0
+JOIN_WINDOW_S = 2.0
+BARRIER_TIMEOUT_S = 10.0
+FLUSH_S = 600.0
+STOP_S = 120.0
+HURRIED_RESCUE_S = 1.0
+HAND_OVER_S = 30.0
+OVERDUE_S = 10.0
 
-COOLDOWN = 2.0
-BENCH_COOLDOWN = 10.0
-EJECTION_COOLDOWN = 300.0  # after hangs or slowness, which only training can show to be over
-MAX_COOLDOWN = 600.0
-FORGIVE = 3600.0
+COOLDOWN_S = 2.0
+BENCH_COOLDOWN_S = 10.0
+EJECTION_COOLDOWN_S = 300.0  # after hangs or slowness, which only training can show to be over
+MAX_COOLDOWN_S = 600.0
+COOLDOWN_RESET_S = 3600.0
 
 MARGIN = 3  # over what was measured
 QUIET_STEPS = 10
@@ -82,38 +82,38 @@ class Pace(NamedTuple):
     @property
     def quiet_step(self) -> float:
         """A wrong verdict costs a restart, so a step without a sign of work gets as long."""
-        return max(QUIET_STEP, QUIET_STEPS * self.step_s, self.restart_s)
+        return max(QUIET_STEP_S, QUIET_STEPS * self.step_s, self.restart_s)
 
     @property
     def join_window(self) -> float:
         """Hosts that arrive this close together join in one resize."""
-        return max(JOIN_WINDOW, self.restart_s / 10)
+        return max(JOIN_WINDOW_S, self.restart_s / 10)
 
     @property
     def hold(self) -> float:
         """For every rank to answer a halt. One may keep the GIL for all of a step."""
-        return max(HOLD, MARGIN * self.step_s)
+        return max(BARRIER_TIMEOUT_S, MARGIN * self.step_s)
 
     @property
     def flush(self) -> float:
         """For start-up to end and for every rank to reach a boundary."""
-        return FLUSH + MARGIN * max(self.step_s, self.longest_s, self.restart_s)
+        return FLUSH_S + MARGIN * max(self.step_s, self.longest_s, self.restart_s)
 
     def rescue(self, at_stake_s: float) -> float:
         """For a survivor to finish its step. Giving up means doing `at_stake_s` of work again."""
-        return max(QUIET_STEP, MARGIN * self.step_s, min(at_stake_s, self.flush))
+        return max(QUIET_STEP_S, MARGIN * self.step_s, min(at_stake_s, self.flush))
 
     def holder(self, at_stake_s: float, resumed: bool) -> float:
         """For a silent member that alone holds the newest state, or has yet to hand it over."""
-        return max(0 if resumed else HAND_OVER, min(at_stake_s, self.flush))
+        return max(0 if resumed else HAND_OVER_S, min(at_stake_s, self.flush))
 
     def stop(self, rescue_s: float) -> float:
         """For a host's trainers to be gone, after which it counts as lost."""
-        return STOP + rescue_s + 10 * self.snapshot_s + MARGIN * self.exit_s
+        return STOP_S + rescue_s + 10 * self.snapshot_s + MARGIN * self.exit_s
 
     def overdue(self, interval_s: float) -> float:
         """From a checkpoint's falling due until it is overdue."""
-        return max(OVERDUE, interval_s / 2) + MARGIN * (self.step_s + self.snapshot_s)
+        return max(OVERDUE_S, interval_s / 2) + MARGIN * (self.step_s + self.snapshot_s)
 
     def cooldown(self, least: float) -> float:
         """The first wait of a host that was put out."""

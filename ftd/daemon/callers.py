@@ -14,7 +14,7 @@ from ftd import text
 from ftd.daemon.config import LimitsConfig
 from ftd.errors import FtdError
 from ftd.protocol.blocking import peer_credentials
-from ftd.protocol.channel import Channel, Lobby
+from ftd.protocol.channel import Channel, PendingConnections
 from ftd.protocol.framing import MAX_FRAME_BYTES, Disconnected, decode, frame
 
 MAX_SILENT_CONNECTIONS = 128
@@ -35,12 +35,12 @@ class Overrun(FtdError):
     pass
 
 
-class Allowance:
+class UserQuota:
     """One user's. Root and the daemon's own user could stop it anyway, so theirs has no end."""
 
     def __init__(self, uid: int, limits: LimitsConfig) -> None:
         self.limits, self.is_unlimited = limits, uid in (0, os.geteuid())
-        self.lobby = Lobby(MAX_SILENT_CONNECTIONS)
+        self.pending = PendingConnections(MAX_SILENT_CONNECTIONS)
         self.connections = self.held_bytes = 0
         # What is spent is paid off in time, and a second's worth may be owed without waiting.
         self.paid_off_at = trio.current_time()
@@ -91,22 +91,22 @@ def _overrun(*_: object) -> None:
 class Caller(Channel):
     """A connection that draws on its user's allowance."""
 
-    def __init__(self, sock: trio.socket.SocketType, uid: int, allowance: Allowance) -> None:
+    def __init__(self, sock: trio.socket.SocketType, uid: int, quota: UserQuota) -> None:
         super().__init__(sock)
-        self.uid, self.allowance = uid, allowance
+        self.uid, self.quota = uid, quota
         self.last_size = 0
         self._held: dict[Hashable, int] = {}
-        if not allowance.is_unlimited:
+        if not quota.is_unlimited:
             # Decoded, a message takes many times its size.
-            self.frames.limit = min(MAX_FRAME_BYTES, allowance.limits.memory // 8)
+            self.frames.limit = min(MAX_FRAME_BYTES, quota.limits.memory // 8)
 
     def __exit__(self, *_: object) -> None:
-        self.allowance.held_bytes -= sum(self._held.values())
+        self.quota.held_bytes -= sum(self._held.values())
         self._held.clear()
         self.socket.close()
 
     def is_administrator(self, group: int | None) -> bool:
-        return self.allowance.is_unlimited or (group is not None and group in self._groups())
+        return self.quota.is_unlimited or (group is not None and group in self._groups())
 
     def _groups(self) -> set[int]:
         """Those that the process had when it called, as the kernel tells them."""
@@ -118,21 +118,21 @@ class Caller(Channel):
 
     def hold(self, what: Hashable, size: int) -> None:
         """Counts `size` bytes against the user, in place of what `what` took before."""
-        allowance = self.allowance
-        if allowance.is_unlimited:
+        quota = self.quota
+        if quota.is_unlimited:
             return
         growth = size - self._held.get(what, 0)
-        if growth > 0 and allowance.held_bytes + growth > allowance.limits.memory:
-            limit = text.size(allowance.limits.memory)
+        if growth > 0 and quota.held_bytes + growth > quota.limits.memory:
+            limit = text.size(quota.limits.memory)
             raise Disconnected(f"your messages take over {limit} of the daemon (limits.memory)")
-        allowance.held_bytes += growth
+        quota.held_bytes += growth
         self._held[what] = size
 
     async def receive(self, expected: Any) -> Any:
         payload = await self.receive_payload()
         if len(payload) < _QUICK_BYTES:
             return decode(payload, expected)
-        with self.allowance.working():
+        with self.quota.working():
             return decode(payload, expected)
 
     async def fill(self) -> None:
@@ -152,12 +152,12 @@ class Caller(Channel):
             self.hold("arriving", len(self.frames))
             await self.fill()
         self.hold("arriving", len(payload) + len(self.frames))
-        await self.allowance.admit(len(payload))
+        await self.quota.admit(len(payload))
         self.last_size = len(payload)
         return payload
 
     async def reply(self, message: object) -> None:
         data = frame(message)
-        self.allowance.spend(size=len(data))
+        self.quota.spend(size=len(data))
         self.hold("reply", len(data))
         await self.send_frame(data)

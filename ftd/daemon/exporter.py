@@ -13,7 +13,7 @@ from ftd.daemon.config import METRICS_PORT, MetricsConfig
 from ftd.daemon.tcp_owner import caller_uid
 from ftd.errors import FtdError
 from ftd.network import listen_on, resolve, split_address
-from ftd.protocol.channel import Lobby, serve
+from ftd.protocol.channel import PendingConnections, serve
 from ftd.sockets import FIRST_ORDINARY_UID
 
 MAX_CONNECTIONS = 64
@@ -28,7 +28,7 @@ class Exporter:
     def __init__(self, config: MetricsConfig, render: Callable[[int | None], bytes]) -> None:
         self._config, self._render = config, render
         self._scope = trio.CancelScope()
-        self._lobby, self._lookups = Lobby(MAX_CONNECTIONS), trio.CapacityLimiter(1)
+        self._pending, self._lookups = PendingConnections(MAX_CONNECTIONS), trio.CapacityLimiter(1)
         self._pages: dict[int | None, bytes] = {}  # by reader
         self._stale_at = -math.inf
 
@@ -62,7 +62,7 @@ class Exporter:
                 return listener
 
     async def _answer(self, sock: trio.socket.SocketType) -> None:
-        with suppress(OSError, trio.BrokenResourceError), self._lobby.wait(EXCHANGE_TIMEOUT_S):
+        with suppress(OSError, trio.BrokenResourceError), self._pending.wait(EXCHANGE_TIMEOUT_S):
             stream, request = trio.SocketStream(sock), b""
             while b"\n\r\n" not in request and b"\n\n" not in request:
                 if len(request) >= MAX_REQUEST_BYTES:

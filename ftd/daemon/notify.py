@@ -12,7 +12,7 @@ from ftd.text import one_line
 BEATS_PER_DEADLINE = 4
 
 
-class Notifier:
+class SystemdNotifier:
     """Does nothing outside a service."""
 
     def __init__(self) -> None:

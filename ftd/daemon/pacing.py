@@ -1,12 +1,12 @@
-"""Wakes a job's state machine when `ftd.core.turns` says that its next turn is due."""
+"""Wakes a job's state machine when `ftd.core.job.turns` says that its next turn is due."""
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 
 import trio
 
-from ftd.core.job import Job
-from ftd.core.turns import Turns
+from ftd.core.job.job import Job
+from ftd.core.job.turns import Turns
 
 
 class Pacer:

@@ -11,7 +11,7 @@ from ftd.core.gossip import events
 from ftd.core.gossip.node import Node
 from ftd.daemon.pool_sockets import Exchange, Port, advertised_ip, bind_port
 from ftd.errors import FtdError
-from ftd.protocol.channel import Lobby
+from ftd.protocol.channel import PendingConnections
 from ftd.protocol.gossip import (
     MAX_NAME_BYTES,
     Address,
@@ -58,7 +58,7 @@ class Pool:
         self.address = address
         self.refused = 0
         self._pace = pace
-        self._lobby = Lobby(MAX_STRANGERS)
+        self._pending = PendingConnections(MAX_STRANGERS)
         self._keys = keys
         self._port = port
         self._tasks = tasks
@@ -88,7 +88,7 @@ class Pool:
 
     def probe(self, name: str) -> None:
         """Probes a host out of turn: a silent one becomes suspect, one that answers alive."""
-        self._handle(events.Probe(name))
+        self._handle(events.ProbeHost(name))
 
     def publish(self, info: HostInfo) -> None:
         self._handle(events.Publish(info))
@@ -109,7 +109,7 @@ class Pool:
         reply, changed = None, False
         for effect in self._node.handle(event, now):
             match effect:
-                case events.Send(address, packet):
+                case events.SendPacket(address, packet):
                     self._port.send(address, self._sealer.seal(encode(packet), address, now))
                 case events.Call():
                     self._tasks.start_soon(self._call, effect)
@@ -152,7 +152,7 @@ class Pool:
         if answer is not None:
             self._port.send(*answer)
         if isinstance(packet, Packet):
-            self._handle(events.Received(packet, source))
+            self._handle(events.PacketReceived(packet, source))
 
     async def _call(self, call: events.Call) -> None:
         reply = None
@@ -210,7 +210,7 @@ class Pool:
 
     async def _answer(self, exchange: Exchange) -> None:
         # A hello can be a recording, so only the length proves that the peer holds the key.
-        with self._lobby.wait(_GREETING_TIMEOUT_S):
+        with self._pending.wait(_GREETING_TIMEOUT_S):
             await exchange.greet()
             length = await exchange.receive_length()
         with trio.fail_after(_EXCHANGE_TIMEOUT_S):

@@ -15,7 +15,7 @@ from ftd.daemon.health import HealthMonitor
 from ftd.daemon.pool import Pool
 from ftd.daemon.session import Session
 from ftd.protocol.gossip import MAX_HOSTS, Drain, Host, HostInfo
-from ftd.protocol.job import SHORT_OF_HOSTS
+from ftd.protocol.job.peers import SHORT_OF_HOSTS
 
 # Trainers outlive a daemon, so a new one cannot call its host idle until launchers are back.
 REATTACH_S = 2

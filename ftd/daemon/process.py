@@ -16,7 +16,7 @@ import trio
 
 from ftd.daemon.config import Config, keep_what_needs_restart, state_file_beside
 from ftd.daemon.logs import configure_log
-from ftd.daemon.notify import Notifier
+from ftd.daemon.notify import SystemdNotifier
 from ftd.daemon.server import Daemon
 from ftd.durable import remove_for_good
 from ftd.errors import FtdError
@@ -39,7 +39,7 @@ async def run_private_daemon(config: Config) -> None:
 
 async def run_daemon(read_config: Callable[[], Config]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        config, notifier = read_config(), Notifier()
+        config, notifier = read_config(), SystemdNotifier()
         configure_log(config.log_level)
         _allow_open_files()
         with _listen(config.socket, 0o666 if config.is_shared else 0o600) as listener:
@@ -59,7 +59,7 @@ async def _reload_until_stopped(
     signals: AsyncIterator[int],
     daemon: Daemon,
     read_config: Callable[[], Config],
-    notifier: Notifier,
+    notifier: SystemdNotifier,
 ) -> None:
     while await anext(signals) == signal.SIGHUP:
         notifier.reloading()

@@ -11,13 +11,13 @@ from contextlib import AsyncExitStack, suppress
 import structlog
 import trio
 
-from ftd.daemon.callers import CONNECTION_COST, LOGGED_COST, Allowance, Caller
+from ftd.daemon.callers import CONNECTION_COST, LOGGED_COST, Caller, UserQuota
 from ftd.daemon.config import GOSSIP_PORT, ClusterConfig, Config, state_file_beside
 from ftd.daemon.drains import EJECTION, DrainTable
-from ftd.daemon.errands import serve_errand
 from ftd.daemon.exporter import Exporter
 from ftd.daemon.health import HealthMonitor
 from ftd.daemon.incidents import IncidentCommand, IncidentWatch
+from ftd.daemon.job_requests import serve_job_request
 from ftd.daemon.keys import exposure, load_keys
 from ftd.daemon.pool import Pool, open_pool
 from ftd.daemon.pools import REATTACH_S, Pools
@@ -66,7 +66,7 @@ class Daemon:
             name, self._command, self._health.health, self._drains.entries.get(name)
         )
         self._exporter = Exporter(config.metrics, self._metrics)
-        self._allowances: dict[int, Allowance] = {}
+        self._allowances: dict[int, UserQuota] = {}
         self._launchers: set[tuple[int, str]] = set()  # sessions, and those about to be
         self._key_ids: list[str] = []
         self._refused = 0
@@ -79,8 +79,8 @@ class Daemon:
         self._health.reconfigure(config.health)
         self._exporter.reconfigure(config.metrics)
         self._command.config = config.incidents
-        for allowance in self._allowances.values():
-            allowance.limits = config.limits
+        for quota in self._allowances.values():
+            quota.limits = config.limits
         self.config = config
 
     def _read_keys(self, cluster: ClusterConfig) -> list[bytes]:
@@ -139,9 +139,9 @@ class Daemon:
 
     async def _serve(self, sock: trio.socket.SocketType) -> None:
         uid = peer_uid(sock)
-        allowance = self._allowance(uid)
-        allowance.connections += 1
-        with Caller(sock, uid, allowance) as caller:
+        quota = self._quota(uid)
+        quota.connections += 1
+        with Caller(sock, uid, quota) as caller:
             try:
                 await self._converse(caller)
             except* FtdError as errors:
@@ -149,12 +149,12 @@ class Daemon:
             except* trio.TooSlowError:
                 self._refused += 1
             except* Exception:
-                allowance.spend(LOGGED_COST)
+                quota.spend(LOGGED_COST)
                 log.exception("a connection failed", uid=uid)
             finally:
-                allowance.connections -= 1
+                quota.connections -= 1
 
-    def _allowance(self, uid: int) -> Allowance:
+    def _quota(self, uid: int) -> UserQuota:
         if uid not in self._allowances:
             now = trio.current_time()
             self._allowances = {
@@ -162,7 +162,7 @@ class Daemon:
                 for user, a in self._allowances.items()
                 if a.connections or a.paid_off_at > now
             }
-            self._allowances[uid] = Allowance(uid, self.config.limits)
+            self._allowances[uid] = UserQuota(uid, self.config.limits)
         return self._allowances[uid]
 
     async def _refuse(self, caller: Caller, error: BaseException) -> None:
@@ -175,20 +175,20 @@ class Daemon:
             await caller.send(Refused(str(error)[:1000]))
 
     async def _converse(self, caller: Caller) -> None:
-        allowance, limit = caller.allowance, self.config.limits.connections
+        quota, limit = caller.quota, self.config.limits.connections
         everybody = sum(a.connections for a in self._allowances.values() if not a.is_unlimited)
-        if not allowance.is_unlimited and everybody > MAX_USERS_CONNECTIONS:
+        if not quota.is_unlimited and everybody > MAX_USERS_CONNECTIONS:
             self._refused += 1
             return
-        with allowance.lobby.wait(HELLO_TIMEOUT_S):
-            await allowance.wait()
-            allowance.spend(CONNECTION_COST)
+        with quota.pending.wait(HELLO_TIMEOUT_S):
+            await quota.wait()
+            quota.spend(CONNECTION_COST)
             payload = await caller.receive_payload()
-        with allowance.working():
+        with quota.working():
             hello, version = open_hello(payload)
         del payload
         caller.hold("hello", caller.last_size)
-        if allowance.is_unlimited or allowance.connections - len(allowance.lobby) <= limit:
+        if quota.is_unlimited or quota.connections - len(quota.pending) <= limit:
             await self._answer(caller, hello, version)
         elif not isinstance(hello, LauncherHello):  # a refusal would end its job; it calls again
             raise FtdError(f"you have {limit} connections to the daemon (limits.connections)")
@@ -208,14 +208,14 @@ class Daemon:
             case DrainRequest():
                 await caller.reply(await self._drain(hello, caller))
             case JobRequest():
-                await serve_errand(hello, caller, self._visible(caller))
+                await serve_job_request(hello, caller, self._visible(caller))
             case EjectionRequest():
                 await self._pause_ejection(hello, caller)
                 await caller.reply(self._status(caller))
 
     async def _serve_launcher(self, caller: Caller, hello: LauncherHello, version: int) -> None:
-        me, allowance, config = hello.invocation.member, caller.allowance, self.config
-        allowance.spend(LOGGED_COST)
+        me, quota, config = hello.invocation.member, caller.quota, self.config
+        quota.spend(LOGGED_COST)
         # By user too: a nonce is no secret, so another could claim it while the daemon restarts.
         key = (caller.uid, me.nonce)
         if key in self._launchers:
@@ -227,12 +227,12 @@ class Daemon:
                 f"{me.name}; leave out --node-name, or give a --socket of its own"
             )
         jobs = sum(uid == caller.uid for uid, _ in self._launchers)
-        if jobs >= allowance.limits.jobs and not allowance.is_unlimited:
+        if jobs >= quota.limits.jobs and not quota.is_unlimited:
             raise FtdError(f"you have {jobs} jobs on this host, which is the limit (limits.jobs)")
         async with AsyncExitStack() as stack:
             self._launchers.add(key)
             stack.callback(self._launchers.remove, key)
-            pool = self._pools.cluster or await self._open_job_pool(hello, allowance, stack)
+            pool = self._pools.cluster or await self._open_job_pool(hello, quota, stack)
             # Whom the cluster's pool calls is not for any user to say.
             may_seed = pool is not self._pools.cluster or self._administers(caller)
             watch = self._watch
@@ -250,14 +250,14 @@ class Daemon:
                 log.info("launcher detached", **about, reason=str(ended.exceptions[0]))
 
     async def _open_job_pool(
-        self, hello: LauncherHello, allowance: Allowance, stack: AsyncExitStack
+        self, hello: LauncherHello, quota: UserQuota, stack: AsyncExitStack
     ) -> Pool:
         me = hello.invocation.member
         try:
             bind = (str(ipaddress.ip_address(me.address[0])), 0)
         except ValueError:
             raise FtdError("a launcher's address must be numeric") from None
-        pace = None if allowance.is_unlimited else allowance.admit
+        pace = None if quota.is_unlimited else quota.admit
         return await stack.enter_async_context(
             open_pool(me.name, [hello.gossip_key], bind, self._note_gossip, pace=pace)
         )

@@ -9,11 +9,11 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Pulse
-from ftd.core.job import Job, Suspect
-from ftd.core.pacing import rest_after
-from ftd.core.status import job_status
-from ftd.core.turns import origin
+from ftd.cell import Notifier
+from ftd.core.job.job import Job, Suspect
+from ftd.core.job.status import job_status
+from ftd.core.job.turns import origin
+from ftd.core.membership.pacing import rest_after
 from ftd.daemon.callers import Caller
 from ftd.daemon.pacing import Pacer
 from ftd.daemon.pool import Pool
@@ -23,17 +23,10 @@ from ftd.protocol.channel import Outbox
 from ftd.protocol.control import JobStatus, LauncherHello, TrainerHello
 from ftd.protocol.framing import MAX_JOB_FRAME_BYTES
 from ftd.protocol.gossip import MAX_HOSTS, MAX_NAME_BYTES, Drain, is_valid_name
-from ftd.protocol.job import (
-    Errand,
-    ErrandKind,
-    HostFacts,
-    LauncherEvent,
-    LedgerSeen,
-    Progress,
-    Received,
-    Report,
-    TrainerOrders,
-)
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen, Received
+from ftd.protocol.job.peers import OperatorRequest, Report, RequestKind
+from ftd.protocol.job.progress import Progress, TrainerOrders
 from ftd.protocol.records import Cause, Member, Record, StackGroup, View
 
 LAUNCHER_QUEUE = 65536
@@ -58,10 +51,10 @@ class Session:
         on_overdue: Callable[["Session", Cause], None],
     ) -> None:
         self.uid, self.pool, self._launcher = launcher.uid, pool, launcher
-        self._allowance, self._may_seed = launcher.allowance, may_seed
+        self._quota, self._may_seed = launcher.quota, may_seed
         self._before_turn, self._on_change = before_turn, on_change
         self._on_own_record, self._on_overdue = on_own_record, on_overdue
-        with self._allowance.working():
+        with self._quota.working():
             now = trio.current_time()
             self.job = Job(
                 hello.invocation, hello.view, hello.facts, hello.orders, now, hello.uptime_s
@@ -77,11 +70,11 @@ class Session:
         self._drain: Drain | None = None
         self._published: tuple[bool, str] | None = None
         self._suspects: list[str] = []
-        self._errands: list[Errand] = []
-        self._turned = Pulse()
+        self._requests: list[OperatorRequest] = []
+        self._turned = Notifier()
 
     async def run(self) -> None:
-        if self._allowance.is_unlimited:
+        if self._quota.is_unlimited:
             self._launcher.frames.limit = MAX_JOB_FRAME_BYTES
         try:
             with self._scope:
@@ -100,7 +93,7 @@ class Session:
     def contained(self, timed: bool = True) -> Iterator[None]:
         """One job's trouble ends its own session alone. Its launcher reconnects and replays."""
         try:
-            with self._allowance.working() if timed else nullcontext():
+            with self._quota.working() if timed else nullcontext():
                 yield
         except Exception:
             self._scope.cancel()
@@ -112,26 +105,26 @@ class Session:
         with self.contained():
             status = replace(job_status(self.job), uid=self.uid)
             size = len(msgspec.msgpack.encode(status))
-            if size > MAX_STATUS_BYTES and not self._allowance.is_unlimited:
+            if size > MAX_STATUS_BYTES and not self._quota.is_unlimited:
                 return replace(status, members=(), alerts=(), slowest_host="", note="too large")
             return status
         return None
 
-    async def run_errand(self, kind: ErrandKind) -> tuple[StackGroup, ...]:
+    async def run_request(self, kind: RequestKind) -> tuple[StackGroup, ...]:
         """A stop is done when this host leaves."""
-        job, errand = self.job, Errand(secrets.token_hex(8), kind)
+        job, request = self.job, OperatorRequest(secrets.token_hex(8), kind)
 
         def is_over() -> bool:
             return job.orders.exit is not None or self._scope.cancel_called
 
-        self._errands.append(errand)
+        self._requests.append(request)
         try:
-            self._choose_errand()
-            await self._turned.until(lambda: is_over() or job.answer(errand))
+            self._choose_request()
+            await self._turned.until(lambda: is_over() or job.answer(request))
         finally:
-            self._errands.remove(errand)
-            self._choose_errand()
-        if kind != "stop" and (answer := job.answer(errand)):
+            self._requests.remove(request)
+            self._choose_request()
+        if kind != "stop" and (answer := job.answer(request)):
             return answer.groups
         await self._turned.until(is_over)
         leaving = job.orders.exit
@@ -141,10 +134,10 @@ class Session:
             raise FtdError(leaving.message or f"the job has {job.view.state.status} meanwhile")
         return ()
 
-    def _choose_errand(self) -> None:
+    def _choose_request(self) -> None:
         """A job runs one at a time, so those that are answered at once go first."""
         order = ("stop", "stacks", "checkpoint")
-        self.job.errand = min(self._errands, key=lambda e: order.index(e.kind), default=None)
+        self.job.request = min(self._requests, key=lambda e: order.index(e.kind), default=None)
         self._pacer.hurry()
 
     def _hear(self, event: LauncherEvent) -> None:
@@ -202,13 +195,13 @@ class Session:
 
     async def _drive(self) -> None:
         while True:
-            await self._allowance.wait()
+            await self._quota.wait()
             began = self._pacer.begin_turn()
             with self.contained():
                 self._turn(began)
                 self.is_needed = self.job.is_needed
             while self._suspects:  # out of the alarm's reach, as other jobs share the pool
-                self._allowance.spend(1)
+                self._quota.spend(1)
                 self.pool.probe(self._suspects.pop())
             if (public := (self.is_needed, self.job.orders.note)) != self._published:
                 self._published = public

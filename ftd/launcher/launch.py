@@ -12,39 +12,39 @@ import trio
 
 from ftd.cell import Cell
 from ftd.exit_codes import FAILED, INTERRUPTED
-from ftd.launcher.announcer import Announcer, say
-from ftd.launcher.audits import Audits
-from ftd.launcher.buffers import Buffers
-from ftd.launcher.checkup import follow_checkups
-from ftd.launcher.clerk import Clerk
-from ftd.launcher.daemon_link import DaemonLink
-from ftd.launcher.endpoint import Identity, check_before_creating, check_endpoint
-from ftd.launcher.environment import job_environment
-from ftd.launcher.facts_feed import FactsFeed
-from ftd.launcher.host import Host
-from ftd.launcher.inspection import answer_inspections, watch_for_work
-from ftd.launcher.kinship import Kinship
-from ftd.launcher.links import Links
-from ftd.launcher.logs import Logs
+from ftd.launcher.console import Announcer, say
+from ftd.launcher.context import Host
+from ftd.launcher.control.daemon_link import DaemonLink
+from ftd.launcher.control.facts_feed import FactsFeed
+from ftd.launcher.control.peer_links import Links
+from ftd.launcher.control.store_requests import Clerk
+from ftd.launcher.health_check import follow_health_checks
 from ftd.launcher.notices import Notices
-from ftd.launcher.preparation import Options, find_start, listen, open_job
-from ftd.launcher.processes import Processes
+from ftd.launcher.processes.forkserver_client import Processes
+from ftd.launcher.rendezvous.copied_job import Kinship
+from ftd.launcher.rendezvous.discovery import Finder
+from ftd.launcher.rendezvous.endpoint import Identity, check_before_creating, check_endpoint
+from ftd.launcher.rendezvous.last_seen import Whereabouts
+from ftd.launcher.rendezvous.open_job import Options, find_start, listen, open_job
 from ftd.launcher.signals import hear_signals
-from ftd.launcher.trainers import Trainers
-from ftd.launcher.unnamed import Finder
-from ftd.launcher.uploads import follow_uploads
-from ftd.launcher.whereabouts import Whereabouts
+from ftd.launcher.snapshots.buffers import Buffers
+from ftd.launcher.snapshots.key_digests import Audits
+from ftd.launcher.snapshots.uploads import follow_uploads
+from ftd.launcher.torchrun.environment import job_environment
+from ftd.launcher.torchrun.logs import Logs
+from ftd.launcher.trainers.group import Trainers
+from ftd.launcher.trainers.inspection import answer_inspections, watch_for_work
 from ftd.protocol.control import LauncherHello
-from ftd.protocol.job import (
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import (
     Append,
-    Contest,
-    HostFacts,
     Invocation,
     LauncherEvent,
     LauncherOrder,
     LedgerSeen,
     Orders,
     Poll,
+    PostClaim,
     Send,
 )
 from ftd.protocol.records import Address, Member, View
@@ -168,7 +168,10 @@ class Launcher:
             lambda f: buffers.follow(f.trainers == "running"),
             self._feed.changed,
         ]
-        host.orders.watchers += [lambda o: buffers.keep(o.keep, o.generation), announcer.ordered]
+        host.orders.watchers += [
+            lambda o: buffers.retain(o.retention, o.generation),
+            announcer.ordered,
+        ]
         host.orders.watchers += [self._heed_dismissal, self._answer_audit]
         host.view.watchers.append(host.notices.saw)
         for cell in (host.facts, host.orders):
@@ -182,7 +185,7 @@ class Launcher:
             start = self._nursery.start_soon
             await self._nursery.start(host.links.run, listener)
             start(hear_signals, host, self._nursery.cancel_scope)
-            start(follow_checkups, host)
+            start(follow_health_checks, host)
             start(watch_for_work, host, self._trainers.stage)
             start(answer_inspections, host)
             start(self._daemon.run, self._hello, self._obey, self._is_training)
@@ -249,7 +252,7 @@ class Launcher:
         )
 
     def _obey(self, order: LauncherOrder, answer: Callable[[LauncherEvent], None]) -> None:
-        async def serve(request: Append | Poll | Contest) -> None:
+        async def serve(request: Append | Poll | PostClaim) -> None:
             answer(await self._clerk.serve(request))
 
         if isinstance(order, Orders):

@@ -6,7 +6,7 @@ from types import FrameType
 
 import trio
 
-from ftd.launcher.host import Host
+from ftd.launcher.context import Host
 from ftd.protocol.signals import notices
 
 

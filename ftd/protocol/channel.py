@@ -65,7 +65,7 @@ class Channel:
             raise Disconnected(str(error)) from None
 
 
-class Lobby:
+class PendingConnections:
     """Connections that have yet to show who they are.
 
     When it is full the oldest goes. A real caller is quick, so silent ones cannot keep it out.

@@ -2,19 +2,21 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ftd.errors import FtdError
 from ftd.protocol.framing import decode
 from ftd.protocol.gossip import Drain, Host
 from ftd.protocol.health import HostHealth
-from ftd.protocol.job import ErrandKind, HostFacts, Invocation, Orders
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import Invocation, Orders
+from ftd.protocol.job.peers import RequestKind
 from ftd.protocol.records import Cause, StackGroup, View
 from ftd.protocol.versions import Versions
 
 PROTOCOL = 1
 OLDER_PROTOCOLS = 0  # how many of the versions before it are still spoken
-MAX_ERRAND_S = 86400
+MAX_REQUEST_S = 86400
 SYSTEM_SOCKET = "/run/ftd/ftd.sock"
 
 
@@ -63,8 +65,8 @@ class JobRequest(Request, frozen=True):
     """Answered with a `JobReply`, once it is done."""
 
     job: str  # its UUID
-    errand: ErrandKind
-    timeout: Annotated[float, Meta(gt=0, le=MAX_ERRAND_S)]
+    kind: RequestKind = field(name="errand")
+    timeout: Annotated[float, Meta(gt=0, le=MAX_REQUEST_S)]
     owner: int | None = None  # the caller, if not given
 
 

@@ -3,7 +3,7 @@
 import re
 import traceback
 
-from ftd.protocol.job import FailureKind
+from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.trainer import Raised
 
 MAX_TRACEBACK = 16_000

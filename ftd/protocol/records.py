@@ -4,8 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ftd.protocol.sameness import Section
+from ftd.protocol.consistency import Section
 from ftd.protocol.snapshots import Layout, SnapshotId
+from ftd.protocol.wire_names import WIRE_NAMES
 
 LEDGER_FORMAT = 1
 
@@ -101,7 +102,7 @@ class Suspect(Struct, frozen=True):
     proven: bool = False  # the others have got further without it
 
 
-class Tally(Struct, frozen=True):
+class RestartCounts(Struct, frozen=True):
     """The job-wide count of trainer failures."""
 
     restarts: int = 0
@@ -126,7 +127,7 @@ class Ejection(Struct, frozen=True):
     generation: int  # the last one that it was a member of
 
 
-class Spell(Struct, frozen=True):
+class StageDuration(Struct, frozen=True):
     """The longest that a stage of the script has lasted and still ended by itself."""
 
     stage: str
@@ -134,11 +135,11 @@ class Spell(Struct, frozen=True):
     total_s: float
 
 
-class Vigil(Struct, frozen=True):
+class DetectorState(Struct, frozen=True, rename=WIRE_NAMES):
     """What the detectors carry from one generation to the next."""
 
     ejected: tuple[Ejection, ...] = ()  # and still waiting to return
-    spells: tuple[Spell, ...] = ()
+    durations: tuple[StageDuration, ...] = ()
     hang_step: int = -1
     hangs: int = 0  # at that step
     hung_hosts: tuple[str, ...] = ()
@@ -156,7 +157,7 @@ class Created(Struct, frozen=True, tag="created"):
     name: str
 
 
-class Generation(Struct, frozen=True, tag="generation"):
+class Generation(Struct, frozen=True, tag="generation", rename=WIRE_NAMES):
     number: int
     members: tuple[Member, ...]  # in rank order
     training: bool  # False while there are too few hosts
@@ -165,12 +166,12 @@ class Generation(Struct, frozen=True, tag="generation"):
     master_port: int = 0
     opens: Settings | None = None  # set when an outsider starts or takes over the job
     rolls_back: bool = False  # `restore` is older than a commit on purpose
-    tally: Tally = Tally()
+    restart_counts: RestartCounts = RestartCounts()
     stop_at: int | None = None  # a `run.stop()` outlives the trainer that called it
     reached: int = 0  # steps that the previous generation had finished
     step_s: float = 0
     idle_s: float = 0  # since the last finished step, or else since the previous generation
-    vigil: Vigil = Vigil()
+    detector_state: DetectorState = DetectorState()
     useful_s: float = 0  # of this run so far, in steps that count
     wasted_s: float = 0  # in recoveries, and in steps that were done again
     unsaved_s: float = 0  # the age of the job's unsaved work

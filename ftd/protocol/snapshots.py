@@ -7,7 +7,7 @@ every host has all of them. Each rank adds one file with its shards and its own 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ftd.protocol.sameness import Comparison, Digests
+from ftd.protocol.consistency import Comparison, Digests
 
 # Digests cover blocks, so that a ranged read can be verified too.
 BLOCK_BYTES = 1 << 20

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ftd.protocol.job import FailureKind, Protection
+from ftd.protocol.job.facts import FailureKind, Protection
 from ftd.protocol.records import Cause
 from ftd.protocol.snapshots import Contents, Layout, SnapshotId
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from ftd.core.incidents import describe
-from ftd.core.membership import natural_key
+from ftd.core.membership.selection import natural_key
 from ftd.report.axes import TimeAxis, ValueAxis, length, moment, plural, round_ticks
 from ftd.report.events import GRADES, Event, grade
 from ftd.report.markup import Content, Html, tag

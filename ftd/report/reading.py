@@ -11,7 +11,7 @@ from ftd.store.base import HEARTBEAT_KEY, Store, StoreError
 from ftd.store.ledger import Ledger
 from ftd.store.survey import Gap, find_gaps
 
-HEARTBEAT_WAIT_S = 3 * timing.HEARTBEAT
+HEARTBEAT_WAIT_S = 3 * timing.HEARTBEAT_S
 
 
 async def read_timeline(store: Store) -> tuple[Timeline, list[Gap]]:
@@ -45,7 +45,7 @@ async def _has_heartbeat(store: Store) -> bool:
     first = await store.get(HEARTBEAT_KEY)
     deadline = trio.current_time() + HEARTBEAT_WAIT_S
     while trio.current_time() < deadline:
-        await trio.sleep(timing.HEARTBEAT / 5)
+        await trio.sleep(timing.HEARTBEAT_S / 5)
         if await store.get(HEARTBEAT_KEY) != first:
             return True
     return False

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ftd.core import slots
-from ftd.protocol.job import Holding, UploadOrder, UploadProgress
-from ftd.protocol.sameness import Digest, Digests, Section, merge_digests
+from ftd.core.checkpoint import slots
+from ftd.protocol.consistency import Digest, Digests, Section, merge_digests
+from ftd.protocol.job.facts import Holding, UploadOrder, UploadProgress
 from ftd.protocol.snapshots import FileInfo, SnapshotId, StoredFile, rank_file
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Slot:
 
 
 class Buffers:
-    """`ftd.core.slots` decides what is recycled, as it does for `ftd.launcher.buffers`."""
+    """`ftd.core.checkpoint.slots` decides what is recycled, as it does for the launcher."""
 
     def __init__(self, host: "Host") -> None:
         self._host = host
@@ -83,7 +83,7 @@ class Buffers:
             held = {slot.holding.snapshot: slot.holding.shared for slot in lane if slot.holding}
             training = host.facts.trainers == "running"
             spent = slots.to_recycle(
-                held, host.orders.keep, host.orders.generation, training, rescuing
+                held, host.orders.retention, host.orders.generation, training, rescuing
             )
             if spent is None:
                 return None
@@ -133,9 +133,11 @@ class Buffers:
         return held
 
     def _tell(self) -> None:
-        keep, generation = self._host.orders.keep, self._host.orders.generation
+        retention, generation = self._host.orders.retention, self._host.orders.generation
         offered = (
-            h for s, h in sorted(self._held().items()) if not slots.is_void(s, keep, generation)
+            h
+            for s, h in sorted(self._held().items())
+            if not slots.is_void(s, retention, generation)
         )
         self._host.tell(holdings=tuple(offered))
 
@@ -153,7 +155,7 @@ class Buffers:
         if order != host.orders.upload:
             return
         if not self._holds(order):
-            host.tell(upload=UploadProgress(order, (), "no longer in memory", hopeless=True))
+            host.tell(upload=UploadProgress(order, (), "no longer in memory", permanent=True))
         elif not host.store.works or cluster.store_full:
             host.later(UPLOAD_RETRY_S, self.upload, order)
             host.tell(upload=UploadProgress(order, (), "no space left"))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ftd.core.incidents import Incident, all_incidents
 from ftd.core.ledger import extend
-from ftd.protocol.job import StartFrom
+from ftd.protocol.job.launcher import StartFrom
 from ftd.protocol.records import (
     Address,
     Claim,

@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from ftd.core.gossip.events import Probe
-from ftd.core.job import Effect, Job, Suspect
-from ftd.core.pacing import rest_after
-from ftd.core.turns import Turns, origin
-from ftd.protocol.job import LauncherEvent, Progress, Received
+from ftd.core.gossip.events import ProbeHost
+from ftd.core.job.job import Effect, Job, Suspect
+from ftd.core.job.turns import Turns, origin
+from ftd.core.membership.pacing import rest_after
+from ftd.protocol.job.launcher import LauncherEvent, Received
+from ftd.protocol.job.progress import Progress
 from ftd.sim.clock import NEVER
 from ftd.sim.gossip import Gossiper
 
@@ -64,7 +65,7 @@ class Daemon:
             return
         self._wake_at = NEVER
         job, now = self.job, self._cluster.now
-        job.unfit, job.symptoms = self._host.unfit, self._host.symptoms
+        job.health, job.symptoms = self._host.unfit, self._host.symptoms
         self._turns.begin(now)
         effects = job.step(now)
         if job.coordinator:
@@ -83,6 +84,6 @@ class Daemon:
             if not self.gossip.running:
                 return
             if isinstance(effect, Suspect):
-                self.gossip.handle(Probe(effect.host))
+                self.gossip.handle(ProbeHost(effect.host))
             else:
                 self._host.perform(effect, self.handle)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from random import Random
 
-from ftd.core.restarts import MAX_TRIES
-from ftd.protocol.job import Errand, ErrandKind, Unfit
+from ftd.core.coordinator.restart_policy import MAX_TRIES
+from ftd.protocol.job.peers import HealthVerdict, OperatorRequest, RequestKind
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host
 
@@ -89,7 +89,7 @@ class Faults:
 
     def unfit(self, host: Host) -> Mend:
         failed = self.random.random() < 0.5
-        host.unfit = Unfit("failed" if failed else "degraded", "a GPU reports errors")
+        host.unfit = HealthVerdict("failed" if failed else "degraded", "a GPU reports errors")
         return lambda: setattr(host, "unfit", None)
 
     def daemon(self, host: Host) -> Mend:
@@ -193,11 +193,11 @@ class Faults:
     def _runs(self) -> int:
         return sum(world.generation.opens is not None for world in self.cluster.worlds.values())
 
-    def _ask(self, host: Host, kind: ErrandKind) -> Mend:
+    def _ask(self, host: Host, kind: RequestKind) -> Mend:
         if (job := host.job) is None:
             return lambda: None
-        job.errand = Errand(f"{kind}@{self.cluster.now}", kind)
-        return lambda: setattr(job, "errand", None)
+        job.request = OperatorRequest(f"{kind}@{self.cluster.now}", kind)
+        return lambda: setattr(job, "request", None)
 
     def checkpoint(self, host: Host) -> Mend:
         return self._ask(host, "checkpoint")

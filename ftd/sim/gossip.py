@@ -47,7 +47,7 @@ class Gossiper:
             return []
         effects = self.node.handle(event, self._network.now)
         for effect in effects:
-            if isinstance(effect, events.Send):
+            if isinstance(effect, events.SendPacket):
                 self._send(effect)
             elif isinstance(effect, events.HostChanged):
                 self._doubt(effect.host.name, effect.host.state != "alive")
@@ -76,12 +76,12 @@ class Gossiper:
             self.handle(TICK)
             require(self.node.deadline > now, BOUNDED, "a gossip tick made no progress")
 
-    def _send(self, send: events.Send) -> None:
+    def _send(self, send: events.SendPacket) -> None:
         size = len(encode(send.packet))
         require(size <= MAX_PACKET_BYTES, BOUNDED, "a gossip packet outgrew a datagram")
         self.bytes_sent += size + SEAL_BYTES
         if target := self._listeners.get(send.address):
-            event = events.Received(send.packet, self.address)
+            event = events.PacketReceived(send.packet, self.address)
             self._network.datagram(self.process, target.process, target.handle, event)
 
     def _call(self, call: events.Call) -> None:

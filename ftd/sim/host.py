@@ -6,31 +6,24 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ftd.core import timing
-from ftd.core.job import Job
-from ftd.protocol.job import (
-    Audit,
-    Checkup,
+from ftd.core.job.job import Job
+from ftd.protocol.consistency import KeyDigests
+from ftd.protocol.job.facts import Audit, HealthCheckResult, HostFacts, StackDump, UploadProgress
+from ftd.protocol.job.launcher import (
     Exit,
-    HostFacts,
     Invocation,
     LauncherEvent,
     LauncherOrder,
     LedgerSeen,
     Orders,
-    PeerMessage,
-    Ping,
     Probed,
-    Push,
     Received,
     Send,
-    Stacks,
     StartFrom,
-    TrainerOrders,
-    Unfit,
-    UploadProgress,
 )
+from ftd.protocol.job.peers import HealthVerdict, LauncherPing, PeerMessage, Push
+from ftd.protocol.job.progress import TrainerOrders
 from ftd.protocol.records import Cause, Member, Settings, View
-from ftd.protocol.sameness import KeyDigests
 from ftd.sim.buffers import Buffers
 from ftd.sim.clock import Process
 from ftd.sim.daemon import Daemon
@@ -43,7 +36,7 @@ if TYPE_CHECKING:
 STOP_S = 0.02
 RECONNECT_S = 0.05
 INSPECT_S = 0.2
-CHECKUP_S = 1.0
+HEALTH_CHECK_S = 1.0
 WATCH_S = 4.0
 
 
@@ -67,7 +60,7 @@ class Host(Process):
         self.trainers: Trainers | None = None
         self.drained: Cause | None = None
         self.drained_now = False
-        self.unfit: Unfit | None = None  # the health monitor's verdict
+        self.unfit: HealthVerdict | None = None  # the health monitor's verdict
         self.symptoms = ""
         self.checkup_problem = ""
         self.slowdown = 1.0
@@ -154,13 +147,13 @@ class Host(Process):
             return
         number, progress = trainers.generation.number, trainers.progress
         for local_rank, rank in enumerate(trainers.ranks):
-            if local_rank and progress.sightings:
-                seen = replace(progress.sightings[0], rank=rank)
-                progress = replace(progress, sightings=(seen,))
+            if local_rank and progress.stall_samples:
+                seen = replace(progress.stall_samples[0], rank=rank)
+                progress = replace(progress, stall_samples=(seen,))
             self.daemon.trainer_reported(number, local_rank, progress)
 
     def _receive(self, sender: "Host", message: PeerMessage) -> None:
-        if isinstance(message, Ping):
+        if isinstance(message, LauncherPing):
             self.cluster.reply(self, sender, sender._emit, Probed(self.me.nonce, True))
         elif isinstance(message, Push):
             self.store.ledger.adopt(message.head, message.generation)
@@ -192,7 +185,7 @@ class Host(Process):
         self._beating = self.orders.coordinating
         if self._beating:
             self.store.beat()
-            self.later(timing.HEARTBEAT, self._beat)
+            self.later(timing.HEARTBEAT_S, self._beat)
 
     def _obey(self, orders: Orders) -> None:
         before, self.orders = self.orders, orders
@@ -214,8 +207,8 @@ class Host(Process):
             self.later(INSPECT_S, self._inspect, orders.inspect)
         if orders.audit != before.audit:
             self.later(INSPECT_S, self._answer_audit, orders.audit)
-        if orders.checkup != before.checkup:
-            self.later(CHECKUP_S, self._check_up, orders.checkup)
+        if orders.health_check != before.health_check:
+            self.later(HEALTH_CHECK_S, self._check_up, orders.health_check)
         if orders.watch != before.watch:
             self._watching = orders if orders.watch else None
             if orders.watch:
@@ -228,7 +221,9 @@ class Host(Process):
         self._follow_orders()
 
     def _inspect(self, inspection: str) -> None:
-        self.tell(stacks=Stacks(inspection, self.trainers.signs.stacks() if self.trainers else ()))
+        self.tell(
+            stacks=StackDump(inspection, self.trainers.signs.stacks() if self.trainers else ())
+        )
 
     def _answer_audit(self, audit: Audit | None) -> None:
         """Each section has one key."""
@@ -242,7 +237,7 @@ class Host(Process):
         self.tell(audit=audit, audited=tuple(tables))
 
     def _check_up(self, number: int) -> None:
-        self.tell(checkup=Checkup(number, self.checkup_problem))
+        self.tell(health_check=HealthCheckResult(number, self.checkup_problem))
 
     def _watch(self, since: Orders) -> None:
         """What the launcher sees of stalled trainers from outside."""

@@ -102,8 +102,8 @@ class Invariants:
         if generation.rolls_back or (generation.opens and self._cluster.state.passed_over):
             checkpoints = view.state.checkpoints
             self._durable = self._history(checkpoints[-1].snapshot) if checkpoints else ()
-        keeps = history[: len(self._durable)] == self._durable
-        require(keeps, RESTORE, f"generation {generation.number} forgets a commit")
+        extends = history[: len(self._durable)] == self._durable
+        require(extends, RESTORE, f"generation {generation.number} forgets a commit")
         if previous := self._cluster.worlds.get(generation.number - 1):
             self._check_evictions(previous, generation)
             self._check_flush(previous, generation)
@@ -145,8 +145,8 @@ class Invariants:
 
     def _check_commit(self, commit: Committed, layout: Layout) -> None:
         history = self._history(commit.snapshot)
-        keeps = history[: len(self._durable)] == self._durable
-        require(keeps, HISTORY, f"{commit.folder} commits a second history")
+        extends = history[: len(self._durable)] == self._durable
+        require(extends, HISTORY, f"{commit.folder} commits a second history")
         self._durable = history
         files = self._cluster.folders.get(commit.folder, {})
         ranks = range(layout.world_size if layout.sharded or layout.per_rank else 0)

@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from ftd.core import culprits, snapshots
-from ftd.core.claims import Quorum
-from ftd.core.coordinator import Coordinator
-from ftd.core.overdue import Unsaved
+from ftd.core.checkpoint import completion
+from ftd.core.coordinator.coordinator import Coordinator
+from ftd.core.detection import failure_blame
+from ftd.core.detection.overdue import UnsavedWork
+from ftd.core.membership.quorum import Quorum
 from ftd.protocol.records import Record
 from ftd.sim.cluster import Cluster
 
@@ -25,8 +26,8 @@ def _overwrite(cluster: Cluster, seq: int, record: Record) -> bool:
 def _void_by_the_clock() -> Iterator[None]:
     """A snapshot is given up after 2 s, though a rank may yet reach its boundary."""
     with (
-        patch.object(snapshots, "_is_only_copying", lambda *args: True),
-        patch.object(snapshots, "MAX_DOUBLINGS", 0),
+        patch.object(completion, "_is_only_copying", lambda *args: True),
+        patch.object(completion, "MAX_DOUBLINGS", 0),
     ):
         yield
 
@@ -42,13 +43,13 @@ def _age_by_coordinator() -> AbstractContextManager[object]:
 
 
 def _blame_only(
-    is_evidence: Callable[[culprits.Fault], bool],
+    is_evidence: Callable[[failure_blame.Fault], bool],
 ) -> Callable[[], AbstractContextManager[object]]:
-    def find(*args: Any) -> culprits.Fault | None:
-        fault = culprits.find_fault(*args)
+    def find(*args: Any) -> failure_blame.Fault | None:
+        fault = failure_blame.find_fault(*args)
         return fault if fault is None or is_evidence(fault) else fault._replace(hosts=())
 
-    return lambda: patch("ftd.core.succession.find_fault", find)
+    return lambda: patch("ftd.core.coordinator.next_generation.find_fault", find)
 
 
 WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
@@ -56,10 +57,10 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "minority-wait": lambda: patch.object(Quorum, "permits", lambda *args, **options: True),
     "waiting-for-late-ranks": _void_by_the_clock,
     "asking-for-snapshots": lambda: patch.object(
-        snapshots.SnapshotRequest, "update", lambda *args: None
+        completion.SnapshotRequest, "update", lambda *args: None
     ),
     "job-wide-age": _age_by_coordinator,
-    "overdue-warning": lambda: patch.object(Unsaved, "judge", lambda *args: None),
+    "overdue-warning": lambda: patch.object(UnsavedWork, "judge", lambda *args: None),
     "blaming-aborts": _blame_only(lambda fault: fault.failure.kind != "abort"),
     "blaming-several": _blame_only(lambda fault: len(fault.hosts) == 1),
 }

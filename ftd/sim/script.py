@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ftd.protocol.sameness import Section
+from ftd.protocol.consistency import Section
 from ftd.sim.clock import NEVER
 
 if TYPE_CHECKING:

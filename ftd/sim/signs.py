@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ftd.protocol.job import WINDOW_S, WINDOW_STEPS, Sighting, Timing
+from ftd.protocol.job.progress import WINDOW_S, WINDOW_STEPS, StallSample, Timing
 from ftd.protocol.records import StackGroup
 
 if TYPE_CHECKING:
@@ -40,10 +40,10 @@ class Signs:
         patience = max(STALLED_S, STALLED_STEPS * trainers.progress.step_s)
         due_in = self._moved_at + patience - self._cluster.now
         if due_in <= 0:
-            seen = Sighting(trainers.ranks[0], (("0", trainers.collectives),), self._place())
+            seen = StallSample(trainers.ranks[0], (("0", trainers.collectives),), self._place())
             work = trainers.progress.work + trainers.is_working
-            if (work, (seen,)) != (trainers.progress.work, trainers.progress.sightings):
-                trainers.report(work=work, sightings=(seen,))
+            if (work, (seen,)) != (trainers.progress.work, trainers.progress.stall_samples):
+                trainers.report(work=work, stall_samples=(seen,))
         trainers.later(max(due_in, LOOK_S), self.watch)
 
     def _place(self) -> str:

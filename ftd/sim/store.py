@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import msgspec
 
 from ftd.core.ledger import IllegalRecord
-from ftd.protocol.job import Append, Appended, Contest, Contested, Poll, Polled
+from ftd.protocol.job.launcher import Append, Appended, ClaimsRead, Poll, Polled, PostClaim
 from ftd.protocol.records import Claim, Committed, Pruned, Record, View
 from ftd.sim.clock import sleep
 from ftd.store.base import Missing, StoreError
@@ -21,7 +21,7 @@ _decoder = msgspec.json.Decoder(Record)
 
 
 class StoreClient:
-    """Does what `ftd.launcher.clerk` does, and is the `Store` under this host's ledger."""
+    """Serves the daemon's store requests, and is the `Store` under this host's ledger."""
 
     location = "store/job"
 
@@ -62,13 +62,13 @@ class StoreClient:
         self._host.trouble()
         raise StoreError("no reply")
 
-    async def serve(self, request: Append | Poll | Contest) -> Appended | Polled | Contested:
+    async def serve(self, request: Append | Poll | PostClaim) -> Appended | Polled | ClaimsRead:
         try:
             if isinstance(request, Append):
                 await self._append(request)
                 return Appended()
-            if isinstance(request, Contest):
-                return Contested(await self._contest(request.claim))
+            if isinstance(request, PostClaim):
+                return ClaimsRead(await self._contest(request.claim))
             await self.ledger.refresh()
             if not request.heartbeat:
                 return Polled()
@@ -76,8 +76,8 @@ class StoreClient:
             return Polled(self._cluster.heartbeat)
         except (StoreError, IllegalRecord) as error:
             if isinstance(request, Append):
-                return Appended(str(error), hopeless=isinstance(error, Missing))
-            return (Polled if isinstance(request, Poll) else Contested)(error=str(error))
+                return Appended(str(error), permanent=isinstance(error, Missing))
+            return (Polled if isinstance(request, Poll) else ClaimsRead)(error=str(error))
 
     async def _append(self, request: Append) -> None:
         cluster, body = self._cluster, request.body

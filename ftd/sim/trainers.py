@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ftd.core import slots
-from ftd.core.boundary import Hold, Need, Schedule, Verdict
-from ftd.protocol.job import Failure, FailureKind, Holding, Progress, Stage, TrainerOrders
-from ftd.protocol.sameness import Section
+from ftd.core.checkpoint import slots
+from ftd.core.checkpoint.boundary import BarrierHold, BoundaryAction, SnapshotNeed, SnapshotSchedule
+from ftd.protocol.consistency import Section
+from ftd.protocol.job.facts import Failure, FailureKind, Holding
+from ftd.protocol.job.progress import Progress, Stage, TrainerOrders
 from ftd.protocol.snapshots import Layout, SnapshotId
 from ftd.sim.buffers import digests_of
 from ftd.sim.clock import NEVER, Action
@@ -30,7 +31,7 @@ SLOT_POLL_S = 0.05
 
 
 class Trainers:
-    """`ftd.core.boundary` decides what they do at a boundary, as it does for the hooks."""
+    """`ftd.core.checkpoint.boundary` decides what they do at a boundary, as for the hooks."""
 
     def __init__(self, host: "Host", world: World) -> None:
         self.host, self.world, self.script = host, world, host.cluster.script
@@ -48,8 +49,10 @@ class Trainers:
         self.progress = Progress(self.step, persist_every=self.script.persist_every, taken=())
         self.progress = replace(self.progress, stage="first")
         self.orders = TrainerOrders()
-        self._hold = Hold(self.step, host.cluster.now)
-        self._schedule = Schedule(self.step, self.script.snapshot_every, self.script.persist_every)
+        self._hold = BarrierHold(self.step, host.cluster.now)
+        self._schedule = SnapshotSchedule(
+            self.step, self.script.snapshot_every, self.script.persist_every
+        )
         self._is_held = self._has_flushed = self._is_unsent = False
         self._size = self._capacity = 0
         self._sent_at = -NEVER
@@ -114,8 +117,8 @@ class Trainers:
         self.orders = orders
         if not (self.alive and self.entered) or self.failed or self.holds_gil or self.progress.left:
             return
-        if self._hold.obey(orders.halt) and orders.halt:
-            self.report(urgent=True, halt_id=orders.halt.id, halt_at=self._hold.boundary)
+        if self._hold.obey(orders.barrier) and orders.barrier:
+            self.report(urgent=True, barrier_id=orders.barrier.id, barrier_at=self._hold.boundary)
         self._act(self._poll_hold)
 
     # Start-up
@@ -150,7 +153,7 @@ class Trainers:
         elif problem:
             self.fail(*problem)
         else:
-            self.entered, self._hold = True, Hold(self.step, self.host.cluster.now)
+            self.entered, self._hold = True, BarrierHold(self.step, self.host.cluster.now)
             self.report(urgent=True)
             self.signs.watch()
             if self.host.daemon:
@@ -173,13 +176,13 @@ class Trainers:
     def _arrive(self) -> None:
         verdict = self._hold.arrive(self.step, self._has_flushed, self.host.cluster.now)
         was_held, self._is_held = self._is_held, verdict is None
-        if verdict is Verdict.GO:
+        if verdict is BoundaryAction.GO:
             self._begin_step()
-        elif verdict is Verdict.END_LOOP:
+        elif verdict is BoundaryAction.END_LOOP:
             self._leave_block()
-        elif verdict is Verdict.FLUSH:
+        elif verdict is BoundaryAction.FLUSH:
             self._has_flushed = True
-            self._snapshot(Need.MUST, True, self._arrive)
+            self._snapshot(SnapshotNeed.MUST, True, self._arrive)
         elif not was_held:
             self._keep_polling()
 
@@ -195,7 +198,7 @@ class Trainers:
 
         self.later(HELD_POLL_S, poll)
 
-    def _snapshot(self, need: Need, final: bool, then: Action) -> None:
+    def _snapshot(self, need: SnapshotNeed, final: bool, then: Action) -> None:
         size, lease = STATE_BYTES + self.script.growth * self.step, self.host.buffers.lease
         self._size, self._capacity = size, slots.capacity(self._capacity, size, self._size)
         patience = need.patience(
@@ -236,7 +239,7 @@ class Trainers:
         sections = script.holds(self)
         if (shapes := script.fingerprint(self)) != "model":
             sections |= {Section("model", "weights"): shapes}
-        differing = self.orders.sameness.differing if self.orders.sameness else ()
+        differing = self.orders.known_differences.differing if self.orders.known_differences else ()
         digests = digests_of(sections, self.ranks, differing)
         fingerprint = f"{len(digests.assumed)} {script.growth * snapshot.step or ''}"
         layout = Layout(self.world.size, 2, fingerprint, script.sharded, script.per_rank)
@@ -308,7 +311,7 @@ class Trainers:
             urgent=self.step == self.generation.start_step + 1,
             step_s=self.world.step_s,
             phase="",
-            sightings=(),
+            stall_samples=(),
             timing=self.signs.step_finished(),
         )
         self._reach_boundary()
@@ -317,7 +320,7 @@ class Trainers:
 
     def _leave_block(self) -> None:
         self.report(urgent=True, left=True, left_at=(self.step, self.ranks[0]))
-        self._snapshot(Need.MUST, True, self._run_epilogue)
+        self._snapshot(SnapshotNeed.MUST, True, self._run_epilogue)
 
     def _run_epilogue(self) -> None:
         self.report(urgent=True, stage="left")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ftd.protocol.job import FailureKind
+from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.records import Generation, Restore
 from ftd.protocol.snapshots import Layout
 from ftd.sim.clock import NEVER, Action

@@ -142,7 +142,7 @@ class Storm:
         """Each has to return by itself, unless it sits out for its failures."""
         hosts, goal = self.hosts, self.journal.read().furthest + 3
         pardon_at, pardoned = time.monotonic() + PARDON_AFTER_S, set()
-        patience = timing.MAX_COOLDOWN + 60 + hosts.pace.slack_s
+        patience = timing.MAX_COOLDOWN_S + 60 + hosts.pace.slack_s
 
         def all_train():
             absent = set(hosts.launchers) - self.journal.members

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from tests.state.support import Holder, save
+from tests.trainer_hooks.state.support import Holder, save
 from trainer_hooks.state import Place
 
 WORLD_SIZE = 4

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from ftd.cli.client import NoAnswer, ask
+from ftd.cli.common.client import NoAnswer, ask
 from ftd.protocol.control import Status, StatusRequest
 
 ROOT = Path(__file__).parents[2]

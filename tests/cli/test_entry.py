@@ -18,7 +18,7 @@ HEAVY = {
 def command_that(statement):
     """Puts a command of one statement, which takes a script like `ftd run`, in place of status."""
     return (
-        "import argparse, ftd.cli.status as command\n"
+        "import argparse, ftd.cli.status.command as command\n"
         "from ftd.errors import FtdError\n"
         "command.configure = lambda p: p.add_argument('rest', nargs=argparse.REMAINDER)\n"
         f"def execute(args): {statement}\n"

@@ -19,7 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import LauncherHello, Refused, Status, StatusRequest, Welcome
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job import HostFacts, Invocation, LedgerSeen, Orders
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import Invocation, LedgerSeen, Orders
 from ftd.protocol.records import Cause, Generation, JobState, Member, Record, Settings, View
 from tests.cli.support import ROOT, status_at, until
 

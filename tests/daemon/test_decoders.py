@@ -13,7 +13,10 @@ from ftd.protocol import control, sealing
 from ftd.protocol.control import DrainRequest, EjectionRequest, TrainerHello, open_hello
 from ftd.protocol.framing import Disconnected, FrameBuffer, decode, frame
 from ftd.protocol.gossip import Refused
-from ftd.protocol.job import HostFacts, LauncherEvent, LedgerSeen, PeerMessage, Progress, Push
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen
+from ftd.protocol.job.peers import PeerMessage, Push
+from ftd.protocol.job.progress import Progress
 from ftd.protocol.sealing import Frame, KeyRing, Kind
 from ftd.protocol.versions import Versions
 from ftd.units import parse_bytes, parse_seconds

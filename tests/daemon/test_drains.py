@@ -5,7 +5,7 @@ import signal
 
 import trio
 
-from ftd.cli.client import ask
+from ftd.cli.common.client import ask
 from ftd.daemon import pools, server
 from ftd.daemon.config import ClusterConfig, Config, MetricsConfig
 from ftd.protocol.control import DrainAccepted, DrainRequest

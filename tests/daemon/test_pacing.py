@@ -5,9 +5,12 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from ftd.core.local import LocalTrainers
+from ftd.core.detection.progress import LocalTrainers
 from ftd.daemon.pacing import Pacer
-from ftd.protocol.job import Directive, Failure, Halt, HostFacts, Polled, Progress
+from ftd.protocol.job.facts import Failure, HostFacts
+from ftd.protocol.job.launcher import Polled
+from ftd.protocol.job.peers import Directive
+from ftd.protocol.job.progress import Progress, StepBarrier
 
 RUNNING, ROUTINE = HostFacts(trainers="running"), [Progress(1), Progress(2)]
 
@@ -21,7 +24,7 @@ RUNNING, ROUTINE = HostFacts(trainers="running"), [Progress(1), Progress(2)]
         (ROUTINE, 60, 0, Directive(1), 1 / 3),
         (ROUTINE, 0.06, 0, Directive(1), 0.02),
         (ROUTINE, 1, 5, Directive(1), 0),
-        (ROUTINE, 60, 0, Directive(1, halt=Halt("h")), 0),
+        (ROUTINE, 60, 0, Directive(1, barrier=StepBarrier("h")), 0),
         (ROUTINE, 60, 0, Directive(1, stop="rescue"), 0),
         ([Progress(1), Progress(2, stop_at=3)], 60, 0, Directive(1), 0),
         ([HostFacts(), HostFacts(failure=Failure("signal", 0, "killed"))], 60, 0, Directive(1), 0),

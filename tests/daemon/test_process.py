@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from ftd.cli.client import ask
+from ftd.cli.common.client import ask
 from ftd.errors import FtdError
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import DrainAccepted, DrainRequest, Refused, Status, StatusRequest

@@ -9,11 +9,11 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from ftd.cli.fleet import merge
+from ftd.cli.common.fleet import merge
 from ftd.daemon.drains import EJECTION
 from ftd.daemon.pool import open_pool
 from ftd.errors import FtdError
-from ftd.launcher.preparation import open_job
+from ftd.launcher.rendezvous.open_job import open_job
 from ftd.protocol.control import (
     DrainAccepted,
     DrainRequest,
@@ -27,7 +27,10 @@ from ftd.protocol.control import (
 )
 from ftd.protocol.framing import frame, prefix
 from ftd.protocol.gossip import Drain
-from ftd.protocol.job import Directive, HostFacts, Polled, Progress, Received
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.launcher import Polled, Received
+from ftd.protocol.job.peers import Directive
+from ftd.protocol.job.progress import Progress
 from ftd.sockets import require_trusted_daemon
 from ftd.store.ledger import Ledger
 from ftd.store.opening import open_store
@@ -97,7 +100,7 @@ def test_a_user_sees_and_moves_only_their_own(shell, keep, settings):
     assert names(service.status()) == names(service.seen_by(BOB, [OPERATORS])) == ["bobs", "secret"]
 
     assert [job.uid for job in service.status().jobs] == [BOB, ALICE]
-    stop = JobRequest(job=job.id, errand="stop", timeout=1)
+    stop = JobRequest(job=job.id, kind="stop", timeout=1)
     assert "no such job" in service.ask(stop, JobReply, BOB + 1).reason
     assert "no such job" in service.ask(replace(stop, owner=ALICE), JobReply, BOB).reason
     assert "not done with it" in service.ask(replace(stop, owner=ALICE), JobReply).reason

@@ -11,7 +11,7 @@ import psutil
 
 from ftd.protocol.control import StatusRequest, TrainerHello
 from ftd.protocol.framing import frame, prefix
-from ftd.protocol.job import Progress
+from ftd.protocol.job.progress import Progress
 from ftd.protocol.sealing import DatagramSealer, KeyRing
 from tests.cli.support import assert_fails, finish, until
 from tests.daemon.support import (

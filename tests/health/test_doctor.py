@@ -8,8 +8,9 @@ import trio
 from msgspec.structs import replace
 
 from ftd.cell import Cell
-from ftd.launcher import checkup
-from ftd.protocol.job import Checkup, HostFacts, Orders
+from ftd.launcher import health_check
+from ftd.protocol.job.facts import HealthCheckResult, HostFacts
+from ftd.protocol.job.launcher import Orders
 from tests.cli.support import HOSTILE, HOSTILE_SHOWN, until
 from tests.health import driver as nvml
 from tests.health.support import WatchedHost, set_port
@@ -116,10 +117,12 @@ def launcher(library, driver, monkeypatch):
 
 
 async def answer(launcher, number):
-    launcher.orders.set(Orders(checkup=number))
+    launcher.orders.set(Orders(health_check=number))
     with trio.fail_after(120):
-        facts = await launcher.facts.until(lambda f: f.checkup and f.checkup.number == number)
-    return facts.checkup
+        facts = await launcher.facts.until(
+            lambda f: f.health_check and f.health_check.number == number
+        )
+    return facts.health_check
 
 
 async def test_a_launcher_names_its_gpus_and_answers_each_checkup(
@@ -127,22 +130,22 @@ async def test_a_launcher_names_its_gpus_and_answers_each_checkup(
 ):
     driver.set(3, mig=2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", driver.mig(3, 1))
-    nursery.start_soon(checkup.follow_checkups, launcher)
+    nursery.start_soon(health_check.follow_health_checks, launcher)
     facts = await launcher.facts.until(lambda facts: facts.gpus is not None)
     assert facts.gpus == (driver.uuid(3),)
     driver.state.init_error = nvml.VERSION_MISMATCH
     assert "version mismatch" in (await answer(launcher, 1)).problem
     assert launcher.facts.value.gpus is None
     driver.state.init_error = 0
-    assert await answer(launcher, 2) == Checkup(2, "")
-    monkeypatch.setattr(checkup, "CHECKUP_TIMEOUT_S", 0)
+    assert await answer(launcher, 2) == HealthCheckResult(2, "")
+    monkeypatch.setattr(health_check, "CHECKUP_TIMEOUT_S", 0)
     assert "took over 0 s" in (await answer(launcher, 3)).problem
     assert launcher.said == []
 
 
 async def test_a_launcher_without_a_driver_says_so_once(launcher, driver, nursery):
     driver.state.init_error = nvml.NOT_LOADED
-    nursery.start_soon(checkup.follow_checkups, launcher)
-    assert await answer(launcher, 1) == Checkup(1, "")
+    nursery.start_soon(health_check.follow_health_checks, launcher)
+    assert await answer(launcher, 1) == HealthCheckResult(1, "")
     assert launcher.facts.value.gpus == ()
     assert len(launcher.said) == 1 and "CPU mode" in launcher.said[0]

@@ -42,12 +42,14 @@ from ftd.store.opening import open_store
 WIRE = {
     "ftd.protocol.control": "Hello Refused Welcome Status JobReply DrainAccepted",
     "ftd.protocol.gossip": "Packet State",
-    "ftd.protocol.job": "PeerMessage LauncherEvent LauncherOrder TrainerOrders Progress",
+    "ftd.protocol.job.launcher": "LauncherEvent LauncherOrder",
+    "ftd.protocol.job.peers": "PeerMessage",
+    "ftd.protocol.job.progress": "TrainerOrders Progress",
     "ftd.protocol.trainer": "Contact Attach Crashed FromTrainer RestorePoint Readable Leased "
     "Denied Freeze Rescue Quit",
     "ftd.protocol.warm": "Prepare Cold Warm Spawn Started Exited Kill Killed",
-    "ftd.launcher.endpoint": "Identity",
-    "ftd.launcher.transfer": "Replica Fetch",
+    "ftd.launcher.rendezvous.endpoint": "Identity",
+    "ftd.launcher.snapshots.transfer": "Replica Fetch",
 }
 HALFWAY, STEPS = 12, 24
 
@@ -105,8 +107,8 @@ def write_frames(path):
                 message = filler.make(kind, name)
                 if attempt == 0 or len(filler.seen) > known:
                     lines.append(f"{module}:{name} {frame(message).hex()}\n")
-    for found in pkgutil.iter_modules(ftd.protocol.__path__):
-        for name, value in vars(importlib.import_module(f"ftd.protocol.{found.name}")).items():
+    for found in pkgutil.walk_packages(ftd.protocol.__path__, "ftd.protocol."):
+        for name, value in vars(importlib.import_module(found.name)).items():
             if isinstance(value, msgspec.StructMeta) and not value.__subclasses__():
                 assert value in filler.seen or name.startswith("_"), f"WIRE lacks {value}"
     path.write_text("".join(lines))

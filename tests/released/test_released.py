@@ -20,6 +20,17 @@ from tests.cli.support import status_at, until
 
 RELEASE = Path(__file__).with_name("37ecfeb")
 JOBS = ["ddp", "fsdp2"]
+# The fixtures name each frame's type by where it was defined in their release.
+MOVED = {
+    "ftd.launcher.endpoint:Identity": "ftd.launcher.rendezvous.endpoint:Identity",
+    "ftd.launcher.transfer:Fetch": "ftd.launcher.snapshots.transfer:Fetch",
+    "ftd.launcher.transfer:Replica": "ftd.launcher.snapshots.transfer:Replica",
+    "ftd.protocol.job:LauncherEvent": "ftd.protocol.job.launcher:LauncherEvent",
+    "ftd.protocol.job:LauncherOrder": "ftd.protocol.job.launcher:LauncherOrder",
+    "ftd.protocol.job:PeerMessage": "ftd.protocol.job.peers:PeerMessage",
+    "ftd.protocol.job:Progress": "ftd.protocol.job.progress:Progress",
+    "ftd.protocol.job:TrainerOrders": "ftd.protocol.job.progress:TrainerOrders",
+}
 
 
 def lost(stored, kept, path=""):
@@ -47,7 +58,7 @@ def test_every_frame_decodes_whole():
         if name.startswith(gossip.__name__):
             message = gossip.decode(payload)
         else:
-            message = framing.decode(payload, pkgutil.resolve_name(name))
+            message = framing.decode(payload, pkgutil.resolve_name(MOVED.get(name, name)))
         again = framing.frame(message)[framing.PREFIX_BYTES :]
         assert not lost(*map(msgspec.msgpack.decode, (payload, again)), type(message).__name__)
 

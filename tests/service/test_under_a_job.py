@@ -146,7 +146,7 @@ def next_version(deb, folder):
     root = folder / "next"
     run("dpkg-deb", "--raw-extract", deb, root)
     (site,) = root.glob("usr/lib/ftd/payload/lib/*/site-packages")
-    (site / "ftd/cli/history.py").unlink()
+    (site / "ftd/cli/jobs/history.py").unlink()
     for file in (root / "DEBIAN/control", *site.glob("ftd_supervisor-*/METADATA")):
         file.write_text(re.sub("(?m)^Version: .*", "Version: 99.0", file.read_text()))
     (root / "etc/ftd/ftd.toml").write_text("# New defaults\n")
@@ -162,7 +162,7 @@ def test_an_upgrade_restarts_the_daemon_and_pulls_no_files_from_under_a_process(
 
     daemon = machine.unit("MainPID")
     old_python = python_of(daemon)
-    late_import = "open('/run/go').read(); import ftd.cli.history"
+    late_import = "open('/run/go').read(); import ftd.cli.jobs.history"
     machine.run("mkfifo", "/run/go")
     lingering = fleet.spawn([*machine.enter(), old_python, "-I", "-c", late_import], "lingering")
 

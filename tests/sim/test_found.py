@@ -2,8 +2,8 @@
 
 import pytest
 
-from ftd.core.relay import DIRECT, FAN_OUT
-from ftd.protocol.job import Push
+from ftd.core.membership.record_relay import DIRECT, FAN_OUT
+from ftd.protocol.job.peers import Push
 from ftd.protocol.records import Generation
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host

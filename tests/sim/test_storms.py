@@ -7,9 +7,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ftd.core import persistence, succession
-from ftd.core.coordinator import Coordinator
-from ftd.core.peers import Peers
+from ftd.core.checkpoint import upload
+from ftd.core.coordinator import next_generation
+from ftd.core.coordinator.coordinator import Coordinator
+from ftd.core.membership.peers import Peers
 from ftd.protocol.records import Pruned
 from ftd.sim import violation
 from ftd.sim.__main__ import main
@@ -102,7 +103,7 @@ def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(
 
 
 def prune_the_newest(patch):
-    step = persistence.Persistence.step
+    step = upload.Persistence.step
 
     def wrong(self, view, *rest):
         append = step(self, view, *rest)
@@ -111,17 +112,17 @@ def prune_the_newest(patch):
             patch.cluster.delete([view.state.checkpoints[-1].folder])
         return append
 
-    patch.setattr(persistence.Persistence, "step", wrong)
+    patch.setattr(upload.Persistence, "step", wrong)
 
 
 def let_go_of_the_restore_point(patch):
-    choose = succession.choose_restore
+    choose = next_generation.choose_restore
 
     def wrong(*arguments):
         restore = choose(*arguments)
         return restore and (restore if restore.folder else replace(restore, holders=()))
 
-    patch.setattr(succession, "choose_restore", wrong)
+    patch.setattr(next_generation, "choose_restore", wrong)
 
 
 def stop_without_a_flush(patch):

@@ -8,7 +8,7 @@ import msgspec
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ftd.protocol.sameness import IN_USE, Digest, Digests, KeyDigests, Section
+from ftd.protocol.consistency import IN_USE, Digest, Digests, KeyDigests, Section
 from trainer_hooks.state.files import stored_data
 from trainer_hooks.state.inventory import Encoded
 from trainer_hooks.state.plan import Plan, Share

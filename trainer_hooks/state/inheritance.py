@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from itertools import islice
 
-from ftd.protocol.sameness import Difference
+from ftd.protocol.consistency import Difference
 from trainer_hooks.state.entry import Entry
 from trainer_hooks.state.interface import Place, StateError, listed
 from trainer_hooks.state.origin import Origin

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_hexdigest
 
-from ftd.protocol.sameness import Section
+from ftd.protocol.consistency import Section
 from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry
 from trainer_hooks.state.modules import ModuleEntry

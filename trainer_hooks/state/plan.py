@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ftd.protocol.sameness import Section
+from ftd.protocol.consistency import Section
 from ftd.protocol.snapshots import (
     NONFINITE_ALLOWED_KEY,
     SHARDING_KEY,

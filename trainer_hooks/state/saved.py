@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ftd.protocol.sameness import Comparison
+from ftd.protocol.consistency import Comparison
 from ftd.protocol.snapshots import rank_file, rank_key, shared_file
 from trainer_hooks.state.files import STRUCTURE_KEY
 from trainer_hooks.state.interface import Opening, Position, Source, StateError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ftd.protocol.sameness import Section, SectionKind
+from ftd.protocol.consistency import Section, SectionKind
 from trainer_hooks.state.entry import Entry, Tree
 from trainer_hooks.state.interface import Place, StateError
 from trainer_hooks.state.replicas import Replicated

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ftd.protocol.sameness import Section
+from ftd.protocol.consistency import Section
 from trainer_hooks.state.capture import Capture
 from trainer_hooks.state.collector import collector_paused
 from trainer_hooks.state.compiling import uncompiled

@@ -9,7 +9,7 @@ class Tick(Struct, frozen=True):
     """The node's deadline may have come."""
 
 
-class Received(Struct, frozen=True):
+class PacketReceived(Struct, frozen=True):
     packet: Packet
     source: Address
 
@@ -24,7 +24,7 @@ class Meet(Struct, frozen=True):
     address: Address
 
 
-class Probe(Struct, frozen=True):
+class ProbeHost(Struct, frozen=True):
     name: str
 
 
@@ -40,7 +40,7 @@ class Leave(Struct, frozen=True):
     pass
 
 
-class Send(Struct, frozen=True):
+class SendPacket(Struct, frozen=True):
     address: Address
     packet: Packet
     reason: str
@@ -84,5 +84,5 @@ class Trouble(Struct, frozen=True):
     detail: str
 
 
-Event = Tick | Received | Called | Answered | Meet | Probe | Publish | MergeDrain | Leave
-Effect = Send | Call | Reply | HostChanged | HostForgotten | DrainChanged | Trouble
+Event = Tick | PacketReceived | Called | Answered | Meet | ProbeHost | Publish | MergeDrain | Leave
+Effect = SendPacket | Call | Reply | HostChanged | HostForgotten | DrainChanged | Trouble

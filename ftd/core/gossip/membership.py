@@ -6,9 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ftd.core.gossip.events import DrainChanged, HostChanged, HostForgotten, Trouble
-from ftd.core.gossip.outbox import Outbox
+from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster, is_live
-from ftd.core.gossip.settings import Settings
+from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import MAX_DRAINS, MAX_HOSTS, MAX_INCARNATION, Drain, Host, HostInfo
 
 _GRAVITY = {"alive": 0, "suspect": 1, "dead": 2, "left": 3}
@@ -51,7 +51,7 @@ class Suspicion(Struct):
 
 class Membership:
     def __init__(
-        self, roster: Roster, outbox: Outbox, health: LocalHealth, settings: Settings
+        self, roster: Roster, outbox: GossipOutbox, health: LocalHealth, settings: GossipSettings
     ) -> None:
         self._roster = roster
         self._outbox = outbox

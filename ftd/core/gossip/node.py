@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ftd.core.gossip import events
 from ftd.core.gossip.events import Effect, Event, Reply, Trouble
 from ftd.core.gossip.membership import LocalHealth, Membership
-from ftd.core.gossip.outbox import Outbox
+from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.probes import Prober
 from ftd.core.gossip.roster import Roster, is_live
-from ftd.core.gossip.settings import Settings
+from ftd.core.gossip.settings import GossipSettings
 from ftd.core.gossip.syncs import Syncer
 from ftd.protocol.gossip import (
     MAX_INFO_TEXT_BYTES,
@@ -34,7 +34,7 @@ from ftd.protocol.gossip import (
     truncate,
 )
 
-_DEFAULTS = Settings()
+_DEFAULTS = GossipSettings()
 _FAREWELLS = 8
 # A newcomer does not repeat a table of more hosts than this to the pool that it came from.
 _SMALL_POOL = 32
@@ -44,12 +44,17 @@ class Node:
     """Call `handle` with each event, and with a `Tick` once `deadline` has come."""
 
     def __init__(
-        self, name: str, address: Address, rng: Random, now: float, settings: Settings = _DEFAULTS
+        self,
+        name: str,
+        address: Address,
+        rng: Random,
+        now: float,
+        settings: GossipSettings = _DEFAULTS,
     ) -> None:
         self._settings = settings
         self._rng = rng
         self._roster = roster = Roster(Host(name, address, "alive", 0, HostInfo()), rng)
-        self._outbox = outbox = Outbox(roster, settings)
+        self._outbox = outbox = GossipOutbox(roster, settings)
         self._health = health = LocalHealth(settings.max_slowdown)
         self._membership = Membership(roster, outbox, health, settings)
         self._prober = Prober(roster, outbox, self._membership, health, settings, rng, now)
@@ -82,7 +87,7 @@ class Node:
     def handle(self, event: Event, now: float) -> list[Effect]:
         if self._roster.me.state == "left":
             match event:
-                case events.Received(Packet(message=Ack(sequence))):
+                case events.PacketReceived(Packet(message=Ack(sequence))):
                     self._farewells.discard(sequence)
             return []
         if now - self.deadline > self._settings.late_s:
@@ -96,7 +101,7 @@ class Node:
         match event:
             case events.Tick():
                 self._advance(now)
-            case events.Received(packet, source):
+            case events.PacketReceived(packet, source):
                 self._receive(packet, source, now)
             case events.Called(request):
                 self._serve(request, now)
@@ -105,7 +110,7 @@ class Node:
             case events.Meet(address):
                 self._syncer.meet(address, now)
                 self._syncer.advance(now)
-            case events.Probe(name):
+            case events.ProbeHost(name):
                 self._prober.probe_now(name, now)
             case events.Publish(info):
                 self._membership.publish(_cut_to_fit(info), now)

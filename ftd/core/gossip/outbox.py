@@ -2,9 +2,9 @@
 
 import math
 
-from ftd.core.gossip.events import Effect, Send
+from ftd.core.gossip.events import Effect, SendPacket
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import Settings
+from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Address, Drain, Host, Message, Packet, encode
 from ftd.protocol.sealing import MAX_PACKET_BYTES
 
@@ -66,8 +66,8 @@ class RumourQueue:
         return self._tiers[self._times_sent.pop(subject)].pop(subject)
 
 
-class Outbox:
-    def __init__(self, roster: Roster, settings: Settings) -> None:
+class GossipOutbox:
+    def __init__(self, roster: Roster, settings: GossipSettings) -> None:
         self._roster = roster
         self._settings = settings
         self._effects: list[Effect] = []
@@ -89,7 +89,7 @@ class Outbox:
     def send(
         self, address: Address, message: Message | None, reason: str, about: Host | None = None
     ) -> None:
-        self.emit(Send(address, self.packet(message, about), reason))
+        self.emit(SendPacket(address, self.packet(message, about), reason))
 
     def packet(self, message: Message | None, about: Host | None = None) -> Packet:
         """`about` is a record that the receiver must see, whatever else is waiting."""

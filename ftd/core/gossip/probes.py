@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from ftd.core.gossip.events import Call
 from ftd.core.gossip.membership import LocalHealth, Membership
-from ftd.core.gossip.outbox import Outbox
+from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import Settings
+from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Ack, Address, Host, Nack, Ping, PingRequest
 
 MAX_RELAYS = 1024
@@ -38,10 +38,10 @@ class Prober:
     def __init__(
         self,
         roster: Roster,
-        outbox: Outbox,
+        outbox: GossipOutbox,
         membership: Membership,
         health: LocalHealth,
-        settings: Settings,
+        settings: GossipSettings,
         rng: Random,
         now: float,
     ) -> None:

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 
-class Settings(Struct, frozen=True):
+class GossipSettings(Struct, frozen=True):
     probe_interval_s: float = 1.0
     probe_timeout_s: float = 0.5
     helpers: int = 3

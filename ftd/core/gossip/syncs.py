@@ -6,9 +6,9 @@ from random import Random
 from msgspec import Struct
 
 from ftd.core.gossip.events import Call
-from ftd.core.gossip.outbox import Outbox
+from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import Settings
+from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Address, State
 
 MAX_SEEDS = 4096
@@ -22,7 +22,9 @@ class _Retry(Struct):
 
 
 class Syncer:
-    def __init__(self, roster: Roster, outbox: Outbox, settings: Settings, rng: Random) -> None:
+    def __init__(
+        self, roster: Roster, outbox: GossipOutbox, settings: GossipSettings, rng: Random
+    ) -> None:
         self._roster = roster
         self._outbox = outbox
         self._settings = settings

@@ -13,7 +13,7 @@ from ftd.core.health.rules import Rules, Severity
 from ftd.core.health.verdicts import GRAVITY, Offences, Verdict, Verdicts
 from ftd.core.health.xids import classify
 from ftd.protocol.health import GpuStatus, HostHealth, Level
-from ftd.protocol.job import Unfit
+from ftd.protocol.job.peers import HealthVerdict
 from ftd.text import duration
 
 MEMORY_FORMAT = 1
@@ -161,13 +161,15 @@ class HealthPolicy:
 
     # What follows
 
-    def unfit(self, gpus: Collection[str] | None) -> Unfit | None:
+    def unfit(self, gpus: Collection[str] | None) -> HealthVerdict | None:
         """For a job that uses these GPUs. None stands for any."""
         against = [v for v in self.verdicts if v.condemns and self._concerns(v, gpus)]
         if not against:
             return None
         level, reason = _summary(against)
-        return Unfit("failed" if level == "failed" else "degraded", reason, self._evidence(against))
+        return HealthVerdict(
+            "failed" if level == "failed" else "degraded", reason, self._evidence(against)
+        )
 
     def symptoms(self, gpus: Collection[str] | None) -> str:
         shown = [text for uuid, text in self._symptoms.items() if gpus is None or uuid in gpus]

@@ -1,0 +1,68 @@
+"""The accounts of several daemons, as one."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from ftd.core.membership.selection import natural_key
+from ftd.protocol.control import Status
+from ftd.protocol.health import HostHealth
+
+_ROLES_BEST_INFORMED_LAST = {"member": 1, "coordinator": 2}
+_LEVELS_WORST_LAST = ("healthy", "degraded", "failed")
+
+
+class Fleet(NamedTuple):
+    status: Status
+    health: dict[str, HostHealth]  # in full only for the hosts whose own daemons were asked
+
+
+def merge(statuses: Collection[Status]) -> Fleet:
+    """Keeps the best-informed account of each host, drain and job: the last in sorted order."""
+    hosts = sorted(
+        (host for status in statuses for host in status.hosts),
+        key=lambda host: (host.state == "alive", host.incarnation),
+    )
+    drains = sorted(
+        (drain for status in statuses for drain in status.drains),
+        key=lambda drain: (drain.version, drain.by),
+    )
+    jobs = sorted(
+        (job for status in statuses for job in status.jobs),
+        key=lambda job: (job.generation, _ROLES_BEST_INFORMED_LAST.get(job.role, 0)),
+    )
+    by_health = sorted(
+        statuses, key=lambda s: (_LEVELS_WORST_LAST.index(s.health.level), len(s.health.gpus))
+    )
+    merged = replace(
+        by_health[-1],
+        cluster_name=next((s.cluster_name for s in statuses if s.cluster_name), None),
+        hosts=tuple(sorted({h.name: h for h in hosts}.values(), key=lambda h: natural_key(h.name))),
+        drains=tuple({drain.host: drain for drain in drains}.values()),
+        jobs=tuple(sorted({(j.uid, j.id): j for j in jobs}.values(), key=lambda j: (j.name, j.id))),
+        ejection_paused=next(
+            (s.ejection_paused for s in statuses if s.ejection_paused is not None), None
+        ),
+    )
+    return Fleet(merged, {_own_name(status): status.health for status in by_health})
+
+
+def _own_name(status: Status) -> str:
+    return status.cluster_name or next((job.host for job in status.jobs), "this host")
+
+
+def as_json(fleet: Fleet) -> dict[str, Any]:
+    drained = {drain.host: drain.reason for drain in fleet.status.drains if drain.drained}
+    hosts = [
+        # Spelled out, since on the wire a host omits its defaults.
+        asdict(host)
+        | {
+            "info": asdict(host.info),
+            "drained": host.name in drained,
+            "drain_reason": drained.get(host.name, ""),
+            "health": fleet.health.get(host.name),
+        }
+        for host in fleet.status.hosts
+    ]
+    return asdict(fleet.status) | {"hosts": hosts, "drains": [*map(asdict, fleet.status.drains)]}

@@ -1,0 +1,1 @@
+"""Commands about this host: `daemon`, `config` and `doctor`."""

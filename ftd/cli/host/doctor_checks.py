@@ -1,0 +1,136 @@
+"""The part of `ftd doctor` that looks at what a job needs besides hardware."""
+
+import os
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from ftd.cli.common.arguments import DEFAULT_STORE
+from ftd.cli.common.client import survey
+from ftd.core.checkpoint.slots import SLOTS
+from ftd.errors import FtdError
+from ftd.health.results import Result
+from ftd.launcher.snapshots.shared_memory import Region, available
+from ftd.protocol.control import Status
+from ftd.sockets import SOCKET_VARIABLE
+from ftd.store.base import Store, StoreError
+from ftd.store.directory import folder_of
+from ftd.store.opening import check_store, open_store
+from ftd.text import size
+
+TRIAL_BYTES = 16 << 20
+STORE_TIMEOUT_S = 60
+HOSTS_NAMED = 8
+
+
+async def examine_memory(state_size: int) -> Result:
+    free, needed = available(), SLOTS * state_size
+    if needed > free:
+        detail = f"{SLOTS} buffers of {size(state_size)} do not fit the {size(free)} available"
+        return Result("memory", "failed", detail)
+    sent = os.urandom(1 << 16) * (TRIAL_BYTES >> 16)
+    try:
+        buffer = Region(TRIAL_BYTES)
+        await buffer.reserve(0, TRIAL_BYTES)
+    except (OSError, FtdError) as error:
+        return Result("memory", "failed", f"cannot make a snapshot buffer: {error}")
+    buffer.view[:] = sent
+    if buffer.view.tobytes() != sent:
+        return Result("memory", "failed", "bytes changed on their way through a snapshot buffer")
+    detail = f"{size(free)} available: room for the buffers of {size(free / SLOTS)} of state"
+    return Result("memory", "ok", detail)
+
+
+def examine_daemons(socket_option: str | None) -> list[Result]:
+    try:
+        statuses = list(survey(socket_option, partial=True).values())
+    except FtdError as error:
+        was_named = socket_option or os.environ.get(SOCKET_VARIABLE)
+        return [
+            Result("daemon", "failed" if was_named else "skipped", str(error)),
+            Result("peers", "skipped", "only a daemon knows them"),
+        ]
+    return [_verdict(statuses), _peers(statuses)]
+
+
+def _verdict(statuses: list[Status]) -> Result:
+    for health in (status.health for status in statuses):
+        if health.level != "healthy":
+            detail = "; ".join(
+                (f"it calls this host {health.level}", health.reason, *health.evidence)
+            )
+            return Result("daemon", "failed", detail)
+    warnings = [warning for status in statuses for warning in status.health.warnings]
+    for status in statuses:
+        names = {status.cluster_name, *(job.host for job in status.jobs)}
+        warnings += [f"{d.host} is drained" for d in status.drains if d.drained and d.host in names]
+    if warnings:
+        return Result("daemon", "warning", "; ".join(dict.fromkeys(warnings)))
+    return Result("daemon", "ok", "it holds nothing against this host")
+
+
+def _peers(statuses: list[Status]) -> Result:
+    answers: dict[str, bool] = {}
+    for status in statuses:
+        mine = {status.cluster_name, *(job.host for job in status.jobs)}
+        for host in status.hosts:
+            if host.name not in mine and host.state != "left":
+                answers[host.name] = answers.get(host.name) or host.state == "alive"
+    if not answers:
+        if any(status.cluster_name for status in statuses):
+            return Result("peers", "warning", "the daemon has met none; check its seeds and key")
+        return Result("peers", "skipped", "the daemon knows of no other host")
+    silent = sorted(name for name, answering in answers.items() if not answering)
+    detail = f"{len(answers) - len(silent)} of {len(answers)} answer gossip"
+    if not silent:
+        return Result("peers", "ok", detail)
+    detail += f"; silent: {', '.join(silent[:HOSTS_NAMED])}" + ", ..." * (len(silent) > HOSTS_NAMED)
+    return Result("peers", "warning" if any(answers.values()) else "failed", detail)
+
+
+async def examine_store(location: str | None) -> Result:
+    if location is None and not await trio.Path(DEFAULT_STORE).is_dir():
+        return Result("store", "skipped", "give --store to try one")
+    location = DEFAULT_STORE if location is None else location
+    with trio.move_on_after(STORE_TIMEOUT_S):
+        if location and "://" not in location:
+            missing = await trio.to_thread.run_sync(_missing, location, abandon_on_cancel=True)
+            if missing:
+                return missing
+        try:
+            async with open_store(location) as store:
+                await check_store(store)
+                return await _time_store(store)
+        except StoreError as error:
+            return Result("store", "failed", str(error))
+    return Result("store", "failed", f"{location} gave no result in {STORE_TIMEOUT_S} s")
+
+
+def _missing(location: str) -> Result | None:
+    """Trying a folder would create it, and so hide a mount that is absent."""
+    folder = Path(folder_of(location))
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if nearest == folder:
+        return None
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
+        return Result("store", "warning", f"{folder} does not exist; `ftd run` would create it")
+    return Result("store", "failed", f"{folder} does not exist, and cannot be made in {nearest}")
+
+
+async def _time_store(store: Store) -> Result:
+    key, sent = f".probe-{secrets.token_hex(8)}", os.urandom(TRIAL_BYTES)
+    try:
+        began = time.perf_counter()
+        await store.create(key, sent)
+        rate = TRIAL_BYTES / (time.perf_counter() - began)
+        back = await store.get(key)
+    finally:
+        with trio.move_on_after(5, shield=True), suppress(StoreError):
+            await store.delete(key)
+    if back != sent:
+        return Result("store", "failed", f"{store.location} returned other bytes than it was given")
+    detail = f"{store.location} honours create-if-absent, and took one stream at {size(rate)}/s"
+    return Result("store", "ok", detail)

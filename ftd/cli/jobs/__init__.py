@@ -1,0 +1,1 @@
+"""Commands about one job: `checkpoint`, `history`, `report`, `stacks` and `stop`."""

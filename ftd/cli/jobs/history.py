@@ -1,0 +1,39 @@
+"""`ftd history`."""
+
+import argparse
+
+from ftd import exit_codes
+from ftd.cli.common.arguments import add_stored_job_argument
+
+RECORDS_TOLD = 10_000
+
+
+def _count(text: str) -> int | None:
+    if text == "all":
+        return None
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"give a number above 0, or `all`, not {text!r}")
+    return int(text)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_stored_job_argument(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print incidents, generations and checkpoints as JSON"
+    )
+    parser.add_argument(
+        "--records",
+        metavar="N",
+        type=_count,
+        default=RECORDS_TOLD,
+        help="how many of the ledger's newest records to read, or `all` (default: %(default)s)",
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    import trio
+
+    from ftd.cli.jobs.history_text import tell_history
+
+    trio.run(tell_history, args.job, args.json, args.records)
+    return exit_codes.FINISHED

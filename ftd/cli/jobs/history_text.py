@@ -1,0 +1,186 @@
+"""A job's ledger as `ftd history` tells it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from ftd import text
+from ftd.cli.common.open_job import checkpoint_json, open_job, require_ledger, what_is_missing
+from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, local_time, show, show_json, warn
+from ftd.core.incidents import all_incidents, counts_steps, describe, grounds, plural, source
+from ftd.protocol.records import (
+    Cause,
+    Committed,
+    Ended,
+    Generation,
+    Noticed,
+    Pruned,
+    Record,
+    Saving,
+)
+from ftd.store.base import Store
+from ftd.store.catalog import listed
+from ftd.store.ledger import Ledger
+from ftd.store.survey import Entry, Gap
+
+_SOURCES = {"memory": "restored from memory", "store": "restored from the store"}
+
+
+class _Event(NamedTuple):
+    record: Record
+    words: str
+    causes: tuple[Cause, ...]
+    style: str = ""
+
+
+async def tell_history(location: str, as_json: bool, window: int | None) -> None:
+    """`window` is how many of the newest records to tell of, or None for all."""
+    async with open_job(location) as (store, catalog):
+        head = require_ledger(store, catalog).head
+        seqs = range(head.seq + 1)[-(window or 0) :]
+        parts = await _read(store, seqs)
+    if seqs.start:
+        warn(
+            f"this covers the newest {len(seqs)} of {head.seq + 1} records; "
+            "--records all reads every one"
+        )
+    if missing := what_is_missing(catalog, [part for part in parts if isinstance(part, Gap)]):
+        warn(missing)
+    if as_json:
+        show_json(_as_json(head, seqs, parts, catalog.entries))
+    else:
+        show(_lines(head, parts))
+
+
+async def _read(store: Store, seqs: range) -> list[list[Record] | Gap]:
+    """Unbroken stretches, and the gaps between them. Keeps only what the history tells."""
+    parts: list[list[Record] | Gap] = []
+    async for seq, record in Ledger(store).scan(seqs):
+        last = parts[-1] if parts else None
+        if record is None:
+            if isinstance(last, Gap):
+                parts[-1] = Gap(last.first, seq)
+            else:
+                parts.append(Gap(seq, seq))
+            continue
+        if not isinstance(last, list):
+            parts.append(last := [])
+        if not isinstance(record.body, Saving | Committed | Pruned):
+            state = replace(record.state, checkpoints=(), passed_over=(), ancestors=())
+            last.append(replace(record, state=state))
+    return parts
+
+
+def _lines(head: Record, parts: Sequence[list[Record] | Gap]) -> Iterator[Line]:
+    yield Line(f"job {head.state.name}: {head.state.status}", HEADING)
+    shown = {""}
+    for part in parts:
+        if isinstance(part, Gap):
+            yield Line(f"(missing from the ledger: {part})", WARNING)
+        else:
+            yield from _stretch_lines(part, shown)
+
+
+def _stretch_lines(records: Sequence[Record], shown: set[str]) -> Iterator[Line]:
+    for record, words, causes, style in _events(records):
+        yield Line(
+            f"{local_time(record.time)}  generation {record.state.generation}  {words}", style
+        )
+        for cause in causes:
+            yield from (Line(f"    {line}") for line in grounds(cause))
+            if cause.traceback not in shown:
+                shown.add(cause.traceback)
+                yield from (Line(f"    {line}") for line in text.lines(cause.traceback).split("\n"))
+
+
+def _events(records: Sequence[Record]) -> Iterator[_Event]:
+    incidents = {incident.generation: incident for incident in all_incidents(records)}
+    generations = [record.body for record in records if isinstance(record.body, Generation)]
+    # A run opens on one host and then forms. If nothing came between, that is one event.
+    formed = {
+        first.number: second
+        for first, second in pairwise(generations)
+        if first.opens and second.training and second.number not in incidents
+    }
+    for record in records:
+        body = record.body
+        if isinstance(body, Ended):
+            style = ALARM if body.outcome == "failed" else ""
+            yield _Event(record, _ending(body), body.causes, style)
+        elif isinstance(body, Noticed):
+            yield _Event(record, describe(body.causes), body.causes, WARNING)
+        elif isinstance(body, Generation) and body.number - 1 not in formed:
+            incident = incidents.get(body.number)
+            words = incident.line() if incident else describe(body.causes)
+            if body.opens:
+                words = f"run began: {words}"
+            sequel = _sequel(formed.get(body.number, body))
+            yield _Event(record, f"{words}; {sequel}" if words else sequel, body.causes)
+
+
+def _sequel(generation: Generation) -> str:
+    if not generation.training:
+        return f"waiting for hosts at step {generation.start_step}"
+    hosts = listed([member.name for member in generation.members])
+    ranks = f"training with {plural(generation.world_size, 'rank')} on {hosts}"
+    if generation.restore is None:
+        is_first = any(cause.kind == "formed" for cause in generation.causes)
+        return f"{ranks} from scratch" if is_first or counts_steps(generation) else ranks
+    origin = generation.restore.origin
+    how = f"restored from {origin}" if origin else _SOURCES[source(generation)]
+    return f"{ranks} from step {generation.start_step}, {how}"
+
+
+def _ending(end: Ended) -> str:
+    # The reasons of the other outcomes continue the sentence: "stopped by SIGTERM".
+    separator = ": " if end.outcome == "failed" else " "
+    words = f"run {end.outcome}{separator}{end.reason}" if end.reason else f"run {end.outcome}"
+    return f"{words}; {describe(end.causes)}" if end.causes else words
+
+
+def _as_json(
+    head: Record, seqs: range, parts: Sequence[list[Record] | Gap], entries: Sequence[Entry]
+) -> dict[str, Any]:
+    stretches = [part for part in parts if isinstance(part, list)]
+    records = [record for stretch in stretches for record in stretch]
+    incidents = [incident for stretch in stretches for incident in all_incidents(stretch)]
+    state, gaps = head.state, [part for part in parts if isinstance(part, Gap)]
+    return {
+        "job": state.name,
+        "id": state.job,
+        "status": state.status,
+        "incidents": [asdict(i) | {"line": i.line()} for i in incidents],
+        "generations": [
+            _generation_json(record.body, record.time)
+            for record in records
+            if isinstance(record.body, Generation)
+        ],
+        "endings": [
+            {"time": record.time, "generation": record.state.generation, **asdict(record.body)}
+            for record in records
+            if isinstance(record.body, Ended)
+        ],
+        "notices": [
+            {"time": record.time, "generation": record.state.generation, **asdict(record.body)}
+            for record in records
+            if isinstance(record.body, Noticed)
+        ],
+        "checkpoints": [checkpoint_json(entry) for entry in entries],
+        "records": {"first": seqs.start, "last": head.seq, "missing": gaps},
+    }
+
+
+def _generation_json(generation: Generation, time: float) -> dict[str, Any]:
+    ranks = generation.ranks()
+    return {
+        "number": generation.number,
+        "time": time,
+        "training": generation.training,
+        "world_size": generation.world_size,
+        "step": generation.start_step,
+        "source": source(generation),
+        "causes": generation.causes,
+        "members": [{"name": m.name, "ranks": list(ranks[m.nonce])} for m in generation.members],
+    }

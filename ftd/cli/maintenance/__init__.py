@@ -1,0 +1,1 @@
+"""Commands that take hosts in and out of service: `drain`, `undrain` and `ejection`."""

@@ -1,0 +1,133 @@
+"""`ftd drain`."""
+
+import argparse
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ftd import exit_codes, hostlist, text
+from ftd.cli.common.arguments import add_hosts_argument, duration
+from ftd.cli.common.client import add_socket_option, survey
+from ftd.cli.common.fleet import merge
+from ftd.cli.common.output import WARNING, say
+from ftd.cli.maintenance.orders import (
+    Order,
+    absentees,
+    follow,
+    give_orders,
+    hosts_that,
+    named_hosts,
+)
+from ftd.cli.maintenance.shortfalls import Shortfalls, foreseen, unforeseeable
+from ftd.errors import FtdError
+from ftd.protocol.control import DrainRequest
+from ftd.protocol.gossip import MAX_REASON_BYTES, truncate
+
+DEFAULT_TIMEOUT_S = 600
+PROGRESS_S = 10.0  # between lines while nothing changes
+NEWS_S = 1.0  # between lines while hosts confirm
+REASONS_LISTED = 3
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_hosts_argument(parser)
+    parser.add_argument("--reason", metavar="TEXT", default="", help="shown in status and history")
+    parser.add_argument(
+        "--timeout",
+        metavar="DURATION",
+        type=duration,
+        default=DEFAULT_TIMEOUT_S,
+        help="stop waiting after this long, as in 90, 30s or 2h; the drain stands (default: 10m)",
+    )
+    parser.add_argument("--no-wait", action="store_true", help="return once the order is taken")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="leave now, not at a step boundary; jobs recover as from a fault, and may redo steps",
+    )
+    add_socket_option(parser)
+    parser.epilog = (
+        "Exits 0 once no job needs the hosts, and 1 at the timeout. "
+        "The drain stands until `ftd undrain`."
+    )
+
+
+def execute(args: argparse.Namespace) -> int:
+    statuses = survey(args.socket, partial=False)
+    hosts = named_hosts(args.hosts, statuses)
+    request = DrainRequest("", True, truncate(args.reason, MAX_REASON_BYTES), force=args.force)
+    orders = give_orders(statuses, hosts, request)
+    say(f"draining {hostlist.brief(hosts)}{' by force' if args.force else ''}")
+    before = merge(statuses.values()).status
+    for warning in (
+        *foreseen(before, hosts),
+        *(unforeseeable(before, hosts) if args.no_wait else ()),
+    ):
+        say(warning, WARNING)
+    if args.no_wait:
+        return exit_codes.FINISHED
+    follow(orders, time.monotonic() + args.timeout, _Progress(orders).tell)
+    _tell_outcome(orders)
+    if pending := [order for order in orders if not order.settled]:
+        raise FtdError(
+            text.one_line(
+                f"{hosts_that({order.host for order in pending}, 'is', 'are')} not yet safe to "
+                f"switch off after {args.timeout:g} s ({_hindrances(pending)}); the drain stands, "
+                "and `ftd status` shows its progress"
+            )
+        )
+    if unsure := {order.host for order in orders if order.may_be_busy}:
+        raise FtdError(
+            text.one_line(
+                f"{hosts_that(unsure, 'was', 'were')} in use when last heard from, and may still "
+                "be training; look before switching off"
+            )
+        )
+    return exit_codes.FINISHED
+
+
+class _Progress:
+    def __init__(self, orders: Sequence[Order]) -> None:
+        self._orders, self._shortfalls = orders, Shortfalls(orders)
+        self._began = self._told_at = time.monotonic()
+        self._total = self._left = len({order.host for order in orders})
+
+    def tell(self) -> None:
+        for warning in self._shortfalls.news():
+            say(warning, WARNING)
+        pending = [order for order in self._orders if not order.settled]
+        left, now = len({order.host for order in pending}), time.monotonic()
+        if left and now - self._told_at >= (PROGRESS_S if left == self._left else NEWS_S):
+            self._told_at, self._left = now, left
+            done = f"{self._total - left} of {self._total} done"
+            say(f"{done} after {text.duration(now - self._began)}: {_hindrances(pending)}")
+
+
+def _hindrances(pending: Sequence[Order]) -> str:
+    groups: dict[tuple[str, str], set[str]] = defaultdict(set)
+    silent = []
+    for order in pending:
+        job = order.source.jobs_on.get(order.host)
+        if order.absence or not order.record or not (job or order.record.info.busy):
+            silent.append(order)
+        elif job:
+            step = "" if job.step is None else f" at step {job.step}"
+            groups[f"job {job.name}, which is {job.phase}{step}", job.note].add(order.host)
+        else:
+            groups["a job", order.record.info.note].add(order.host)
+    phrases = [
+        f"{hosts_that(hosts, 'is', 'are')} needed by {job}{f': {note}' if note else ''}"
+        for (job, note), hosts in groups.items()
+    ] + [phrase for phrase, _ in absentees(silent)]
+    return "; ".join(phrases[:REASONS_LISTED]) + ("; ..." if len(phrases) > REASONS_LISTED else "")
+
+
+def _tell_outcome(orders: Sequence[Order]) -> None:
+    doubtful = {order.host for order in orders if not (order.settled and order.confirmed)}
+    if safe := {order.host for order in orders} - doubtful:
+        # In full, since this is the list that somebody acts on.
+        verb = "is" if len(safe) == 1 else "are"
+        say(f"{hostlist.fold(safe)} {verb} drained, and safe to switch off")
+    for absent, alone in absentees([o for o in orders if o.settled and not o.confirmed]):
+        they, stay = ("it", "stays") if alone else ("they", "stay")
+        say(f"{absent}, so {they} cannot confirm; {they} {stay} drained on return", WARNING)

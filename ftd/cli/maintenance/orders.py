@@ -1,0 +1,195 @@
+"""Giving drain or undrain orders, and following them until the hosts have obeyed."""
+
+import difflib
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ftd import hostlist
+from ftd.cli.common.client import REPLY_TIMEOUT_S, NoAnswer, ask
+from ftd.errors import FtdError
+from ftd.protocol.control import DrainAccepted, DrainRequest, JobStatus, Status, StatusRequest
+from ftd.protocol.gossip import Drain, Host
+from ftd.text import one_line
+
+POLL_S = 0.1
+# Each poll makes the daemon list the whole cluster.
+POLL_S_A_HOST = 0.001
+# For how long the daemon that took the order may be away, as in a restart.
+DAEMON_ABSENCE_S = 30.0
+# A host whose daemon restarts looks gone, while its trainers go on.
+HOST_ABSENCE_S = 10.0
+# The other hosts hear of a job's new generation about when the drained one does.
+NEWS_DELAY_S = 2.0
+_SHORTEST_REPLY_S = 1.0
+_OVER = ("finished", "failed", "stopped")
+
+
+class Source:
+    """A daemon, and the last that it said."""
+
+    def __init__(self, path: str, status: Status) -> None:
+        self.path, self.before = path, status
+        self._answered_at = time.monotonic()
+        self._take(status)
+
+    def _take(self, status: Status) -> None:
+        self.status = status
+        self.hosts = {host.name: host for host in status.hosts}
+        self.drains = {drain.host: drain for drain in status.drains}
+        self.jobs_on: dict[str, JobStatus] = {
+            name: job for job in status.jobs for name in training_hosts(job)
+        }
+        members = {member.name for job in status.jobs for member in job.members}
+        self.names = self.hosts.keys() | self.drains.keys() | members
+
+    def refresh(self, orders: Sequence["Order"], deadline: float) -> None:
+        timeout = min(REPLY_TIMEOUT_S, max(deadline - time.monotonic(), _SHORTEST_REPLY_S))
+        try:
+            self._take(ask(self.path, StatusRequest(), Status, timeout))
+            for order in orders:
+                order.review(deadline, timeout)
+            self._answered_at = time.monotonic()
+        except NoAnswer as error:
+            now = time.monotonic()
+            if now > min(deadline, self._answered_at + DAEMON_ABSENCE_S):
+                raise FtdError(f"{error}; it had accepted the order") from None
+            for order in orders:
+                order.present_at = now
+
+
+class Order:
+    """One order, as one daemon sees it. It is settled once the host confirms, or stays away."""
+
+    def __init__(self, source: Source, request: DrainRequest) -> None:
+        self.host, self.source, self._request = request.host, source, request
+        self.confirmed = self.settled = False
+        self._drain: Drain = ask(source.path, request, DrainAccepted).drain
+        self.present_at = self._unconfirmed_at = time.monotonic()
+        busy = self.record is not None and self.record.info.busy
+        self._serves_unseen_job = request.drained and busy and self.host not in source.jobs_on
+        if self.absence and not busy:
+            self.present_at -= HOST_ABSENCE_S
+
+    @property
+    def record(self) -> Host | None:
+        return self.source.hosts.get(self.host)
+
+    @property
+    def may_be_busy(self) -> bool:
+        """Its daemon last spoke of a job that is out of sight here, and trainers outlive it."""
+        return self._serves_unseen_job and not self.confirmed
+
+    @property
+    def absence(self) -> str:
+        """How the host is out of reach, if it is."""
+        if self.record is None:
+            return "out of touch"
+        return self.record.state if self.record.state in ("dead", "left") else ""
+
+    def review(self, deadline: float, timeout: float) -> None:
+        newest = self.source.drains.get(self.host)
+        if newest is None or newest.version < self._drain.version:
+            # The daemon has come back without its state.
+            if self.host in self.source.names:
+                self._drain = ask(self.source.path, self._request, DrainAccepted, timeout).drain
+            self.confirmed = False
+        elif newest.drained != self._request.drained:
+            verb = "drained" if newest.drained else "undrained"
+            raise FtdError(one_line(f"{self.host} was {verb} meanwhile, from {newest.by}"))
+        else:
+            # A higher number may acknowledge an opposite order that is still on its way here.
+            self.confirmed = self.record is not None and self.record.info.cleared == newest.version
+        now = time.monotonic()
+        trains = self._request.drained and self.host in self.source.jobs_on
+        if not self.absence:
+            self.present_at = now
+        if self.confirmed:
+            has_news = not (trains or self._serves_unseen_job)
+            self.settled = has_news or now > min(deadline, self._unconfirmed_at + NEWS_DELAY_S)
+        else:
+            self._unconfirmed_at = now
+            self.settled = not trains and now - self.present_at >= HOST_ABSENCE_S
+
+
+def named_hosts(arguments: Sequence[str], statuses: Mapping[str, Status]) -> list[str]:
+    """Raises unless all are known, so that a typo orders nothing."""
+    known = {name for path, status in statuses.items() for name in Source(path, status).names}
+    hosts: dict[str, None] = {}
+    for argument in arguments:
+        argument = argument.encode(errors="replace").decode()
+        # A host's own name may hold commas or brackets.
+        hosts |= dict.fromkeys([argument] if argument in known else hostlist.expand(argument))
+        if unknown := [host for host in hosts if host not in known]:
+            close = difflib.get_close_matches(unknown[0], known - hosts.keys(), n=1)
+            hint = f"did you mean {close[0]}?" if close else "`ftd status` lists them."
+            problem = f"no host is named {hostlist.brief(unknown)}; {hint}"
+            raise FtdError(one_line(f"{problem} No order was given."))
+    return list(hosts)
+
+
+def give_orders(
+    statuses: Mapping[str, Status], hosts: Collection[str], request: DrainRequest
+) -> list[Order]:
+    """Gives `request` for each host to each gossip pool that knows it."""
+    # A host that stays can tell what becomes of the job.
+    sources = sorted(
+        (Source(path, status) for path, status in statuses.items()),
+        key=lambda source: any(job.host in hosts for job in source.status.jobs),
+    )
+    orders: list[Order] = []
+    try:
+        for number, host in enumerate(hosts, 1):
+            reached, order = set[str](), replace(request, host=host, more=number < len(hosts))
+            for source in sources:
+                # Private daemons of two jobs never talk.
+                jobs = {job.id for job in source.status.jobs}
+                needed = source.status.cluster_name or not jobs or not jobs <= reached
+                if needed and host in source.names:
+                    orders.append(Order(source, order))
+                    reached |= jobs
+    except FtdError as error:
+        if not orders:
+            raise
+        given = hostlist.brief(order.host for order in orders)
+        raise FtdError(one_line(f"{error}; the order stands for {given} only")) from None
+    return orders
+
+
+def follow(
+    orders: Sequence[Order], deadline: float, on_news: Callable[[], None] = lambda: None
+) -> None:
+    """Returns when all are settled, or at the deadline."""
+    while True:
+        waiting = [order for order in orders if not order.settled]
+        for source in dict.fromkeys(order.source for order in waiting):
+            # Those that are settled too: somebody may reverse one while the rest take their time.
+            source.refresh([order for order in orders if order.source is source], deadline)
+        on_news()
+        left = deadline - time.monotonic()
+        if left < 0 or all(order.settled for order in orders):
+            return
+        cluster_size = max(len(order.source.hosts) for order in orders)
+        time.sleep(min(left, max(POLL_S, cluster_size * POLL_S_A_HOST)))
+
+
+def training_hosts(job: JobStatus) -> set[str]:
+    return set() if job.phase in _OVER else {member.name for member in job.members if member.ranks}
+
+
+def hosts_that(hosts: Collection[str], singular: str, plural: str) -> str:
+    """A sentence's subject and verb, such as "gpu[01-08] are"."""
+    return f"{hostlist.brief(hosts)} {singular if len(set(hosts)) == 1 else plural}"
+
+
+def absentees(orders: Sequence[Order]) -> list[tuple[str, bool]]:
+    """Phrases such as "n2 is dead", each with whether it is about one host."""
+    verbs = {
+        "dead": ("is dead", "are dead"),
+        "left": ("has left", "have left"),
+        "out of touch": ("is out of touch", "are out of touch"),
+        "": ("has not confirmed yet", "have not confirmed yet"),
+    }
+    groups = {way: {order.host for order in orders if order.absence == way} for way in verbs}
+    return [(hosts_that(who, *verbs[way]), len(who) == 1) for way, who in groups.items() if who]

@@ -1,0 +1,71 @@
+"""Which jobs a drain takes below their minimum: foreseen, and then seen."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from ftd.cli.maintenance.orders import Order, hosts_that, training_hosts
+from ftd.core.incidents import plural
+from ftd.protocol.control import Status
+from ftd.protocol.job.peers import SHORT_OF_HOSTS
+
+
+def foreseen(status: Status, hosts: Collection[str]) -> Iterator[str]:
+    leaving = {*hosts, *(drain.host for drain in status.drains if drain.drained)}
+    for job in status.jobs:
+        members = training_hosts(job)
+        staying = len(members - leaving)
+        if members.isdisjoint(hosts) or staying >= job.min_hosts:
+            continue
+        # The daemon counts spares without naming them, so they may be among those drained.
+        others = len(set(hosts) - members)
+        if staying + max((job.spares or 0) - others, 0) >= job.min_hosts:
+            continue
+        certain = job.spares is not None and staying + job.spares < job.min_hosts
+        spares = f" and {plural(job.spares, 'spare')}" if certain and job.spares else ""
+        yield (
+            f"this takes job {job.name} below its minimum of {plural(job.min_hosts, 'host')}, "
+            f"to {staying}{spares}; it will wait for hosts"
+            f"{'' if certain else ', unless spares step in'}"
+        )
+
+
+def unforeseeable(status: Status, hosts: Collection[str]) -> Iterator[str]:
+    seen = {name for job in status.jobs for name in training_hosts(job)}
+    if busy := {host.name for host in status.hosts if host.info.busy} & set(hosts) - seen:
+        yield (
+            f"{hosts_that(busy, 'serves', 'serve')} a job that is not in sight from here, "
+            "which may fall below its minimum; `ftd status` will show that"
+        )
+
+
+class Shortfalls:
+    """Finds, once for each, the jobs that the drain has stopped."""
+
+    def __init__(self, orders: Sequence[Order]) -> None:
+        self._hosts = {order.host for order in orders}
+        self._sources = dict.fromkeys(order.source for order in orders)
+        self._told: set[str] = set()
+
+    def news(self) -> Iterator[str]:
+        for source in self._sources:
+            for identity, who, note in self._stopped(source.before, source.status):
+                if identity not in self._told:
+                    self._told.add(identity)
+                    yield f"{who} is now below its minimum, and is {note}"
+
+    def _stopped(self, before: Status, now: Status) -> Iterator[tuple[str, str, str]]:
+        affected = {job.id for job in before.jobs if training_hosts(job) & self._hosts}
+        for job in now.jobs:
+            if job.id in affected and job.phase == "forming":
+                explained = job.note.startswith(SHORT_OF_HOSTS)
+                yield job.id, f"job {job.name}", job.note if explained else SHORT_OF_HOSTS
+        # Of jobs on other hosts, or of other users, there are only the hosts' notes.
+        known = {name for job in before.jobs if job.id in affected for name in training_hosts(job)}
+        if not self._hosts <= known:
+            known |= _shortfall_notes(before).keys()
+            for name, note in _shortfall_notes(now).items():
+                if name not in known:
+                    yield note, f"a job on {name}", note
+
+
+def _shortfall_notes(status: Status) -> dict[str, str]:
+    return {h.name: h.info.note for h in status.hosts if h.info.note.startswith(SHORT_OF_HOSTS)}

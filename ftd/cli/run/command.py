@@ -1,0 +1,31 @@
+"""Run a training script on this host, as one host of a job. Stands in for torchrun."""
+
+import argparse
+from contextlib import ExitStack
+
+from ftd.cli.run.options import add_options
+from ftd.cli.run.values import HANDLED_SIGNALS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_options(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from ftd.launcher.early_signals import exit_on_signals
+
+    exit_on_signals(args.signals_to_handle or HANDLED_SIGNALS)
+
+    import trio
+
+    from ftd.cli.run.plan import plan
+    from ftd.launcher.console import say
+    from ftd.launcher.launch import launch
+    from ftd.protocol.console import outlive_console
+
+    outlive_console()
+    with ExitStack() as held:
+        options, notices = plan(args, held)
+        for notice in notices:
+            say(options.node_name, notice)
+        return trio.run(launch, options)

@@ -1,0 +1,135 @@
+"""What torchrun's rendezvous options mean for hosts that meet in a store."""
+
+import argparse
+import errno
+import hashlib
+import ipaddress
+import itertools
+import os
+import re
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ftd.errors import FtdError
+from ftd.launcher.rendezvous.discovery import Family
+from ftd.network import default_address, is_loopback, is_own, resolve, split_address
+from ftd.protocol.records import Address, Settings
+
+RENDEZVOUS_PORT = 29400
+STATIC_PORT = 29500
+# Tell apart two allocations that run one command in one directory.
+ALLOCATION_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    node_rank: int | None
+    local_addr: str | None
+    written: Address | None = None  # the endpoint, as the user gave it
+    endpoint: Address | None = None
+    master_port: int = 0
+
+
+def is_static(args: argparse.Namespace) -> bool:
+    return args.rdzv_backend in (None, "static") and not args.standalone
+
+
+def find_meeting(args: argparse.Namespace, settings: Settings, notices: list[str]) -> Meeting:
+    written, local_addr = _written_endpoint(args, notices), args.local_addr or None
+    if written is None:
+        return Meeting(args.node_rank, local_addr)
+    if settings.nnodes[1] == 1:
+        return _alone(args, written, notices)
+    if not written[1]:
+        notices.append("an endpoint with port 0 is not needed: hosts meet in the store")
+        return Meeting(args.node_rank, local_addr)
+    node_rank = args.node_rank
+    if is_static(args) and not args.rdzv_endpoint:
+        node_rank = node_rank or 0
+        notices.append(
+            "--master-addr and --master-port only check that all hosts see one store: "
+            "each generation has its own MASTER_ADDR and MASTER_PORT"
+        )
+    try:
+        endpoint = _reachable(written[0], local_addr), written[1]
+    except FtdError:
+        # That host may be the very one that has gone.
+        notices.append(f"cannot resolve {written[0]}; going on, as hosts meet in the store")
+        endpoint = None
+    return Meeting(node_rank, local_addr, written, endpoint)
+
+
+def _written_endpoint(args: argparse.Namespace, notices: list[str]) -> Address | None:
+    has_master = bool(args.master_addr) or args.master_port is not None
+    if args.standalone:
+        if has_master or args.rdzv_endpoint:
+            notices.append(
+                "--standalone overrides --rdzv-endpoint, --master-addr and --master-port"
+            )
+        return None
+    if has_master and (args.rdzv_endpoint or not is_static(args)):
+        notices.append("--master-addr and --master-port are for a static launch with no endpoint")
+    if args.rdzv_endpoint:
+        return split_address(args.rdzv_endpoint, RENDEZVOUS_PORT)
+    if has_master and is_static(args):
+        port = STATIC_PORT if args.master_port is None else args.master_port
+        return split_address(args.master_addr or "127.0.0.1", port)[0], port
+    return None
+
+
+def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Meeting:
+    """On one host, a static launch's address and port can be the workers' store's."""
+    local_addr = args.local_addr or None
+    if not is_static(args):
+        notices.append("--rdzv-endpoint is not needed on one host")
+        return Meeting(args.node_rank, local_addr)
+    if local_addr is None and written[0] not in ("localhost", "127.0.0.1"):
+        try:
+            address = resolve(written[0])
+        except FtdError:
+            address = ""
+        if address and is_own(address):
+            local_addr = address
+        else:
+            notices.append(f"{written[0]} is not this host, so MASTER_ADDR is 127.0.0.1")
+    port = written[1] if args.rdzv_endpoint or args.master_port else 0
+    return Meeting(args.node_rank, local_addr, master_port=port)
+
+
+def _reachable(host: str, local_addr: str | None) -> str:
+    """A host's own name may resolve to loopback on that host alone, as it does on Debian."""
+    address = resolve(host)
+    is_name = host not in (address, "localhost")
+    if ipaddress.ip_address(address).is_unspecified or (is_name and is_loopback(address)):
+        return resolve(local_addr) if local_addr else default_address()
+    return address
+
+
+def family_of_job(args: argparse.Namespace, settings: Settings, meeting: Meeting) -> Family | None:
+    """Without an id, the hosts of a job know each other by their command."""
+    if args.rdzv_id or settings.nnodes[1] == 1:
+        return None
+    place = meeting.written or (os.getcwd(), settings.nnodes)
+    allocation = [os.environ.get(name) for name in ALLOCATION_VARIABLES]
+    stem = re.sub(r"[^A-Za-z0-9_]+", "_", os.path.basename(args.script).removesuffix(".py"))[:40]
+    prefix = f"{stem}-{_digest(os.geteuid(), place, allocation, args.script)[:8]}"
+    follows = bool(is_static(args) and meeting.written and meeting.node_rank)
+    return Family(prefix, f"{prefix}{_digest(args.arguments)[:8]}", follows)
+
+
+def claim_node_name(job: str, meeting: Meeting, held: ExitStack) -> str:
+    """torchrun lets one machine be several hosts of a job. Later ones are HOST-2, HOST-3 ..."""
+    lock, host = held.enter_context(socket.socket(socket.AF_UNIX)), socket.gethostname()
+    for number in itertools.count(1):
+        try:
+            lock.bind(f"\0ftd-host-{_digest(os.geteuid(), job, meeting.written)[:32]}-{number}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                continue
+        break
+    return host if number == 1 else f"{host}-{number}"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -1,0 +1,83 @@
+"""`ftd status`."""
+
+import argparse
+import time
+from collections.abc import Iterator
+
+from ftd import exit_codes
+from ftd.cli.common.arguments import duration
+from ftd.cli.common.client import add_socket_option, survey
+from ftd.cli.common.fleet import Fleet, as_json, merge
+from ftd.cli.common.output import ALARM, WARNING, Line, local_time, screen, show, show_json, warn
+from ftd.cli.status.hosts import host_lines
+from ftd.cli.status.jobs import job_lines
+from ftd.errors import FtdError
+
+WATCH_S = 2.0
+SHORTEST_WATCH_S = 0.1
+LONGEST_WATCH_S = 86400.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-a", "--all", action="store_true", help="list every host, GPU, rank and alert"
+    )
+    parser.add_argument(
+        "--watch",
+        metavar="INTERVAL",
+        nargs="?",
+        type=duration,
+        const=WATCH_S,
+        help=f"show it again every {WATCH_S:g} s, or as often as given, until Ctrl-C",
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print every field as JSON; with --watch, a line each"
+    )
+    add_socket_option(parser)
+    parser.epilog = "Problems come first. In a large cluster, hosts that are alike share a row."
+
+
+def execute(args: argparse.Namespace) -> int:
+    if args.watch is not None:
+        (_watch_json if args.json else _watch)(args)
+    elif args.json:
+        show_json(as_json(merge(survey(args.socket, partial=True).values())))
+    else:
+        show(_lines(merge(survey(args.socket, partial=True).values()), args.all))
+    return exit_codes.FINISHED
+
+
+def _lines(fleet: Fleet, everything: bool) -> Iterator[Line]:
+    if (reason := fleet.status.ejection_paused) is not None:
+        why = f": {reason}" if reason else ""
+        yield Line(f"automatic ejection is paused{why}; `ftd ejection resume` ends that", WARNING)
+        yield Line("")
+    yield from host_lines(fleet, everything)
+    yield from job_lines(fleet.status.jobs, time.time(), everything)
+
+
+def _watch(args: argparse.Namespace) -> None:
+    """Outlasts the daemon: its restart is just what somebody may be watching."""
+    with screen() as draw:
+        for _ in _ticks(args.watch):
+            warnings: list[str] = []
+            try:
+                fleet = merge(survey(args.socket, partial=True, warn=warnings.append).values())
+                lines = [*(Line(words, WARNING) for words in warnings), *_lines(fleet, args.all)]
+            except FtdError as error:
+                lines = [Line(str(error), ALARM)]
+            draw([Line(f"ftd status at {local_time(time.time())}"), *lines])
+
+
+def _watch_json(args: argparse.Namespace) -> None:
+    for _ in _ticks(args.watch):
+        try:
+            show_json(as_json(merge(survey(args.socket, partial=True).values())), indent=None)
+        except FtdError as error:
+            warn(str(error))
+
+
+def _ticks(interval: float) -> Iterator[None]:
+    while True:
+        yield
+        time.sleep(min(max(interval, SHORTEST_WATCH_S), LONGEST_WATCH_S))

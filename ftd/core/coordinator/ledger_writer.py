@@ -1,0 +1,175 @@
+"""Which record the coordinator writes next, and what it does when the store will not take it."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from ftd.core import timing
+from ftd.core.checkpoint.inventory import SnapshotCopies
+from ftd.core.checkpoint.upload import UploadDriver
+from ftd.core.detection.overdue import Due
+from ftd.core.detection.progress import LocalTrainers
+from ftd.core.ledger import is_committed, is_noticed
+from ftd.core.membership.roll_call import RollCall
+from ftd.core.timers import ConditionTimers
+from ftd.protocol.job.launcher import Append, Appended
+from ftd.protocol.records import Cause, Ended, Generation, Noticed, Resumed, View
+from ftd.protocol.snapshots import SnapshotId
+
+LAST_SAVE_OF_FAILED_JOB_S = 60.0  # of errors; an upload that goes well gets --store-timeout
+NOTICES_A_RECORD = 8
+
+
+class LedgerWriter:
+    def __init__(self, local: LocalTrainers, now: float) -> None:
+        self.uploads = UploadDriver(now)
+        self.notice: Noticed | None = None  # until the ledger shows it
+        self.wanted_step: int | None = None  # an operator waits for a checkpoint this recent
+        self._local = local
+        self._warning: Cause | None = None  # until the ledger shows it
+        self._notices: deque[Cause] = deque(maxlen=NOTICES_A_RECORD)  # likewise
+        self._appending = False
+        self._append_at = now
+        self._store_error: tuple[str, float] | None = None  # with when errors began
+        self.begin()
+
+    def begin(self) -> None:
+        """Starts its waits again, for a new generation or after a pause."""
+        self._timers = ConditionTimers()
+        self.note = self.abort = ""
+
+    @property
+    def problem(self) -> str:
+        return self._store_error[0] if self._store_error else self.uploads.problem
+
+    def warn(self, warning: Cause) -> None:
+        """It is recorded even if it is over by the time that the store takes records again."""
+        self._warning = warning
+
+    def notify(self, notice: Cause) -> None:
+        """It is recorded once in a run, and before the job ends."""
+        self._notices.append(notice)
+
+    def _unrecorded(self, roll: RollCall) -> tuple[Cause, ...]:
+        state = roll.view.state
+        while self._notices and is_noticed(state, self._notices[0]):
+            self._notices.popleft()
+        told = (notice for report in roll.present for notice in report.facts.notices)
+        notices = dict.fromkeys((*self._notices, *told))
+        return tuple(n for n in notices if not is_noticed(state, n))[:NOTICES_A_RECORD]
+
+    def storeless_for(self, now: float) -> float:
+        if self._store_error:
+            return now - self._store_error[1]
+        return self._timers.length("store down", now)
+
+    def appended(self, event: Appended, now: float) -> None:
+        self._appending = False
+        if event.permanent and self.uploads.upload:
+            self.uploads.upload.abandoned = event.error
+        elif event.error:
+            self._append_at = now + timing.STORE_RETRY_S
+            self._store_error = (event.error, self._store_error[1] if self._store_error else now)
+        else:
+            self._store_error = None
+
+    def write(
+        self,
+        roll: RollCall,
+        closing_record: Generation | Ended | None,
+        savable: SnapshotCopies | None,
+        due: Due | None,
+        now: float,
+    ) -> list[Append]:
+        """`closing_record` is what should end the generation, once it is time for one."""
+        head = roll.view.head.body
+        if isinstance(head, Noticed) and self._warning in head.causes:
+            self._warning = None
+        append = self._next_record(
+            roll, closing_record, self._worth_saving(roll, closing_record, savable, due), now
+        )
+        error = self._store_error[0] if self._store_error else ""
+        if self.problem:
+            self.note = f"cannot save: {self.problem}"
+        self.needs_store(error if closing_record is not None else "", roll.view, now)
+        if append is None or self._appending or now < self._append_at:
+            return []
+        self._appending = True
+        return [append]
+
+    def _next_record(
+        self,
+        roll: RollCall,
+        closing_record: Generation | Ended | None,
+        wanted: SnapshotCopies | None,
+        now: float,
+    ) -> Append | None:
+        view, seq = roll.view, roll.view.head.seq
+        reports = {r.member.nonce: r for r in (*roll.present, *roll.behind, *roll.spares)}
+        saving = self.uploads.step(view, reports, roll.inventory, wanted, self._appending, now)
+        if isinstance(closing_record, Generation):
+            return Append(seq, closing_record)
+        if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
+            return Append(seq, Resumed(after_s, after_s + roll.generation.exit_s))
+        ending_for = self._timers.lasted("ending", closing_record is not None, now)
+        if self._warning:
+            return Append(seq, Noticed((self._warning,)))
+        if saving is None and (notices := self._unrecorded(roll)):
+            return Append(seq, Noticed(notices))
+        if closing_record is None:
+            return saving or (Append(seq, self.notice) if self.notice else None)
+        closing_record = replace(closing_record, reached=roll.reached, idle_s=roll.idle_s)
+        unsaved = wanted is not None and not is_committed(view.state, wanted.snapshot)
+        if not (unsaved or saving or view.state.saving):
+            return Append(seq, self._checked(roll, closing_record))
+        failed = closing_record.outcome == "failed"
+        patience = view.state.settings.store_timeout
+        if failed and self.uploads.problem:
+            patience = min(patience, LAST_SAVE_OF_FAILED_JOB_S)
+        if ending_for > patience and (self.uploads.problem or failed):
+            reason = f"the last checkpoint could not be saved: {self.uploads.problem}"
+            return Append(seq, closing_record if failed else Ended("failed", reason))
+        return saving
+
+    def _worth_saving(
+        self,
+        roll: RollCall,
+        closing_record: Generation | Ended | None,
+        savable: SnapshotCopies | None,
+        due: Due | None,
+    ) -> SnapshotCopies | None:
+        state = roll.view.state
+        if isinstance(closing_record, Ended) or not roll.generation.training:
+            # A job that fell back and failed again must not bury the checkpoints it passed over.
+            floor = max((c.snapshot.step for c in state.passed_over), default=-1)
+            failed = isinstance(closing_record, Ended) and closing_record.outcome == "failed"
+            usable = [
+                copies
+                for copies in roll.inventory.values()
+                if copies.usable and not (failed and copies.snapshot.step <= floor)
+            ]
+            return max(usable, key=lambda copies: copies.snapshot, default=None)
+        if savable is None:
+            return None
+        steps, progress = [due.step] if due else [], self._local.progress
+        if self.wanted_step is not None and not is_committed(
+            state, SnapshotId(self.wanted_step, -1)
+        ):
+            steps.append(self.wanted_step)
+        is_last = progress is not None and progress.left and savable.snapshot.final
+        return savable if is_last or any(savable.snapshot.step >= s for s in steps) else None
+
+    def _checked(self, roll: RollCall, end: Ended) -> Ended:
+        """A job has finished only if the state that its script left with is the one committed."""
+        saved = [s for s in roll.inventory if s.final and s.generation == roll.generation.number]
+        if end.outcome != "finished" or not saved or is_committed(roll.view.state, max(saved)):
+            return end
+        detail = "ranks left the loop at different steps; end it with run.stop()"
+        return Ended("failed", "the last state was not saved", (Cause("uneven", detail=detail),))
+
+    def needs_store(self, error: str, view: View, now: float) -> None:
+        limit = view.state.settings.store_timeout
+        if error:
+            self.note = f"waiting for the store, with buffers kept: {error}"
+        if self._timers.lasted("store down", bool(error), now) > limit:
+            self.abort = f"the store has been unusable for {limit:g} s: {error}"

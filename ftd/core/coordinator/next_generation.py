@@ -1,0 +1,127 @@
+"""What follows a generation whose trainers have stopped: the next one, or the job's end."""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from ftd.core.checkpoint.inventory import choose_restore
+from ftd.core.coordinator.restart_policy import RestartDecision, decide_restart
+from ftd.core.detection.failure_blame import find_fault
+from ftd.core.detection.overdue import saved_step
+from ftd.core.membership.roll_call import RollCall
+from ftd.core.membership.suspects import benched
+from ftd.protocol.records import Cause, DetectorState, Ended, Generation, Member, Restore
+from ftd.protocol.snapshots import SnapshotId
+
+
+def next_generation(
+    roll: RollCall,
+    detector_state: DetectorState,
+    hang: Cause | None,
+    late: Collection[str],
+    found: Sequence[Cause],
+) -> Generation | Ended:
+    """`late` names the hosts whose trainers failed well after the first.
+
+    `found` is what the comparison of the ranks has against going on.
+    """
+    generation = roll.generation
+    decision = decide_restart(roll, find_fault(roll, hang, late))
+    ranks = generation.ranks()
+    causes = [Cause("lost", m.name, tuple(ranks[m.nonce]), why) for m, why in roll.lost.items()]
+    causes += (*decision.causes, *found)
+    if decision.give_up:
+        return Ended("failed", decision.give_up, tuple(causes))
+
+    members = roll.next_members(decision.counts.suspects)
+    out = set(benched(decision.counts.suspects)) - {member.name for member in members}
+    causes += [Cause("benched", m.name) for m in roll.staying() if members and m.name in out]
+    known_bad = {s.host for s in decision.counts.suspects if s.benched and s.proven}
+    causes += [Cause("needed", member.name) for member in members if member.name in known_bad]
+    restore, rolls_back = _restore_point(roll, decision)
+    if restore is None and any(cause.kind == "corrupt" for cause in causes):
+        reason = "no older checkpoint is left; repair the store, or start again under a new id"
+        return Ended("failed", reason, tuple(causes))
+    if rolls_back and decision.causes[0].kind != "corrupt":
+        causes.append(Cause("distrusted", detail=f"step {generation.start_step}"))
+
+    if restore and decision.unfinished is not None and restore.snapshot.step > decision.unfinished:
+        first = decision.causes[0]
+        causes.append(Cause("skipped", first.host, first.ranks, f"step {decision.unfinished}"))
+
+    causes += _why_not_rescued(roll, restore.snapshot.step if restore else 0)
+    chosen = members or _standby_members(roll)
+    causes += [
+        replace(report.leave, ranks=tuple(ranks[report.member.nonce]))
+        for report in roll.present
+        if report.leave
+    ]
+    if members and generation.opens is not None:
+        causes.append(Cause("formed"))
+    elif members:
+        causes += [Cause("joined", m.name) for m in members if m.nonce not in ranks]
+    ports = {r.member.nonce: r.facts.master_port for r in (*roll.present, *roll.spares)}
+    start = restore.snapshot.step if restore else 0
+    stops = [generation.stop_at, *(r.progress.stop_at for r in roll.present if r.progress)]
+    # A loop that `break` ended would otherwise go on, after a fault in what follows the block.
+    left_at = {r.progress.left_at and r.progress.left_at[0] for r in roll.present if r.progress}
+    stops += [start] * (left_at == {start} and restore is not None and restore.snapshot.final)
+    useful_s = (start - generation.start_step) * roll.step_s
+    wasted_s = roll.starting_s + roll.idle_s + max(roll.reached - start, 0) * roll.step_s
+    names = {member.name for member in members}
+    return Generation(
+        number=generation.number + 1,
+        members=tuple(chosen),
+        training=bool(members),
+        causes=tuple(causes) or (Cause("interrupted"),),
+        restore=restore,
+        master_port=ports[chosen[0].nonce],
+        rolls_back=rolls_back,
+        # Steps lost with a host are new ground again.
+        restart_counts=replace(decision.counts, high_water=start) if roll.lost else decision.counts,
+        stop_at=min((step for step in stops if step is not None), default=None),
+        reached=max(roll.reached, start),
+        step_s=roll.step_s,
+        idle_s=roll.idle_s,
+        detector_state=replace(
+            detector_state, ejected=tuple(e for e in detector_state.ejected if e.host not in names)
+        ),
+        useful_s=max(generation.useful_s + useful_s, 0),
+        wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,
+    )
+
+
+def _why_not_rescued(roll: RollCall, start: int) -> list[Cause]:
+    rescued = (copies for s, copies in roll.inventory.items() if s.final and s.step > start)
+    reasons = (s.comparison for s in rescued if s.shared_copies and not s.layout.sharded)
+    return [Cause("unrescued", detail=why) for why in reasons if isinstance(why, str)][:1]
+
+
+def _restore_point(roll: RollCall, decision: RestartDecision) -> tuple[Restore | None, bool]:
+    view, current = roll.view, roll.generation.restore
+    checkpoints = view.state.checkpoints
+    if decision.distrust_restore and current is not None:
+        if decision.causes[0].kind == "corrupt":
+            older = choose_restore(view, roll.inventory, checkpoints, current.snapshot)
+            return older, True
+        loaded = any(report.facts.attached for report in roll.present)
+        if loaded and roll.reached <= current.snapshot.step:
+            # Memory holds only near relatives of the state that crashes.
+            earlier = SnapshotId(current.snapshot.step, -1)
+            if older := choose_restore(view, {}, checkpoints, earlier):
+                return older, True
+    limit = None
+    if decision.redo and decision.unfinished is not None:
+        limit = SnapshotId(max(decision.unfinished, saved_step(view)) + 1, -1)
+    return choose_restore(view, roll.inventory, checkpoints, limit), False
+
+
+def _standby_members(roll: RollCall) -> list[Member]:
+    """Who keeps the ledger while there are too few hosts to train."""
+    willing = [r.member for r in roll.candidates if r.eligible and r.leave is None]
+    remaining = [r.member for r in roll.present if not r.facts.exiting]
+    return roll.staying() or willing[:1] or remaining or [r.member for r in roll.present]
+
+
+def needs_new_standby(roll: RollCall) -> bool:
+    return set(_standby_members(roll)) != set(roll.generation.members)

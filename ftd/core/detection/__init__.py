@@ -1,0 +1,1 @@
+"""Judges a running job: hangs, stragglers, failed ranks, corrupt replicas and late checkpoints."""

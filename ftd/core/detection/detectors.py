@@ -1,0 +1,297 @@
+"""The coordinator's verdicts on hosts that answer: hung, slow or in bad health."""
+
+import dataclasses
+
+from msgspec.structs import replace
+
+from ftd.core import timing
+from ftd.core.detection.ejection import EjectionBudget, broken_hosts, health_cause, still_out
+from ftd.core.detection.hang_blame import has_answered, name_hang, name_stall, stall_samples
+from ftd.core.detection.hangs import FIRST_START_WATCHED_S, STALLED_START_S, HangWatch
+from ftd.core.detection.stragglers import Straggler, Stragglers
+from ftd.core.incidents import describe
+from ftd.core.membership.roll_call import RollCall
+from ftd.core.membership.selection import can_join, is_resting
+from ftd.protocol.job.peers import Findings, Report
+from ftd.protocol.records import Cause, DetectorState, Ejection, Noticed, View
+
+INSPECT_EARLY_S = 1.5  # so that the stacks are in by the time the limit is reached
+LOOK_EVERY_S = 0.2
+RENOTICE_S = 600.0
+MAX_ALERTS = 8
+HUNG_HOSTS_KEPT = 16
+FORGET_HANGS_S = 86400.0  # of steps without one
+
+
+class Detectors:
+    """For one generation."""
+
+    def __init__(self, me: str, view: View, now: float) -> None:
+        assert view.generation is not None
+        self.hang: Cause | None = None
+        self.inspection = self.note = ""
+        self.findings = Findings()
+        self.distrusted: set[str] = set()  # hosts that are to take no part in a rescue
+        self._me, self._hung_before = me, view.generation.detector_state.hung_hosts
+        self._watch = HangWatch(view.generation, view.state, now)
+        self._stragglers = Stragglers(now)
+        self._ejected: dict[str, Cause] = {}  # by nonce
+        self._broken: dict[str, Cause] = {}
+        self._stalled: Cause | None = None
+        self._told_of_stall = False
+        self._alerts: dict[str, Cause] = {}  # by host name, as first worded
+        self._noted: list[Cause] = []
+        self._noticed: dict[tuple[str, str], float] = {}
+        self._listening_since = self._inspected_at = self._looked_at = self._now = now
+
+    @property
+    def longest_s(self) -> float:
+        return self._watch.longest_s
+
+    @property
+    def cleared(self) -> tuple[str, ...]:
+        """The host that was named for a hang which has proved to be a long wait."""
+        return self._hung_before[-1:] if self._watch.outlasted else ()
+
+    def adopt(self, findings: Findings) -> None:
+        self._watch.adopt(findings.durations)
+
+    def paused(self, now: float) -> None:
+        self._listening_since = now
+        self._watch.restart(now)
+
+    def review(self, roll: RollCall, in_touch: bool, stopping: bool, now: float) -> RollCall:
+        """Returns the roll with ejected hosts marked as leaving, like drained ones."""
+        self._now = now
+        unfit = [r for r in roll.present if r.health and r.leave is None]
+        if roll.generation.training:
+            due = now - self._looked_at >= LOOK_EVERY_S or self.inspection
+            if not stopping and (due or any(self._is_news(report) for report in unfit)):
+                self._looked_at = now
+                self._look(roll, unfit, in_touch, now)
+            failed = [r for r in roll.present if r.health and r.health.level == "failed"]
+            self.distrusted.update(report.member.nonce for report in failed)
+            self._broken = broken_hosts(roll, failed, self.hang) if failed else {}
+        if not (self._ejected or self._broken):
+            return roll
+        return dataclasses.replace(roll, present=[self._marked(r) for r in roll.present])
+
+    def eject(self, roll: RollCall, cause: Cause) -> str:
+        """Takes another's verdict on a member. Returns what keeps the host in, if anything."""
+        budget = EjectionBudget(roll, self._heard_all, self._ejected)
+        nonces = [m.nonce for m in roll.generation.members if m.name == cause.host]
+        if not (objection := budget.objection(nonces)):
+            self._ejected[nonces[0]] = cause
+        return objection
+
+    def _is_news(self, report: Report) -> bool:
+        return report.member.nonce not in self._ejected and report.member.name not in self._alerts
+
+    def _marked(self, report: Report) -> Report:
+        cause = self._broken.get(report.member.nonce) or self._ejected.get(report.member.nonce)
+        if cause is None or report.leave is not None:
+            return report
+        return replace(report, leave=cause, hurry=cause.kind == "unhealthy")
+
+    def _look(self, roll: RollCall, unfit: list[Report], in_touch: bool, now: float) -> None:
+        whole = len(roll.present) == len(roll.generation.members)
+        if whole and in_touch:
+            self._watch_for_hang(roll, now)
+            timings = {
+                r.member.name: r.progress.timing
+                for r in roll.present
+                if r.progress and r.progress.timing
+            }
+            if len(timings) == len(roll.present):
+                self._stragglers.update(timings, now)
+        else:
+            self._watch.restart(now)
+            self.inspection = ""
+        alerts = [self._stalled] if self._stalled else []
+        if whole and (unfit or self._stragglers.named or self.hang):
+            budget = EjectionBudget(roll, self._heard_all, self._ejected)
+            alerts += self._eject_for_hang(roll, budget)
+            alerts += self._eject_unfit(unfit, budget) + self._eject_slow(roll, budget)
+        self._alert(alerts)
+        spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
+        before, shown = self.findings.alerts, tuple(self._alerts.values())[:MAX_ALERTS]
+        self.findings = Findings(shown, self._stragglers.slowest, spares, self._watch.durations)
+        # Launchers print each new note, so it holds the newest alerts alone.
+        fresh = [alert for alert in shown if alert not in before]
+        self._noted = fresh or [alert for alert in self._noted if alert in shown] or list(shown)
+        self.note = describe(self._noted)
+
+    @property
+    def _heard_all(self) -> bool:
+        return self._now - self._listening_since >= timing.REPORT_STALE_S
+
+    def _alert(self, alerts: list[Cause]) -> None:
+        """An alert keeps its words until its reason changes, so that logs show it once."""
+        known, self._alerts = self._alerts, {}
+        for alert in alerts:
+            old = known.get(alert.host)
+            same = old is not None and old.detail.split(";")[1:] == alert.detail.split(";")[1:]
+            self._alerts.setdefault(
+                alert.host, old if old and same and old.kind == alert.kind else alert
+            )
+
+    def _watch_for_hang(self, roll: RollCall, now: float) -> None:
+        left_s = self._watch.update(roll.present, roll.pace, now)
+        if left_s > min(INSPECT_EARLY_S, self._watch.limits.quiet_s / 4):
+            self._watch_first_start(roll, now)
+        elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
+            self.hang = name_hang(roll, self._watch, self.inspection, now)
+            self._distrust_silent(roll)
+
+    def _watch_first_start(self, roll: RollCall, now: float) -> None:
+        """Nothing tells how long it may take, so one that stands still is only reported."""
+        quiet_s = self._watch.quiet_for(now)
+        is_first = self._watch.stage == "start" and not roll.generation.step_s
+        is_watched = (
+            roll.idle_s < FIRST_START_WATCHED_S and roll.view.state.settings.hang_timeout != 0
+        )
+        if not (is_first and is_watched and quiet_s >= STALLED_START_S):
+            self.inspection, self._stalled = "", None
+        elif not self._told_of_stall and self._has_stacks(roll, now):
+            self._stalled = name_stall(roll, self.inspection, quiet_s)
+            self.inspection, self._told_of_stall = "", True
+
+    def _has_stacks(self, roll: RollCall, now: float) -> bool:
+        """Asks for them, if it has not yet."""
+        if not self.inspection:
+            self.inspection, self._inspected_at = f"{self._me}@{now:.6f}", now
+        answered = all(has_answered(report, self.inspection) for report in roll.present)
+        return answered or now - self._inspected_at > timing.INSPECT_S
+
+    def _distrust_silent(self, roll: RollCall) -> None:
+        """A rescue would only wait for a rank that runs no thread, where others can do it."""
+        seen, spans = stall_samples(roll), roll.generation.ranks()
+        silent = {nonce for nonce, ranks in spans.items() if any(r not in seen for r in ranks)}
+        if len(silent) < len(spans):
+            self.distrusted |= silent
+
+    def _eject_for_hang(self, roll: RollCall, budget: EjectionBudget) -> list[Cause]:
+        hang = self.hang
+        if hang is None or hang.host not in self._hung_lately(roll):
+            return []
+        nonces = [r.member.nonce for r in roll.present if r.member.name == hang.host]
+        if nonces[0] in self._ejected:
+            return []
+        if objection := budget.objection(nonces):
+            detail = f"has hung before; it stays, as {objection}"
+            # In the hang's record too, as the restart does not wait for an alert to be written.
+            self.hang = replace(hang, evidence=(*hang.evidence, f"it {detail}"))
+            return [Cause("kept", hang.host, detail=detail)]
+        budget.take(nonces)
+        self._ejected[nonces[0]] = Cause("hung_again", hang.host)
+        return []
+
+    def _eject_unfit(self, unfit: list[Report], budget: EjectionBudget) -> list[Cause]:
+        alerts = []
+        causes = {report.member.nonce: health_cause(report) for report in unfit}
+        for nonce, cause in sorted(causes.items(), key=lambda pair: pair[1].kind != "unhealthy"):
+            objection = "" if nonce in self._ejected else budget.objection([nonce])
+            if objection:
+                state = "has failed" if cause.kind == "unhealthy" else "is degraded"
+                detail = f"{state} ({cause.detail}); it stays, as {objection}"
+                alerts.append(replace(cause, kind="kept", detail=detail))
+            else:
+                budget.take([nonce])
+                self._ejected[nonce] = cause
+        return alerts
+
+    def _eject_slow(self, roll: RollCall, budget: EjectionBudget) -> list[Cause]:
+        staying = (r for r in roll.present if not r.leave and r.member.nonce not in self._ejected)
+        reports = {report.member.name: report for report in staying}
+        named = [s for s in self._stragglers.named if s.host in reports]
+        reasons = {s.host: self._why_keep(roll, s, reports[s.host]) for s in named}
+        able = [s for s in named if reasons[s.host] is None]
+
+        def nonces(hosts: list[str]) -> list[str]:
+            return [reports[host].member.nonce for host in hosts]
+
+        chosen = self._stragglers.worth_ejecting(
+            able[: budget.cap],
+            roll.generation.world_size,
+            lambda hosts: budget.ranks_without(nonces(hosts)),
+        )
+        going = nonces([straggler.host for straggler in chosen or able[:1]])
+        objection = budget.objection(going) if able else ""
+        alerts = []
+        for straggler in named:
+            report = reports[straggler.host]
+            gpus = [f"GPUs: {report.symptoms}"] if report.symptoms else []
+            cause = Cause(
+                "slow",
+                straggler.host,
+                (straggler.timing.rank,),
+                straggler.summary(),
+                evidence=(*straggler.evidence(), *gpus),
+            )
+            if straggler in chosen and not objection:
+                self._ejected[report.member.nonce] = replace(cause, kind="straggler")
+                continue
+            why = reasons[straggler.host]
+            if why is None:
+                why = objection or "the job would be no faster without it"
+            alerts.append(
+                replace(cause, detail=f"{cause.detail}; it stays, as {why}") if why else cause
+            )
+        return alerts
+
+    def _why_keep(self, roll: RollCall, straggler: Straggler, report: Report) -> str | None:
+        """Empty while it is too early to tell, and None if nothing speaks for the host."""
+        detector_state = roll.generation.detector_state
+        if roll.view.state.settings.straggler_action == "warn":
+            return "--straggler-action is warn"
+        same_rank = (
+            straggler.timing.rank == detector_state.slow_rank
+            and straggler.host != detector_state.slow_host
+        )
+        if same_rank and straggler.from_the_start:
+            return "this rank was slow on another host too, so the script gives it more to do"
+        return None if straggler.is_persistent(bool(report.symptoms), roll.pace.restart_s) else ""
+
+    def notice(self, view: View, now: float) -> Noticed | None:
+        """The alerts that the ledger has yet to hold."""
+        if isinstance(view.head.body, Noticed):
+            for cause in view.head.body.causes:
+                self._noticed[cause.host, cause.kind] = now
+        fresh = tuple(
+            alert
+            for alert in self.findings.alerts
+            if now - self._noticed.get((alert.host, alert.kind), -RENOTICE_S) >= RENOTICE_S
+        )
+        return Noticed(fresh) if fresh else None
+
+    def detector_state(self, roll: RollCall) -> DetectorState:
+        """What the next generation inherits."""
+        number, detector_state = roll.generation.number, roll.generation.detector_state
+        causes = (self._ejected | self._broken).values()
+        new = [Ejection(cause.host, cause.kind, number) for cause in causes]
+        ejected = {entry.host: entry for entry in (*still_out(roll, self._heard_all), *new)}
+        detector_state = replace(
+            detector_state, ejected=tuple(ejected.values()), durations=self._watch.durations
+        )
+        for cause in self._ejected.values():
+            if cause.kind == "straggler":
+                detector_state = replace(
+                    detector_state, slow_host=cause.host, slow_rank=cause.ranks[0]
+                )
+        if self.hang is None:
+            return replace(detector_state, hung_hosts=self._hung_lately(roll))
+        hung = dict.fromkeys(filter(None, (*self._hung_lately(roll), self.hang.host)))
+        return replace(
+            detector_state,
+            hang_step=roll.reached,
+            hang_stage=self._watch.stage,
+            hangs=detector_state.hangs + 1 if roll.reached == detector_state.hang_step else 1,
+            hung_hosts=tuple(hung)[-HUNG_HOSTS_KEPT:],
+        )
+
+    def _hung_lately(self, roll: RollCall) -> tuple[str, ...]:
+        if (
+            roll.reached - roll.generation.detector_state.hang_step
+        ) * roll.step_s >= FORGET_HANGS_S:
+            return ()
+        return tuple(host for host in self._hung_before if host not in self.cleared)

@@ -1,0 +1,50 @@
+"""Replicas that disagree: a host that has corrupted its copy, or a script that lets them drift."""
+
+from typing import Literal, NamedTuple
+
+from ftd.core.detection.hang_blame import hosts_of
+from ftd.core.membership.roll_call import RollCall
+from ftd.protocol.records import DetectorState
+
+# Hardware seldom fails again before the next agreement, and a script does so every time.
+MAX_RETURNS = 2
+
+
+class Divergence(NamedTuple):
+    action: Literal["go back", "accept", "fail"]
+    why: str  # it is accepted, or the job fails
+    hosts: tuple[str, ...]  # the minority, or without a majority all that take part
+    ranks: tuple[int, ...]  # that differ from the largest set of equal ranks
+    outvoted: bool
+    witnesses: tuple[int, int]  # two ranks that differ
+
+
+def judge_divergence(
+    roll: RollCall, detector_state: DetectorState, equal: list[set[int]], excuse: str
+) -> Divergence:
+    """`equal` are the sets of ranks that agree with each other."""
+    most, *others = sorted(equal, key=lambda ranks: (-len(ranks), min(ranks)))
+    odd = set[int]().union(*others)
+    everybody, minority = hosts_of(roll, most | odd), hosts_of(roll, odd)
+    outvoted = 2 * len(minority) < len(everybody)
+    hosts, returns = minority if outvoted else everybody, detector_state.divergences
+    again = outvoted and not set(hosts).isdisjoint(detector_state.diverged_hosts)
+
+    action: Literal["go back", "accept", "fail"] = "accept"
+    if excuse:
+        why = excuse
+    elif len(equal) > 2 and len(equal) >= len(everybody) and not outvoted:
+        why = "they all differ, as under local SGD"
+    elif returns and outvoted and not again and detector_state.diverged_hosts:
+        why = "it has happened again on another host, so the script does it"
+    elif returns >= MAX_RETURNS and not again:
+        why = f"going back {returns} times has not helped, so the script does it"
+    elif returns >= MAX_RETURNS:
+        action = "fail"
+        why = (
+            f"going back {returns} times has not helped; replace host {hosts[0]}, or if the "
+            "script lets this replica differ, give --corruption-action warn"
+        )
+    else:
+        action, why = "go back", ""
+    return Divergence(action, why, hosts, tuple(sorted(odd)), outvoted, (min(most), min(odd)))

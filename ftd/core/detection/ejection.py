@@ -1,0 +1,84 @@
+"""Which hosts that still work a job may do without."""
+
+from collections.abc import Collection, Sequence
+
+from ftd.core.membership.roll_call import RollCall
+from ftd.core.membership.selection import is_resting, pick
+from ftd.protocol.job.peers import Report
+from ftd.protocol.records import Cause, Ejection
+
+CAP_SHARE = 0.1
+
+
+def health_cause(report: Report) -> Cause:
+    assert report.health is not None
+    kind = "unhealthy" if report.health.level == "failed" else "degraded"
+    return Cause(
+        kind, report.member.name, (), report.health.reason, evidence=report.health.evidence
+    )
+
+
+def broken_hosts(roll: RollCall, failed: Sequence[Report], hang: Cause | None) -> dict[str, Cause]:
+    """Failed hosts that no longer work, so that neither the cap nor the minimum can keep them."""
+    kinds = {
+        report.member.nonce: report.facts.failure.kind
+        for report in roll.present
+        if report.facts.failure and report.facts.generation == report.generation
+    }
+    culprits = {nonce for nonce, kind in kinds.items() if kind not in ("abort", "follow_on")}
+    if not culprits and not roll.lost:
+        culprits = {nonce for nonce, kind in kinds.items() if kind == "abort"}
+    if len(culprits) == len(roll.present) > 1:
+        culprits = set()  # what happens on every host is the script's doing
+    return {
+        report.member.nonce: health_cause(report)
+        for report in failed
+        if report.member.nonce in culprits or (hang and hang.host == report.member.name)
+    }
+
+
+def still_out(roll: RollCall, heard_all: bool) -> list[Ejection]:
+    """Earlier ejections, less the hosts that have since gone for good."""
+    spares = {report.member.name for report in roll.spares}
+    return [e for e in roll.generation.detector_state.ejected if e.host in spares or not heard_all]
+
+
+class EjectionBudget:
+    """Hands out one turn's ejections."""
+
+    def __init__(self, roll: RollCall, heard_all: bool, taken: Collection[str]) -> None:
+        self._roll = roll
+        self._taken = set(taken)  # nonces
+        # A host that is fit again, or that an operator has drained, is no longer ftd's doing.
+        released = {
+            report.member.name
+            for report in roll.spares
+            if (report.leave.kind != "unhealthy" if report.leave else not is_resting(report))
+            and report.generation == roll.generation.number
+        }
+        self._out = sum(e.host not in released for e in still_out(roll, heard_all))
+        self.cap = max(1, int(CAP_SHARE * (len(roll.generation.members) + self._out)))
+        self._paused = any(report.ejection_paused for report in roll.present)
+
+    @property
+    def room(self) -> int:
+        return max(self.cap - self._out - len(self._taken), 0)
+
+    def ranks_without(self, nonces: Collection[str]) -> int:
+        """The next generation's world size, with spares in their places. 0 is too few."""
+        roll, without = self._roll, {*self._taken, *nonces}
+        staying = [member for member in roll.staying() if member.nonce not in without]
+        fit = [report for report in roll.candidates if not is_resting(report)]
+        return sum(member.nproc for member in pick(roll.view.state.settings, staying, fit))
+
+    def objection(self, nonces: Sequence[str]) -> str:
+        if self._paused:
+            return "automatic ejection is paused"
+        if len(nonces) > self.room:
+            return f"the cap on automatic ejections, {self.cap}, is reached"
+        if not self.ranks_without(nonces):
+            return "the job would fall below its minimum"
+        return ""
+
+    def take(self, nonces: Sequence[str]) -> None:
+        self._taken.update(nonces)

@@ -1,0 +1,112 @@
+"""Which of a generation's failures began it all, and on which hosts."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, get_args
+
+from ftd.core.detection.hang_blame import hosts_of
+from ftd.core.membership.roll_call import RollCall
+from ftd.protocol.job.facts import Failure, FailureKind, HostFacts
+from ftd.protocol.job.peers import Report
+from ftd.protocol.records import Cause, Member
+
+_BLAME: tuple[FailureKind, ...] = get_args(FailureKind)
+_WITHOUT_CULPRIT = ("hang", "abort", "follow_on")
+# A script may catch a lost peer's error and only exit, and NCCL's watchdog aborts on one.
+_ROOTS = (("fatal", "corrupt", "host", "hang", "exception", "signal"), ("exit",), ("abort",))
+
+
+class Fault(NamedTuple):
+    failure: Failure  # the one most to blame
+    cause: Cause
+    hosts: tuple[str, ...] = ()  # on which it began
+
+
+def blame_order(failure: Failure) -> int:
+    return _BLAME.index(failure.kind)
+
+
+def is_excused(facts: HostFacts) -> bool:
+    """A signal that asks a host to leave may reach its trainers, which then end in any way."""
+    about_the_state = facts.failure is not None and facts.failure.kind in ("fatal", "corrupt")
+    return bool(facts.exiting) and not about_the_state
+
+
+def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fault | None:
+    """None if no trainer failed, other than by what befell another host."""
+    current = [r for r in roll.present if r.facts.generation == roll.generation.number]
+    # What fails on broken hardware says nothing about the script.
+    failures = [
+        (report.member, report.facts.failure)
+        for report in current
+        if report.facts.failure
+        and not is_excused(report.facts)
+        and not (report.leave and report.leave.kind == "unhealthy")
+    ]
+    failures.sort(key=lambda pair: (blame_order(pair[1]), pair[0].name in late))
+    # A host that was missed, and is back, finds its collectives broken by the others' stop.
+    disturbed = bool(roll.lost) or roll.planned or any(r.leave or r.lost_touch for r in current)
+    if (hang or (failures and not disturbed)) and (left := _left_early(roll)):
+        return Fault(Failure("fatal", left.ranks[0], left.detail), left)
+    blameless = hang or (failures and all(f.kind in _WITHOUT_CULPRIT for _, f in failures))
+    if blameless and not disturbed and (gone := _early_exit(current, hang)):
+        return Fault(Failure("hang" if hang else "exit", gone.ranks[0], ""), gone, (gone.host,))
+    if hang is not None:
+        return Fault(Failure("hang", 0, hang.detail), hang, _hung_hosts(roll, hang))
+    for kinds in _ROOTS[: 1 + roll.hooked] if disturbed else _ROOTS:
+        if roots := [(member, failure) for member, failure in failures if failure.kind in kinds]:
+            member, failure = roots[0]
+            if failure.kind == "corrupt":
+                return Fault(failure, Cause("corrupt", detail=failure.summary))
+            cause = Cause("crashed", member.name, (failure.rank,), failure.summary)
+            return Fault(failure, cause, _origins(roll, roots, len(failures), late))
+    if disturbed or not failures:
+        return None
+    member, failure = failures[0]
+    return Fault(failure, Cause("collective", member.name, (), failure.summary), _joiners(roll))
+
+
+def _hung_hosts(roll: RollCall, hang: Cause) -> tuple[str, ...]:
+    """A hang that has a rank on every host of several singles out none of them."""
+    hosts = hosts_of(roll, set(hang.ranks))
+    return hosts if hang.host or len(hosts) < len(roll.generation.members) else ()
+
+
+def _origins(
+    roll: RollCall, roots: Sequence[tuple[Member, Failure]], failed: int, late: Collection[str]
+) -> tuple[str, ...]:
+    hosts = tuple(member.name for member, _ in roots)
+    if roots[0][1].kind != "abort":
+        return hosts
+    hosts = tuple(host for host in hosts if host not in late) or hosts
+    # With no watch for hangs, the watchdogs of all who wait for a hung rank abort together.
+    members = len(roll.generation.members)
+    return () if not roll.hooked and failed < members < 2 * len(hosts) else hosts
+
+
+def _left_early(roll: RollCall) -> Cause | None:
+    """A rank that left the block at a step which others have gone on from."""
+    hosts = [(r.member.name, r.progress) for r in roll.present if r.progress]
+    leavers = [(*progress.left_at, name) for name, progress in hosts if progress.left_at]
+    if not leavers:
+        return None
+    step, rank, host = min(leavers)
+    if not any(progress.begun > step for _, progress in hosts):
+        return None
+    return Cause("left", host, (rank,), f"after step {step}")
+
+
+def _early_exit(reports: Sequence[Report], hang: Cause | None) -> Cause | None:
+    """A rank that ended well by its own lights, and so left the others without their peer."""
+    gone = [r for r in reports if r.facts.exited]
+    if not gone:
+        return None
+    first = min(gone, key=lambda report: report.progress.step if report.progress else -1)
+    stacks = hang.stacks if hang else ()
+    return Cause("quit", first.member.name, first.facts.exited[:1], stacks=stacks)
+
+
+def _joiners(roll: RollCall) -> tuple[str, ...]:
+    """If collectives have not worked since a host joined, that host is the thing to take away."""
+    if roll.reached > roll.generation.start_step:
+        return ()
+    return tuple(cause.host for cause in roll.generation.causes if cause.kind == "joined")[-1:]

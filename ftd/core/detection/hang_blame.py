@@ -1,0 +1,120 @@
+"""Naming the rank behind a hang, from stacks and counts of collectives."""
+
+from collections.abc import Iterable, Sequence
+
+from ftd.core.detection.hangs import HangWatch
+from ftd.core.incidents import rank_span
+from ftd.core.membership.roll_call import RollCall
+from ftd.protocol.job.peers import Report
+from ftd.protocol.job.progress import StallSample
+from ftd.protocol.records import Cause, StackGroup
+from ftd.protocol.stacks import own_frame
+
+MAX_GROUPS = 16
+_STAGE_WORDS = {
+    "step": "in step {step}",
+    "first": "in its first step, {step}",
+    "start": "while starting",
+    "save": "while saving or restoring step {step}",
+    "phase": "in a phase at step {step}",
+}
+
+
+def merge_stacks(groups: Iterable[StackGroup]) -> list[StackGroup]:
+    """The odd ones out come first."""
+    ranks: dict[tuple[tuple[str, ...], str], list[int]] = {}
+    for group in groups:
+        ranks.setdefault((group.frames, group.note), []).extend(group.ranks)
+    merged = [StackGroup(tuple(sorted(found)), *key) for key, found in ranks.items() if found]
+    return sorted(merged, key=lambda group: (len(group.ranks), group.ranks))
+
+
+def gathered_stacks(reports: Sequence[Report], inspection: str) -> list[StackGroup]:
+    answers = (report.facts.stacks for report in reports)
+    return merge_stacks(g for a in answers if a and a.id == inspection for g in a.groups)
+
+
+def has_answered(report: Report, inspection: str) -> bool:
+    return report.facts.stacks is not None and report.facts.stacks.id == inspection
+
+
+def stall_samples(roll: RollCall) -> dict[int, StallSample]:
+    return {s.rank: s for r in roll.present if r.progress for s in r.progress.stall_samples}
+
+
+def hosts_of(roll: RollCall, ranks: set[int]) -> tuple[str, ...]:
+    """The names of the members that run any of these ranks."""
+    spans = roll.generation.ranks()
+    return tuple(m.name for m in roll.generation.members if not ranks.isdisjoint(spans[m.nonce]))
+
+
+def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> Cause:
+    groups, seen = gathered_stacks(roll.present, inspection), stall_samples(roll)
+    exited = {rank for report in roll.present for rank in report.facts.exited}
+    ranks = [rank for rank in range(roll.generation.world_size) if rank not in exited]
+    suspects, why = _suspects(ranks, seen, groups)
+    hosts = hosts_of(roll, suspects)
+    when = _STAGE_WORDS[watch.stage].format(step=roll.reached)
+    quiet_s, limits = watch.quiet_for(now), watch.limits
+    evidence = [
+        f"no rank has shown a sign of work for {quiet_s:.0f} s; the limit is {limits.quiet_s:.0f} s"
+        if quiet_s >= limits.quiet_s
+        else f"stalled for {watch.stalled_for(now):.0f} s; the limit is {limits.working_s:.0f} s",
+        why,
+    ]
+    first = min(suspects, default=ranks[0] if ranks else 0)
+    groups.sort(key=lambda group: first not in group.ranks)
+    place = own_frame(groups[0].frames) if groups and first in groups[0].ranks else ""
+    place = place or (seen[first].place if first in seen else "")
+    detail = f"{when}, at {place}" if place else when
+    stacks = tuple(groups[:MAX_GROUPS])
+    if len(hosts) == 1:
+        return Cause("hung", hosts[0], tuple(sorted(suspects)), detail, "", tuple(evidence), stacks)
+    if suspects:
+        detail += f", on {len(hosts)} hosts, such as {hosts[0]} (rank {first})"
+    return Cause("stuck", "", tuple(sorted(suspects)), detail, "", tuple(evidence), stacks)
+
+
+def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:
+    groups = gathered_stacks(roll.present, inspection)[:MAX_GROUPS]
+    detail = f"has shown no sign of work for {quiet_s:.0f} s, and has not entered supervise()"
+    if groups and (place := own_frame(groups[0].frames)):
+        detail += f": rank {rank_span(groups[0].ranks)} is at {place}"
+    return Cause("stalled", detail=f"{detail}; ftd keeps waiting", stacks=tuple(groups))
+
+
+def _suspects(
+    ranks: Sequence[int], seen: dict[int, StallSample], groups: Sequence[StackGroup]
+) -> tuple[set[int], str]:
+    silent = {rank for rank in ranks if rank not in seen}
+    if seen and silent:
+        return silent, (
+            f"rank {rank_span(sorted(silent))} runs none of its threads: it holds the GIL, "
+            "is stopped, or has not entered supervise()"
+        )
+    laggards, why = _laggards(seen.values())
+    if laggards:
+        return laggards, why
+    if len(groups) > 1 and len(groups[0].ranks) < len(groups[1].ranks):
+        return set(groups[0].ranks), "its stack differs from the other ranks'"
+    if len(ranks) == 1:
+        return set(ranks), "it is the only rank"
+    return set(), "no rank stands out, which points at the network or at the collective itself"
+
+
+def _laggards(seen: Iterable[StallSample]) -> tuple[set[int], str]:
+    """Ranks that are behind in a process group. One that is ahead in another is itself waiting."""
+    counts: dict[str, dict[int, int]] = {}
+    for sample in seen:
+        for group, count in sample.collectives:
+            counts.setdefault(group, {})[sample.rank] = count
+    behind, ahead = {}, set()
+    for ranks in counts.values():
+        least, most = min(ranks.values()), max(ranks.values())
+        for rank, count in ranks.items():
+            if count > least:
+                ahead.add(rank)
+            elif count < most:
+                behind[rank] = f"it has begun {count}, and others {most}"
+    found = behind.keys() - ahead
+    return found, f"it never reached the collective: {behind[min(found)]}" if found else ""

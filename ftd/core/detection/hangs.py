@@ -1,0 +1,176 @@
+"""When a job that finishes no step has hung, by limits for each stage that it learns."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ftd.core.timing import QUIET_STEP_S, Pace
+from ftd.protocol.job.peers import Report
+from ftd.protocol.job.progress import STAGES, Stage
+from ftd.protocol.records import Generation, JobState, StageDuration
+
+_STARTING: tuple[Stage, ...] = ("start", "first")
+
+RAISE_BY = 3  # for each hang at one step
+# A second hang there costs its host its place, so first a wait that is merely long gets this.
+SECOND_CHANCE_S = 120.0
+WORKING_MARGIN = 3
+# A run's first start-up cannot be told from a script without hooks, which is watched this long.
+FIRST_START_WATCHED_S = 3600.0
+STALLED_START_S = 30.0
+
+
+class HangLimits(NamedTuple):
+    quiet_s: float  # with no sign of work on any rank
+    working_s: float
+
+
+class _Rule(NamedTuple):
+    unlearnt_s: float
+    least_s: float
+    margin: float  # over the longest quiet spell so far
+    working_s: float
+
+
+_RULES: dict[Stage, _Rule] = {
+    "step": _Rule(QUIET_STEP_S, QUIET_STEP_S, 1.5, 1800),
+    "first": _Rule(300, 30, 3, 3600),
+    "start": _Rule(600, 60, 3, 3600),
+    "save": _Rule(900, 900, 3, 3600),
+    "phase": _Rule(1800, 600, 3, 6 * 3600),
+}
+
+
+def most_patient(stages: Iterable[Stage]) -> Stage:
+    """Ranks wait for each other, so one's slow stage is everybody's. Who has left holds nobody."""
+    return max((s for s in stages if s != "left"), key=STAGES.index, default="left")
+
+
+class HangWatch:
+    """For one generation."""
+
+    def __init__(self, generation: Generation, state: JobState, now: float) -> None:
+        self._generation, self._settings = generation, state.settings
+        self._durations = {
+            duration.stage: duration for duration in generation.detector_state.durations
+        }
+        # These count once the first step has finished, if this watch saw it begin.
+        self._starting = {} if state.resumed else {s: StageDuration(s, 0, 0) for s in _STARTING}
+        self.stage: Stage = "start"
+        self.limits = HangLimits(float("inf"), float("inf"))
+        self._floor = self._reached = generation.start_step
+        self._work = 0
+        self._counts_steps, self._first_start_s = generation.step_s > 0, 0.0
+        self.outlasted = False  # what was last taken for a hang has come again, and has ended
+        self.restart(now)
+
+    @property
+    def durations(self) -> tuple[StageDuration, ...]:
+        return tuple(self._durations.values())
+
+    @property
+    def longest_s(self) -> float:
+        return max((duration.total_s for duration in self._durations.values()), default=0)
+
+    def adopt(self, durations: Iterable[StageDuration]) -> None:
+        for duration in durations:
+            self._durations[duration.stage] = _longer(duration, self._durations.get(duration.stage))
+
+    def restart(self, now: float) -> None:
+        """What went unobserved neither counts as a hang nor teaches a limit."""
+        self._began_at = self._worked_at = now
+        self._longest_quiet = 0.0
+
+    def quiet_for(self, now: float) -> float:
+        return now - self._worked_at
+
+    def stalled_for(self, now: float) -> float:
+        return now - self._began_at
+
+    def update(self, reports: Sequence[Report], pace: Pace, now: float) -> float:
+        """Returns the seconds left until the job counts as hung."""
+        if any(report.progress and report.progress.at_prompt for report in reports):
+            self.restart(now)
+            return float("inf")
+        steps = [report.progress.step for report in reports if report.progress]
+        stage = most_patient(map(_stage, reports))
+        floor, reached = min(steps, default=self._floor), max(steps, default=self._reached)
+        work = sum(r.facts.work + (r.progress.work if r.progress else 0) for r in reports)
+        self._longest_quiet = max(self._longest_quiet, self.quiet_for(now))
+        if stage != self.stage or floor > self._floor:
+            self._learn(floor, pace, now)
+            self.restart(now)
+        elif work != self._work or reached > self._reached:
+            self._worked_at = now
+        self.stage, self._floor, self._reached, self._work = stage, floor, reached, work
+        if not self._counts_steps and any(report.facts.attached for report in reports):
+            # The other hosts get as long as this one took to start, on top of their limit.
+            self._counts_steps, self._first_start_s = True, self.stalled_for(now)
+        if stage == "left" or not self._counts_steps or self._settings.hang_timeout == 0:
+            return float("inf")
+        self.limits = self._limits(stage, pace)
+        return min(
+            self.limits.quiet_s - self.quiet_for(now), self.limits.working_s - self.stalled_for(now)
+        )
+
+    def _learn(self, floor: int, pace: Pace, now: float) -> None:
+        duration = StageDuration(
+            self.stage, round(self._longest_quiet), round(self.stalled_for(now))
+        )
+        detector_state = self._generation.detector_state
+        if (
+            self._reached == detector_state.hang_step
+            and self.stage != "start"
+            and floor > self._floor
+        ):
+            usual = self._durations.get("first") if self.stage == "first" else None
+            beyond_s = duration.quiet_s - max(usual.quiet_s if usual else 0, pace.step_s)
+            self.outlasted |= beyond_s >= max(QUIET_STEP_S, pace.step_s)
+        if self.stage in self._starting:
+            self._starting[self.stage] = _longer(duration, self._starting[self.stage])
+        elif self.stage not in _STARTING:
+            self.adopt([duration])
+        if floor > self._generation.start_step and self._starting:
+            first, usual = (
+                self._starting["first"],
+                self._durations.get("first", StageDuration("first", 0, 0)),
+            )
+            self.adopt(self._starting.values())
+            # The step that was taken for a hang has ended after all, and its like will come again.
+            if self._generation.start_step == self._generation.detector_state.hang_step:
+                self.adopt(
+                    [StageDuration("step", max(first.quiet_s - usual.quiet_s, 0), first.total_s)]
+                )
+            self._starting = {}
+
+    def _limits(self, stage: Stage, pace: Pace) -> HangLimits:
+        rule, learnt = _RULES[stage], self._durations.get(stage)
+        override, detector_state = self._settings.hang_timeout, self._generation.detector_state
+        if override is not None and stage == "step":
+            return HangLimits(override, override)
+        raised = RAISE_BY**detector_state.hangs if self._reached == detector_state.hang_step else 1
+        step_limit = override or max(pace.quiet_step, SECOND_CHANCE_S / RAISE_BY * (raised > 1))
+        own_s = max(rule.least_s, rule.margin * learnt.quiet_s) if learnt else rule.unlearnt_s
+        quiet_s = max(
+            own_s * (raised if stage == detector_state.hang_stage else 1),
+            step_limit * raised,
+            rule.unlearnt_s + 2 * self._first_start_s if stage == "start" and not learnt else 0,
+            # A restore waits for the store.
+            self._settings.store_timeout + rule.least_s if stage == "save" else 0,
+        )
+        working_s = max(rule.working_s * raised, WORKING_MARGIN * learnt.total_s if learnt else 0)
+        return HangLimits(quiet_s, max(working_s, WORKING_MARGIN * quiet_s))
+
+
+def _longer(duration: StageDuration, known: StageDuration | None) -> StageDuration:
+    known = known or duration
+    return StageDuration(
+        duration.stage, max(duration.quiet_s, known.quiet_s), max(duration.total_s, known.total_s)
+    )
+
+
+def _stage(report: Report) -> Stage:
+    if report.facts.is_done(report.generation):
+        return "left"
+    # The launcher has it from the training thread, so also from a rank that holds the GIL.
+    stages = (report.progress.stage if report.progress else None, report.facts.stage)
+    return most_patient(filter(None, stages)) if any(stages) else "start"

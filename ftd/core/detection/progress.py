@@ -1,0 +1,135 @@
+"""The trainers on this host, as one."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ftd.core import timing
+from ftd.core.checkpoint.completion import has_missed
+from ftd.core.detection.hangs import most_patient
+from ftd.core.timing import Pace
+from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.progress import Progress, Stage, StepBarrier, Timing
+from ftd.protocol.records import View
+from ftd.protocol.snapshots import SnapshotId
+
+
+class LocalTrainers:
+    def __init__(self, nproc: int, now: float) -> None:
+        self._nproc = nproc
+        self.step_s = self.snapshot_s = 0.0
+        self.persist_every: int | None = None
+        self.begin(-1, 0, now)
+
+    def begin(self, generation: int, start_step: int, now: float) -> None:
+        self.generation = generation
+        self._ranks: dict[int, Progress] = {}
+        self.step = start_step
+        self._advanced_at = now
+        self.first_step_after: float | None = None
+        self.progress: Progress | None = None
+        self.done = False
+        self._summed_for: tuple[HostFacts, StepBarrier | None] | None = None
+        self._timing: Timing | None = None
+        self._agreed_stop: int | None = None  # outlives the host that called `run.stop()`
+
+    def heard(self, local_rank: int, progress: Progress, now: float) -> None:
+        self._ranks[local_rank] = progress
+        self._summed_for = None
+        self.step_s = progress.step_s or self.step_s
+        self.snapshot_s = progress.snapshot_s or self.snapshot_s
+        self.persist_every = progress.persist_every
+        if progress.step > self.step:
+            if self.first_step_after is None:
+                self.first_step_after = now - self._advanced_at
+            self.step, self._advanced_at = progress.step, now
+
+    @property
+    def starting_s(self) -> float:
+        return max((self.first_step_after or 0) - self.step_s, 0)
+
+    def pace(self, view: View) -> Pace:
+        last = view.generation
+        return Pace(
+            step_s=self.step_s or (last.step_s if last else 0),
+            longest_s=max(
+                (duration.total_s for duration in last.detector_state.durations), default=0
+            )
+            if last
+            else 0,
+            snapshot_s=self.snapshot_s,
+            exit_s=last.exit_s if last else 0,
+            restart_s=view.state.restart_s,
+        )
+
+    def idle_for(self, now: float) -> float:
+        return now - self._advanced_at
+
+    def stalls_in(self, now: float) -> float:
+        return timing.STALL_S + timing.STALL_STEPS * self.step_s - self.idle_for(now)
+
+    def is_stalled(self, now: float) -> bool:
+        return self.first_step_after is None or self.stalls_in(now) < 0
+
+    def update(self, facts: HostFacts, barrier: StepBarrier | None) -> None:
+        if self._summed_for == (facts, barrier):
+            return
+        self._summed_for = facts, barrier
+        current = facts.generation == self.generation
+        self.done = facts.is_done(self.generation)
+        ranks = list(self._ranks.values())
+        barrier_id, barrier_at = "", None
+        if barrier is not None:
+            if barrier.ends_loop:
+                self._agreed_stop = barrier.at
+            held = [
+                p.barrier_at
+                for p in ranks
+                if p.barrier_id == barrier.id and p.barrier_at is not None
+            ]
+            if len(held) == self._nproc:
+                barrier_id, barrier_at = barrier.id, max(held)
+            elif not (current and facts.attached):
+                barrier_id = barrier.id
+        if not ranks:
+            self.progress = Progress(barrier_id=barrier_id, stage="start") if barrier_id else None
+            return
+        stops = [self._agreed_stop, *(p.stop_at for p in ranks)]
+        self.progress = Progress(
+            step=max(p.step for p in ranks),
+            step_s=self.step_s,
+            snapshot_s=max(p.snapshot_s for p in ranks),
+            persist_every=ranks[0].persist_every,
+            phase=max(p.phase for p in ranks),
+            stop_at=min((step for step in stops if step is not None), default=None),
+            left=any(p.left for p in ranks),
+            barrier_id=barrier_id,
+            barrier_at=barrier_at,
+            stage=most_patient([*(p.stage for p in ranks), *self._stages_unheard(facts)]),
+            work=sum(p.work for p in ranks),
+            stall_samples=tuple(sample for p in ranks for sample in p.stall_samples),
+            timing=self._slowest(),
+            at_prompt=any(p.at_prompt for p in ranks),
+            taken=_taken_by_all(ranks),
+            begun=max((p.begun for p in ranks if p.left_at is None), default=0),
+            left_at=min((p.left_at for p in ranks if p.left_at), default=None),
+        )
+
+    def _stages_unheard(self, facts: HostFacts) -> list[Stage]:
+        return [facts.stage or "start"] * (len(self._ranks) < self._nproc)
+
+    def _slowest(self) -> Timing | None:
+        """Renewed once every rank has timed a new window."""
+        timings = [p.timing for p in self._ranks.values() if p.timing]
+        if len(timings) == self._nproc:
+            serial = min(timing.serial for timing in timings)
+            if self._timing is None or serial != self._timing.serial:
+                self._timing = replace(max(timings, key=lambda t: t.own_s), serial=serial)
+        return self._timing
+
+
+def _taken_by_all(ranks: Sequence[Progress]) -> tuple[SnapshotId, ...] | None:
+    if any(progress.taken is None for progress in ranks):
+        return None
+    taken = {snapshot for progress in ranks for snapshot in progress.taken or ()}
+    return tuple(s for s in sorted(taken) if not any(has_missed(p, s) for p in ranks))

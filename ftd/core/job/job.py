@@ -1,0 +1,456 @@
+"""One host's part in one job.
+
+    forming -> running -> flushing -> stopping -> forming ... -> finished | failed | stopped
+
+Events only update what the host knows. `step` then works out what should be so, and returns
+the difference as effects, so no order of events can leave it in a state that nobody foresaw.
+"""
+
+from collections.abc import Set
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ftd.core import timing
+from ftd.core.coordinator.coordinator import Coordinator
+from ftd.core.coordinator.leaving import Finishers
+from ftd.core.detection.hangs import FIRST_START_WATCHED_S
+from ftd.core.detection.overdue import UnsavedWork
+from ftd.core.detection.progress import LocalTrainers
+from ftd.core.job.readmission import Readmission
+from ftd.core.job.spare import Cooldown, TakeoverLease, config_conflict, opening, restore_holders
+from ftd.core.ledger import is_committed
+from ftd.core.membership.peers import Peers
+from ftd.core.membership.suspects import BENCHED_NOTE
+from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
+from ftd.protocol.job.facts import HostFacts, StackDump, UploadOrder
+from ftd.protocol.job.launcher import (
+    Append,
+    Appended,
+    ClaimsRead,
+    Exit,
+    Invocation,
+    LauncherEvent,
+    LauncherOrder,
+    LedgerSeen,
+    Orders,
+    Poll,
+    Polled,
+    Probed,
+    Received,
+    Send,
+)
+from ftd.protocol.job.peers import (
+    Directive,
+    HealthVerdict,
+    LauncherPing,
+    OperatorRequest,
+    Report,
+    Retention,
+)
+from ftd.protocol.job.progress import Progress, TrainerOrders
+from ftd.protocol.records import Address, Cause, Generation, View
+
+ALERT_TICK = 0.05
+CALM_TICK = 0.25
+TIMER_SLACK = 0.002  # so that a turn comes just after a deadline, never just before
+
+
+class Suspect(Struct, frozen=True):
+    """Have gossip probe this host out of turn."""
+
+    host: str
+
+
+Effect = LauncherOrder | TrainerOrders | Suspect
+
+
+class Job:
+    def __init__(
+        self,
+        invocation: Invocation,
+        view: View,
+        facts: HostFacts,
+        orders: Orders,
+        now: float,
+        uptime_s: float = 0,
+    ) -> None:
+        self.invocation, self.me = invocation, invocation.member
+        self.facts, self.orders = facts, orders
+        self.local = LocalTrainers(self.me.nproc, now)
+        self.unsaved = UnsavedWork(self.local, orders.unsaved, now - uptime_s)
+        self.peers = Peers(self.me, now)
+        self.coordinator: Coordinator | None = None
+        self.directive: Directive | None = None
+        self.trainer_orders: TrainerOrders | None = None
+        self.drain: Cause | None = None
+        self.drain_now = False  # without waiting for a boundary
+        self.request: OperatorRequest | None = None
+        self.health: HealthVerdict | None = None
+        self.symptoms = ""  # what the GPUs show that could explain a slow host
+        self.ejection_paused = False
+        self.gossip: Address | None = None
+        self.is_member = False
+        self.tick = ALERT_TICK  # how soon `step` wants its next turn
+        self._lease, self._cooldown = TakeoverLease(), Cooldown()
+        self._readmission = Readmission(self.me.name, orders.health_check)
+        self.turned_at = self._polled_at = self._opened_at = now
+        self._polling = self._opening = self._pushing = self._lost_touch = (
+            self._cooldown_cleared
+        ) = False
+        self._exiting_since: float | None = None
+        self._store_error = ""
+        self._store_worked_at = now
+        self.view = view
+        self._enter(view.generation, now)
+
+    # What the host learns
+
+    def handle(self, event: LauncherEvent, now: float) -> bool:
+        """Returns whether the event calls for a turn before the next tick."""
+        self._notice_pause(now)
+        match event:
+            case Received():
+                return self.peers.received(event.sender, event.message, now)
+            case Probed():
+                return self.peers.liveness.probed(event.nonce, event.alive, now)
+            case HostFacts():
+                self.facts = event
+            case LedgerSeen(view) if view.head.seq > self.view.head.seq:
+                previous, self.view = self.view, view
+                if view.state.generation != previous.state.generation:
+                    self._enter(view.generation, now)
+                    self.unsaved.enter(view, now)
+                self._pushing |= view.head.author == self.me.nonce
+            case Appended():
+                if self._opening:
+                    self._opening, self._opened_at = False, now + timing.STORE_RETRY_S
+                    self._store_answered(event.error, now)
+                elif self.coordinator:
+                    self.coordinator.ledger_writer.appended(event, now)
+            case Polled():
+                self._polling = False
+                self._lease.polled(event, self.view.head.seq, self._polled_at, now)
+                self._store_answered(event.error, now)
+            case ClaimsRead() if self.coordinator and self.coordinator.quorum:
+                self.coordinator.quorum.claims_read(event, now)
+        return True
+
+    def trainer_reported(self, generation: int, rank: int, progress: Progress, now: float) -> None:
+        if generation == self.local.generation and 0 <= rank < self.me.nproc:
+            self.local.heard(rank, progress, now)
+
+    def gossip_doubts(self, hosts: Set[str]) -> None:
+        self.peers.liveness.suspects = hosts
+
+    def pardon(self) -> None:
+        self._cooldown, self._cooldown_cleared = Cooldown(), not self.is_member
+
+    def _store_answered(self, error: str, now: float) -> None:
+        if not error or not self._store_error:
+            self._store_worked_at = now
+        self._store_error = error
+
+    def _enter(self, generation: Generation | None, now: float) -> None:
+        if generation is None:
+            return
+        was_member, self.is_member = self.is_member, self.me in generation.members
+        if was_member and not self.is_member and self._leave() is None:
+            kinds = {cause.kind for cause in generation.causes if cause.host == self.me.name}
+            # Making way for a world multiple is no fault of this host's.
+            if "lost" in kinds or generation.number > self.local.generation + 1:
+                self._cooldown.strike(max(timing.COOLDOWN_S, self.view.state.restart_s), now)
+        self._cooldown_cleared &= not self.is_member
+        self.local.begin(generation.number, generation.start_step, now)
+        self.peers.enter(generation, now)
+        self.directive = self.trainer_orders = None
+        self._lost_touch = False
+
+    def _notice_pause(self, now: float) -> None:
+        if now - self.turned_at > timing.PAUSE_S:
+            self.peers.paused(now)
+            self._lease.restart()
+            self._polled_at = min(self._polled_at, now - timing.CALM_POLL_S)
+            if self.coordinator:
+                self.coordinator.paused(now)
+        self.turned_at = now
+
+    # What it does about it
+
+    def step(self, now: float) -> list[Effect]:
+        self._notice_pause(now)
+        effects: list[Effect] = []
+        self.tick = CALM_TICK
+        is_open = self.view.state.status == "open"
+        if is_open:
+            self._readmission.update(self.view, self.facts, self.health, self._cooldown, now)
+            self.unsaved.update(self.view, now)
+            effects += self._take_part(now)
+        else:
+            self.coordinator = self.directive = self.unsaved.warning = None
+        effects += self.peers.pushes(self.view, self._pushing, now)
+        self._pushing = False
+        leaving = self._exit(now)
+        if leaving is None:
+            effects += self._consult_store(now)
+        orders = self._orders(leaving, now)
+        if orders != self.orders:
+            self.orders = orders
+            effects.append(orders)
+            self.tick = min(self.tick, ALERT_TICK)
+        if (directive := self.directive) is not None:
+            self._lost_touch |= directive.lost_touch
+            trainer_orders = TrainerOrders(
+                directive.period,
+                directive.barrier,
+                directive.snapshot_at,
+                directive.retention.known_differences,
+            )
+            if trainer_orders != self.trainer_orders:
+                self.trainer_orders = trainer_orders
+                effects.append(trainer_orders)
+        return effects
+
+    def _take_part(self, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        alert = self._is_alert(now)
+        elected, directive = self.peers.elect(now, alert), self.directive
+        if elected == self.me:
+            self.coordinator = self.coordinator or Coordinator(
+                self.me, self.view, self.peers.liveness, self.local, self.unsaved, now
+            )
+            self.peers.received(self.me.nonce, self._report(now), now)
+            self.coordinator.adopt(self.directive)
+            effects += self.coordinator.step(self.view, self.peers.reports, now)
+            common, special = self.coordinator.directives(self.gossip)
+            self.directive = special.get(self.me.nonce, common)
+            effects += self.peers.direct(common, special, now)
+            if self.coordinator.ledger_writer.storeless_for(now) > timing.RESIGN_S:
+                self.peers.resign(now)
+        else:
+            effects += self.peers.resignations(now)
+            self.coordinator = None
+            self.directive = self.peers.directive() or self.directive
+            if not self.peers.hears_coordinator(now):
+                due = self.unsaved.due(self.view, self.local.pace(self.view), now)
+                self.unsaved.judge(due, lambda: "no coordinator answers this host", now)
+            elif self.directive is not None:
+                self.unsaved.follow(self.directive.overdue, now)
+            if elected is not None:
+                effects += self.peers.send(elected, self._report(now), now)
+        if pinged := self.peers.due_pings(now, alert, self.is_member):
+            effects += [Send(member, LauncherPing()) for member in pinged]
+            effects += map(Suspect, self.peers.to_probe(pinged, now))
+        due_in = self.peers.liveness.deadline - now
+        if self.is_member and not alert:
+            due_in = self.local.stalls_in(now)
+        if self.coordinator and self.directive != directive:
+            due_in = min(due_in, ALERT_TICK)  # its own report has yet to answer that
+        self.tick = min(max(due_in + TIMER_SLACK, 0), CALM_TICK)
+        return effects
+
+    def _is_alert(self, now: float) -> bool:
+        """Whether it matters right now who is alive. While steps finish, everybody is."""
+        if not self.is_member:
+            return not self.peers.hears_coordinator(now)
+        return bool(
+            self.local.is_stalled(now)
+            or self.facts.failure
+            or self.facts.trainers != "running"
+            or self._leave()
+            or self.peers.is_disputed(now)
+            or (self.coordinator and self.coordinator.is_changing)
+        )
+
+    def _leave(self) -> Cause | None:
+        if self.facts.exiting:
+            return Cause("signalled", self.me.name, detail=self.facts.exiting)
+        return self.drain or self._ban()
+
+    def _ban(self) -> Cause | None:
+        """While this host trains, the coordinator weighs its verdict against the cap."""
+        unfit, generation = self.health or self._readmission.verdict, self.view.generation
+        trains = self.is_member and generation is not None and generation.training
+        if unfit is None or unfit.level != "failed" or trains:
+            return None
+        return Cause("unhealthy", self.me.name, (), unfit.reason, evidence=unfit.evidence)
+
+    def _report(self, now: float) -> Report:
+        self.local.update(self.facts, self.directive.barrier if self.directive else None)
+        agrees = self.invocation.settings == self.view.state.settings
+        return Report(
+            member=self.me,
+            seq=self.view.head.seq,
+            generation=self.view.state.generation,
+            facts=self.facts,
+            progress=self.local.progress if self.is_member else None,
+            retention=self._retention(),
+            leave=self._leave(),
+            eligible=agrees
+            and self.peers.has_heard_a_coordinator(now)
+            and not self._readmission.pending,
+            reads_store=not self._store_error,
+            cooling=now < self._cooldown.until,
+            unreachable=() if self.is_member else self.peers.unreachable(now),
+            gossip=self.gossip,
+            hurry=self.drain is not None and self.drain_now,
+            health=self.health,
+            symptoms=self.symptoms,
+            ejection_paused=self.ejection_paused,
+            request=self.request,
+            lost_touch=self._lost_touch,
+            cooldown_cleared=self._cooldown_cleared,
+        )
+
+    def _retention(self) -> Retention:
+        state, generation = self.view.state, self.view.generation
+        if self.directive is not None:
+            return self.directive.retention
+        if self.orders.generation == state.generation:
+            return self.orders.retention
+        restore = generation.restore if generation else None
+        saving = state.saving.snapshot if state.saving else None
+        return Retention(restore.snapshot if restore else None, saving)
+
+    def _consult_store(self, now: float) -> list[Effect]:
+        if self._opening:
+            return []
+        if self._may_open(now) and now >= self._opened_at:
+            self._opening = True
+            body = opening(self.view, self.invocation, self._report(now))
+            return [Append(self.view.head.seq, body)]
+        calm = self.peers.is_calm(self.view.head.seq, now)
+        if self._polling or now - self._polled_at < (timing.CALM_POLL_S if calm else timing.POLL_S):
+            return []
+        self._polling, self._polled_at = True, now
+        return [Poll(heartbeat=not self.is_member)]
+
+    def _may_open(self, now: float) -> bool:
+        if self.facts.exiting and not self.is_needed:
+            return False
+        if self.view.state.status != "open":
+            return True
+        if self.is_member or self.peers.coordinator is not None or self.view.generation is None:
+            return False
+        refused = all(map(self.peers.liveness.refused, self.view.generation.members))
+        first = restore_holders(self.view)
+        defers = bool(first) and self.me.nonce not in first
+        return self._lease.has_lapsed(self.view.head.seq, refused, defers)
+
+    def _orders(self, leaving: Exit | None, now: float) -> Orders:
+        generation, directive = self.view.generation, self.directive
+        orders = Orders(
+            generation=self.view.state.generation,
+            retention=self._retention(),
+            upload=self._upload(),
+            coordinating=self.coordinator is not None,
+            note=self._note(now),
+            exit=leaving,
+            stop_signal=directive.stop_signal if directive else "",
+            health_check=self._readmission.number,
+            inspect=directive.inspect if directive and self.is_member else "",
+            dismissed=self.orders.dismissed or bool(directive and directive.dismissed),
+            rescue_s=directive.rescue_s if directive else 0,
+            overdue=self.unsaved.warning,
+            unsaved=self.unsaved.memo,
+            saving=bool(directive and directive.saving),
+            audit=directive.audit if directive and self.is_member else None,
+        )
+        active = self.view.state.status == "open" and self.is_member and leaving is None
+        if not (active and generation and generation.training):
+            return orders
+        if self.orders.generation == generation.number and self.orders.trainers != "run":
+            return replace(orders, trainers=self.orders.trainers)
+        idle_s = self.local.idle_for(now)
+        counts_steps = self.facts.attached or generation.step_s > 0
+        watch = idle_s > timing.WATCH_AFTER_S and (counts_steps or idle_s < FIRST_START_WATCHED_S)
+        return replace(orders, trainers=(directive and directive.stop) or "run", watch=watch)
+
+    def _upload(self) -> UploadOrder | None:
+        """An upload runs on through a change of generation or of coordinator."""
+        if self.directive is not None and self.directive.upload is not None:
+            return self.directive.upload
+        saving, order = self.view.state.saving, self.orders.upload
+        return order if saving and order and order.folder == saving.folder else None
+
+    def _note(self, now: float) -> str:
+        if self._store_error:
+            return f"cannot read the store: {self._store_error}"
+        if self.view.state.status != "open":
+            return ""
+        if not self.is_member and (problem := self.peers.link_problem(now)):
+            return problem
+        if self.drain is not None and not self.is_member:
+            return "this host is drained; `ftd undrain` brings it back"
+        if (unfit := self.health or self._readmission.verdict) and not self.is_member:
+            return f"this host sits out as {unfit.level}: {unfit.reason}"
+        if self._has_finished_early():
+            return "waiting for the other hosts to finish"
+        if self.directive is not None and self.directive.note:
+            return self.directive.note
+        generation = self.view.generation
+        if self.is_member or self.facts.exiting or not (generation and generation.training):
+            return ""
+        if now < self._cooldown.until:
+            return "cooling down after being put out; `ftd undrain` ends the wait"
+        if self.directive is None and any(
+            suspect.benched and suspect.host == self.me.name
+            for suspect in generation.restart_counts.suspects
+        ):
+            return BENCHED_NOTE  # until the coordinator says whether the wait is over
+        return "waiting as a spare" if self.facts.warm else ""
+
+    def answer(self, request: OperatorRequest) -> StackDump | None:
+        answer = self.directive.answer if self.directive else None
+        return answer if answer and answer.id == request.id else None
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether switching this host off now would cost the job anything."""
+        state, generation = self.view.state, self.view.generation
+        if state.status != "open" or generation is None or self._has_finished_early():
+            return False
+        if self.facts.trainers == "running" or (self.is_member and generation.training):
+            return True
+        complete, restore = self._retention().complete, generation.restore
+        # Trainers that were told to load from memory know nothing of a commit made since.
+        loading = generation.training and not state.resumed and restore and not restore.folder
+        if complete is None or (is_committed(state, complete) and not loading):
+            return False
+        return any(holding.snapshot == complete for holding in self.facts.holdings)
+
+    def _has_finished_early(self) -> bool:
+        """Whether the coordinator knows that the job can end without this host."""
+        generation, directive = self.view.generation, self.directive
+        if generation is None or directive is None or directive.stop or not directive.finished:
+            return False
+        finishers = Finishers(generation, directive)
+        return self.me in finishers and not finishers.everybody
+
+    def _exit(self, now: float) -> Exit | None:
+        head, settings = self.view.head, self.invocation.settings
+        if self.orders.exit is not None:
+            return self.orders.exit
+        if head.state.status in ("finished", "failed") and head.seq > self.invocation.first_seq:
+            return Exit(FINISHED if head.state.status == "finished" else FAILED, "")
+        if self.directive is not None and self.directive.abort:
+            return Exit(FAILED, self.directive.abort)
+        idle = self.facts.trainers != "running" and not self.peers.is_calm(head.seq, now)
+        if self._store_error and idle and now - self._store_worked_at > settings.store_timeout:
+            return Exit(FAILED, f"giving up on the store: {self._store_error}")
+        is_open = head.state.status == "open"
+        if self.facts.exiting:
+            self._exiting_since = now if self._exiting_since is None else self._exiting_since
+            has_duties = is_open and self.is_member and not self._has_finished_early()
+            if not self.is_needed and not has_duties:
+                return Exit(
+                    DISMISSED if self.orders.dismissed else STOPPED, f"left on {self.facts.exiting}"
+                )
+            patience = self.local.pace(self.view).flush + settings.store_timeout
+            patience += self.facts.shutdown_timeout or 0
+            if now - self._exiting_since > patience:
+                return Exit(FAILED, "left without handing over this host's state")
+        if not is_open or self.is_member:
+            return None
+        problem = config_conflict(self.invocation, self.view, self.peers, now)
+        return Exit(USAGE, problem) if problem else None

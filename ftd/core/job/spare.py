@@ -1,0 +1,142 @@
+"""A host that is no member: when it may start the job, take it over, or come back."""
+
+from msgspec.structs import asdict
+
+from ftd.core import timing
+from ftd.core.checkpoint.inventory import choose_restore, take_inventory
+from ftd.core.ledger import is_committed
+from ftd.core.membership.peers import Peers
+from ftd.protocol.job.launcher import Invocation, Polled
+from ftd.protocol.job.peers import Report
+from ftd.protocol.records import Cause, Generation, Launch, RestartCounts, Restore, Settings, View
+from ftd.protocol.snapshots import SnapshotId
+
+
+class TakeoverLease:
+    """For how long the store has shown no sign of a coordinator."""
+
+    def __init__(self) -> None:
+        self._sign: tuple[int, bytes | None] | None = None
+        self._since = self._read_at = 0.0
+
+    def restart(self) -> None:
+        self._sign = None
+
+    def polled(self, event: Polled, seq: int, asked_at: float, now: float) -> None:
+        if event.error:
+            self.restart()
+        elif self._sign != (seq, event.heartbeat):
+            self._sign, self._since = (seq, event.heartbeat), now
+        self._read_at = asked_at
+
+    def has_lapsed(self, seq: int, all_refused: bool, defers: bool) -> bool:
+        lease = (
+            timing.TAKEOVER_LEASE_REFUSED_S if all_refused else timing.TAKEOVER_LEASE_S
+        ) + defers * timing.REPORT_STALE_S
+        return bool(self._sign and self._sign[0] == seq and self._read_at - self._since >= lease)
+
+
+class Cooldown:
+    """Doubles each time that this host is put out."""
+
+    def __init__(self) -> None:
+        self._strikes = 0
+        self.until = float("-inf")
+
+    def strike(self, base: float, now: float) -> None:
+        is_forgiven = now - self.until > max(timing.COOLDOWN_RESET_S, 32 * base)
+        self._strikes = 1 if is_forgiven else min(self._strikes + 1, 32)
+        longest = max(timing.MAX_COOLDOWN_S, 32 * base)
+        self.until = now + min(base * 2.0 ** (self._strikes - 1), longest)
+
+
+def restore_holders(view: View) -> set[str]:
+    """The nonces of the hosts that left with an unsaved restore point, and so take over first."""
+    generation = view.generation
+    restore = generation.restore if generation and view.state.status == "open" else None
+    if generation is None or restore is None or is_committed(view.state, restore.snapshot):
+        return set()
+    return {h.nonce for h in restore.holders} - {member.nonce for member in generation.members}
+
+
+def opening(view: View, invocation: Invocation, own: Report) -> Generation:
+    """The generation with which one host starts, resumes or takes over the job."""
+    state, start = view.state, invocation.start_from
+    inventory = take_inventory(view, [own])
+    restore = choose_restore(view, inventory, state.checkpoints + state.passed_over)
+    current = view.generation.restore if view.generation else None
+    holds_part = (
+        current and own.member.nonce in restore_holders(view) and current.snapshot in inventory
+    )
+    if current and holds_part and (restore is None or restore.snapshot < current.snapshot):
+        restore = current  # the other heirs may bring the rest
+    # A requeued job repeats its command line, and must not roll back each time.
+    rolls_back = start is not None and invocation.settings.resume_from != state.settings.resume_from
+    if start is not None and rolls_back:
+        foreign = SnapshotId(start.snapshot.step, -1)
+        restore = Restore(foreign if start.origin else start.snapshot, start.folder, start.origin)
+    return Generation(
+        number=state.generation + 1,
+        members=(invocation.member,),
+        training=False,
+        causes=(Cause("takeover" if state.status == "open" else "opened", own.member.name),),
+        restore=restore,
+        opens=invocation.settings,
+        rolls_back=rolls_back,
+        launch=invocation.launch,
+        restart_counts=RestartCounts(high_water=restore.snapshot.step if restore else 0),
+    )
+
+
+def config_conflict(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
+    """Only a job that is alive can be disagreed with; an abandoned one is taken over."""
+    me, twin = invocation.member, peers.twin
+    # Hosts that only answer pings may be those of the job that this one is a copy of.
+    if not peers.hears_coordinator(now):
+        return ""
+    members = view.generation.members if view.generation else ()
+    other = next((member for member in members if member.role == me.role), me)
+    if me.script and other.script and me.script != other.script:
+        return (
+            f"job {view.state.name} is running {other.script}, not {me.script}; "
+            "give this job another --rdzv-id"
+        )
+    if other is not me and _is_other_experiment(invocation.launch, view.state.launch):
+        return (
+            f"job {view.state.name} is running with other arguments and another endpoint "
+            f"({view.state.launch.endpoint}); give this job another --rdzv-id"
+        )
+    if twin is not None and peers.liveness.answers(twin, now):
+        return (
+            f"the job already has a host named {twin.name}, at {twin.address[0]}; "
+            "give each `ftd run` its own --node-name"
+        )
+    differences = disagreement(invocation.settings, view.state.settings)
+    return differences and f"this host disagrees with the running job: {differences}"
+
+
+def _is_other_experiment(mine: Launch, theirs: Launch) -> bool:
+    """Hosts of one job may have their own arguments, and its first may call itself localhost."""
+    if mine.arguments == theirs.arguments or not (mine.endpoint and theirs.endpoint):
+        return False
+    (host, _, port), (their_host, _, their_port) = (
+        e.endpoint.rpartition(":") for e in (mine, theirs)
+    )
+    is_local = [name.startswith(("localhost", "127.", "::1")) for name in (host, their_host)]
+    return port != their_port or (host != their_host and not any(is_local))
+
+
+def disagreement(mine: Settings, theirs: Settings) -> str:
+    def shown(value: object) -> str:
+        if isinstance(value, tuple):
+            return ":".join(map(str, value)) or "unset"
+        return (
+            "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+        )
+
+    job = asdict(theirs)
+    return "; ".join(
+        f"--{name.replace('_', '-')} is {shown(value)} here but {shown(job[name])} there"
+        for name, value in asdict(mine).items()
+        if value != job[name]
+    )

@@ -1,0 +1,70 @@
+"""A job as one host sees it, for `ftd status`."""
+
+from ftd.core.checkpoint.protection import describe_protection
+from ftd.core.incidents import describe
+from ftd.core.job.job import Job
+from ftd.protocol.control import JobStatus, MemberStatus
+from ftd.protocol.job.peers import Findings
+
+
+def job_status(job: Job) -> JobStatus:
+    state, generation = job.view.state, job.view.generation
+    ranks = generation.ranks() if generation else {}
+    members = generation.members if generation else ()
+    checkpoint = state.checkpoints[-1] if state.checkpoints else None
+    progress = job.local.progress if job.is_member else None
+    complete = job.orders.retention.complete
+    findings = job.directive.findings if job.directive else Findings()
+    slowest_host, slowest_rank, slowest_ratio = findings.slowest or ("", None, None)
+    return JobStatus(
+        name=state.name,
+        id=state.job,
+        location=job.invocation.location,
+        host=job.me.name,
+        role="coordinator" if job.coordinator else "member" if job.is_member else "spare",
+        phase=_phase(job),
+        generation=state.generation,
+        members=tuple(MemberStatus(m.name, tuple(ranks[m.nonce])) for m in members),
+        world_size=generation.world_size if generation else 0,
+        step=progress.step if progress else None,
+        step_s=progress.step_s if progress else None,
+        snapshot_step=complete.step if complete else None,
+        checkpoint_step=checkpoint.snapshot.step if checkpoint else None,
+        checkpoint_time=checkpoint.time if checkpoint else None,
+        checkpoint_finite=checkpoint.finite if checkpoint else True,
+        note=job.orders.note or (f"in {progress.phase}" if progress and progress.phase else ""),
+        min_hosts=state.settings.nnodes[0],
+        spares=findings.spares if job.directive else None,
+        restarts=generation.restart_counts.restarts if generation else 0,
+        slowest_rank=slowest_rank,
+        slowest_host=slowest_host,
+        slowest_ratio=slowest_ratio,
+        goodput=_goodput(job),
+        alerts=findings.alerts,
+        steps_at_risk=job.unsaved.steps if job.is_member else None,
+        protection=describe_protection(job.facts.protection, job.orders.retention, state.settings),
+        checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
+    )
+
+
+def _goodput(job: Job) -> float | None:
+    generation, local = job.view.generation, job.local
+    if generation is None or not job.is_member:
+        return None
+    steps = local.progress.step - generation.start_step if local.progress else 0
+    useful_s = generation.useful_s + max(steps, 0) * local.step_s
+    wasted_s = generation.wasted_s + local.starting_s
+    if local.first_step_after is None:
+        wasted_s += local.idle_for(job.turned_at)
+    return useful_s / (useful_s + wasted_s) if useful_s else None
+
+
+def _phase(job: Job) -> str:
+    state, generation, directive = job.view.state, job.view.generation, job.directive
+    if state.status not in ("new", "open"):
+        return state.status
+    if generation is None or not generation.training:
+        return "forming"
+    if directive and directive.stop:
+        return "stopping"
+    return "flushing" if directive and directive.barrier else "running"

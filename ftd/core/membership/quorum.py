@@ -1,0 +1,81 @@
+"""When a coordinator that has lost sight of some members may decide without them."""
+
+from ftd.core import timing
+from ftd.protocol.job.launcher import ClaimsRead, PostClaim
+from ftd.protocol.records import Claim
+
+
+class Quorum:
+    """For one generation. The ledger keeps histories apart; this keeps the larger side running."""
+
+    def __init__(self, generation: int, me: str, electorate: int, now: float) -> None:
+        self._generation, self._me, self._electorate = generation, me, electorate
+        self._began_at = now
+        self._beat = 0
+        self._asked_at: float | None = None
+        self._in_flight = False
+        self._posted_at: float | None = None
+        self._read_at = now
+        self._rivals: dict[str, tuple[Claim, float]] = {}  # each with when it last changed
+        self.error = ""
+
+    def post_claim(self, size: int, now: float) -> list[PostClaim]:
+        if self._is_majority(size):
+            self.put_off()  # should it become a minority, that one's wait begins then
+        if self._in_flight or size == self._electorate:
+            return []
+        if self._is_majority(size) and now - self._began_at < timing.CLAIM_AFTER_S:
+            return []
+        if self._asked_at is not None and now - self._asked_at < timing.CLAIM_INTERVAL_S:
+            return []
+        self._asked_at, self._in_flight = now, True
+        self._beat += 1
+        return [PostClaim(Claim(self._generation, self._me, size, self._beat))]
+
+    def claims_read(self, event: ClaimsRead, now: float) -> None:
+        if not self._in_flight or self._asked_at is None:
+            return
+        self._in_flight, self.error = False, event.error
+        if event.error:
+            self.restart_wait()
+            return
+        if self._posted_at is None:
+            self._posted_at = now
+        self._read_at = self._asked_at
+        for claim in event.claims:
+            if claim.claimant == self._me or claim.generation != self._generation:
+                continue
+            known = self._rivals.get(claim.claimant)
+            if known is None or known[0] != claim:
+                self._rivals[claim.claimant] = (claim, now)
+
+    def put_off(self) -> None:
+        self._posted_at = None
+
+    @property
+    def has_rival(self) -> bool:
+        return any(self._is_renewed(changed_at) for _, changed_at in self._rivals.values())
+
+    def _is_renewed(self, changed_at: float) -> bool:
+        return self._read_at - changed_at < timing.CLAIM_LEASE_S
+
+    def restart_wait(self) -> None:
+        self._posted_at = None
+        self._rivals.clear()
+
+    def permits(self, size: int, all_refused: bool) -> bool:
+        # Of a pair, neither can be outnumbered.
+        if self._is_majority(size) or self._electorate == 2:
+            return True
+        # A majority may have to pass over half of the members, twice as many in each round.
+        rounds = (self._electorate // 2 + 1).bit_length() - 1
+        wait = timing.CLAIM_WAIT_REFUSED_S if all_refused else rounds * timing.CLAIM_WAIT_S
+        if self._posted_at is None or self._read_at - self._posted_at < wait:
+            return False
+        return not any(
+            claim.size > size and self._is_renewed(changed_at)
+            for claim, changed_at in self._rivals.values()
+        )
+
+    def _is_majority(self, size: int) -> bool:
+        return 2 * size > self._electorate

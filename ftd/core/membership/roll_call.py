@@ -1,0 +1,60 @@
+"""What the coordinator knows of the job's hosts in one turn."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from ftd.core.checkpoint.inventory import SnapshotCopies
+from ftd.core.membership.selection import launch_order, pick
+from ftd.core.membership.suspects import Suspects, benched
+from ftd.core.timing import Pace
+from ftd.protocol.job.peers import Report
+from ftd.protocol.records import Generation, Member, View
+from ftd.protocol.snapshots import SnapshotId
+
+
+@dataclass(frozen=True)
+class RollCall:
+    view: View
+    generation: Generation
+    present: Sequence[Report]  # members, in rank order
+    behind: Sequence[Report]  # members that have yet to see this generation
+    lost: Mapping[Member, str]  # with the evidence
+    spares: Sequence[Report]
+    inventory: dict[SnapshotId, SnapshotCopies]
+    reached: int
+    progressed: bool
+    hooked: bool  # otherwise `progressed` only says that the trainers lasted a while
+    planned: bool  # the trainers were stopped for a change, not for a failure
+    step_s: float
+    idle_s: float
+    starting_s: float  # what the first step took beyond a typical one
+    trained_s: float  # in this generation
+    pace: Pace
+    suspects: Suspects  # with this generation's training counted
+
+    @property
+    def candidates(self) -> list[Report]:
+        """A host that was put out must know it before its offer to join counts."""
+        return [r for r in self.spares if r.generation == self.generation.number]
+
+    def staying(self, without: Collection[str] = ()) -> list[Member]:
+        return [r.member for r in self.present if r.leave is None and r.member.name not in without]
+
+    def next_members(self, suspects: Suspects | None = None) -> list[Member]:
+        """Benched hosts are taken only to reach the minimum, the least suspect first."""
+        out = benched(self.suspects if suspects is None else suspects)
+        choices = (self.members_without(out[:count]) for count in range(len(out), -1, -1))
+        return next(filter(None, choices), [])
+
+    def members_without(self, hosts: Collection[str]) -> list[Member]:
+        settings, staying = self.view.state.settings, self.staying(hosts)
+        candidates = [r for r in self.candidates if r.member.name not in hosts]
+        if self.generation.training:
+            return pick(settings, staying, candidates)
+        cold = {r.member for r in self.present if not r.facts.warm}
+        if self.generation.opens is None:
+            return pick(settings, [m for m in staying if m not in cold], candidates)
+        # Nobody has had a rank yet. The founder keeps a place, since it coordinates.
+        if not cold.isdisjoint(staying):
+            return []
+        return sorted(pick(settings, staying, candidates), key=launch_order)

@@ -1,0 +1,79 @@
+"""Who trains in the next generation, and in what order."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from ftd.core import timing
+from ftd.protocol.job.peers import Report
+from ftd.protocol.records import Member, Settings
+
+
+def natural_key(name: str) -> list[str | int]:
+    """Sorts n2 before n10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def launch_order(member: Member) -> tuple[bool, int, list[str | int]]:
+    return member.node_rank is None, member.node_rank or 0, natural_key(member.name)
+
+
+def can_join(spare: Report) -> bool:
+    return spare.eligible and spare.facts.warm and spare.leave is None
+
+
+def is_resting(spare: Report) -> bool:
+    return spare.cooling or spare.health is not None
+
+
+def pick(settings: Settings, staying: Sequence[Member], spares: Iterable[Report]) -> list[Member]:
+    """The hosts that can train together, or none. Those that stay keep their order."""
+    chosen = list(staying)
+    names = {member.name for member in chosen}
+    nonces = {member.nonce for member in chosen}
+    least, most = settings.nnodes
+    for spare in sorted(spares, key=lambda r: (is_resting(r), launch_order(r.member))):
+        if (
+            not can_join(spare)
+            or spare.member.name in names
+            or nonces.intersection(spare.unreachable)
+        ):
+            continue
+        # A host that is resting is still better than no training.
+        needless = is_resting(spare) and len(_trim(settings, chosen)) >= least
+        if len(chosen) < most and not needless:
+            chosen.append(spare.member)
+            names.add(spare.member.name)
+    chosen = _trim(settings, chosen)
+    return chosen if len(chosen) >= least else []
+
+
+def _trim(settings: Settings, members: list[Member]) -> list[Member]:
+    count, world_size = len(members), sum(member.nproc for member in members)
+    while world_size % settings.world_multiple:
+        count -= 1
+        world_size -= members[count].nproc
+    return members[:count]
+
+
+class Arrivals:
+    """Gathers hosts that arrive close together into one resize."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[bool, float]] = {}  # whether warm, and since when
+
+    def update(self, waiting: Iterable[Report], now: float) -> None:
+        seen = {}
+        for report in waiting:
+            if report.leave is None:
+                known = self._seen.get(report.member.nonce)
+                unchanged = known is not None and known[0] == report.facts.warm
+                seen[report.member.nonce] = (
+                    known if known and unchanged else (report.facts.warm, now)
+                )
+        self._seen = seen
+
+    def settled(self, window_s: float, now: float) -> bool:
+        return all(
+            now - since >= (window_s if warm else max(timing.WARM_UP_S, window_s))
+            for warm, since in self._seen.values()
+        )

@@ -1,0 +1,152 @@
+"""Connections to the job's other launchers. They carry the daemons' messages and the buffers.
+
+A launcher answers pings itself, so a host whose daemon is restarting still counts as alive.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import trio
+
+from ftd.cell import Notifier
+from ftd.launcher.console import say
+from ftd.launcher.snapshots.buffers import Buffers
+from ftd.launcher.snapshots.shared_memory import OutOfMemory
+from ftd.launcher.snapshots.transfer import Fetch, Replica, accept_replica, answer_fetch
+from ftd.protocol.channel import PendingConnections, serve
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.job.facts import FailureKind
+from ftd.protocol.job.launcher import LauncherEvent, Probed, Received
+from ftd.protocol.job.peers import Directive, LauncherPing, PeerMessage, Push, Report
+from ftd.protocol.records import Address, Member
+from ftd.protocol.secure import Absent, OtherVersion, SecureChannel
+from ftd.store.ledger import Ledger
+
+MAX_CALLERS = 16384
+MAX_STRANGERS = 256  # callers that have yet to prove the key must not use up the descriptors
+CONNECT_TIMEOUT_S = 3
+SEND_TIMEOUT_S = 10
+IDLE_S = 30
+QUEUED = 16  # messages are whole states, so the oldest are the ones to drop
+
+
+class Links:
+    def __init__(
+        self,
+        me: Member,
+        key: bytes,
+        ledger: Ledger,
+        buffers: Buffers,
+        tell: Callable[[LauncherEvent], None],
+        on_failure: Callable[[FailureKind, str], None],
+    ) -> None:
+        self._me, self._key, self._ledger, self._buffers = me, key, ledger, buffers
+        self._tell, self._on_failure = tell, on_failure
+        self._queues: dict[str, tuple[deque[PeerMessage], Notifier]] = {}
+        self._sent = Notifier()
+        self._pending = PendingConnections(MAX_STRANGERS)
+        self._mismatched: set[str] = set()
+
+    async def run(
+        self,
+        listener: trio.socket.SocketType,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        async with trio.open_nursery() as self._nursery:
+            task_status.started()
+            await serve(listener, self._answer, MAX_CALLERS)
+
+    async def connect(self, address: Address, nonce: str) -> SecureChannel:
+        with trio.fail_after(CONNECT_TIMEOUT_S):
+            channel = await SecureChannel.connect(address, self._key, nonce)
+            try:
+                await channel.send(self._me.nonce)
+            except BaseException:
+                channel.socket.close()
+                raise
+        return channel
+
+    def send(self, to: Member, message: PeerMessage) -> None:
+        """Best effort: the daemon repeats whatever matters."""
+        if to.nonce not in self._queues:
+            self._queues[to.nonce] = deque(maxlen=QUEUED), Notifier()
+            self._nursery.start_soon(self._call, to)
+        queue, added = self._queues[to.nonce]
+        queue.append(message)
+        added.fire()
+
+    async def flush(self) -> None:
+        await self._sent.until(lambda: not any(queue for queue, _ in self._queues.values()))
+
+    async def _call(self, to: Member) -> None:
+        queue, added = self._queues[to.nonce]
+        try:
+            # A killed launcher's old connection breaks; only a new one shows that it is gone.
+            for _ in range(2):
+                with suppress(Disconnected, trio.TooSlowError):
+                    try:
+                        channel = await self.connect(to.address, to.nonce)
+                    except Absent:
+                        self._tell(Probed(to.nonce, alive=False))
+                        return
+                    except OtherVersion as error:
+                        if to.name not in self._mismatched:
+                            self._mismatched.add(to.name)
+                            say(self._me.name, f"cannot talk to host {to.name}: {error}")
+                        return
+                    with channel:
+                        if await self._converse(channel, to, queue, added):
+                            return
+        finally:
+            del self._queues[to.nonce]
+            self._sent.fire()
+
+    async def _converse(
+        self, channel: SecureChannel, to: Member, queue: deque[PeerMessage], added: Notifier
+    ) -> bool:
+        """True if it fell idle, False if it broke."""
+
+        async def hear_pongs() -> None:
+            with suppress(Disconnected):
+                while await channel.receive(bool):
+                    self._tell(Probed(to.nonce, alive=True))
+            nursery.cancel_scope.cancel()
+
+        idle = False
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(hear_pongs)
+            with suppress(Disconnected, trio.TooSlowError):
+                while not idle:
+                    with trio.move_on_after(IDLE_S):
+                        await added.until(lambda: queue)
+                    idle = not queue
+                    while queue:
+                        with trio.fail_after(SEND_TIMEOUT_S):
+                            await channel.send(queue.popleft())
+                    self._sent.fire()
+            nursery.cancel_scope.cancel()
+        return idle
+
+    async def _answer(self, sock: trio.socket.SocketType) -> None:
+        with self._pending.wait(CONNECT_TIMEOUT_S):
+            channel = await SecureChannel.accept(sock, self._key, self._me.nonce)
+            caller = await channel.receive(str)
+        while True:
+            # A caller that is still there has TCP's keep-alive to show for it.
+            match message := await channel.receive(PeerMessage | Replica | Fetch):
+                case LauncherPing():
+                    with trio.fail_after(SEND_TIMEOUT_S):
+                        await channel.send(True)
+                case Report() | Directive():
+                    self._tell(Received(caller, message))
+                case Push(head, generation):
+                    self._ledger.adopt(head, generation)
+                case Fetch():
+                    await answer_fetch(channel, message, self._buffers)
+                case Replica():
+                    try:
+                        await accept_replica(channel, message, self._buffers)
+                    except OutOfMemory as error:
+                        self._on_failure("host", str(error))
+                        return

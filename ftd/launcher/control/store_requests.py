@@ -1,0 +1,118 @@
+"""Carries out the daemon's requests to the store, which only the launcher may touch."""
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from ftd.cell import Cell
+from ftd.core import timing
+from ftd.core.ledger import IllegalRecord
+from ftd.protocol.job.launcher import Append, Appended, ClaimsRead, Orders, Poll, Polled, PostClaim
+from ftd.protocol.records import Claim, Committed, Pruned, View
+from ftd.store.base import HEARTBEAT_KEY, Conflict, Corrupt, Missing, Store, StoreError
+from ftd.store.checkpoints import write_manifest
+from ftd.store.concurrency import for_each
+from ftd.store.ledger import Ledger
+
+CLAIMS_FOLDER = "claims"
+DELETE_RETRY_S = 10
+MAX_DOOMED = 1000
+
+
+class Clerk:
+    def __init__(self, me: str, store: Store, ledger: Ledger, say: Callable[[str], None]) -> None:
+        self._me, self._store, self._ledger, self._say = me, store, ledger, say
+        self._doomed: dict[str, bool] = {}  # pruned folders, with whether each has failed to go
+
+    async def serve(self, request: Append | Poll | PostClaim) -> Appended | Polled | ClaimsRead:
+        match request:
+            case Append():
+                try:
+                    await self._append(request)
+                except (StoreError, IllegalRecord) as error:
+                    permanent = isinstance(error, Corrupt | Missing | Conflict)
+                    return Appended(str(error), permanent and isinstance(request.body, Committed))
+                return Appended()
+            case Poll():
+                try:
+                    await self._ledger.refresh()
+                    return Polled(
+                        await self._store.get(HEARTBEAT_KEY) if request.heartbeat else None
+                    )
+                except StoreError as error:
+                    return Polled(error=str(error))
+            case PostClaim(claim):
+                try:
+                    return ClaimsRead(await self._contest(claim))
+                except StoreError as error:
+                    return ClaimsRead(error=str(error))
+
+    async def _append(self, request: Append) -> None:
+        view, body = self._ledger.view, request.body
+        if view is None or view.head.seq != request.after:
+            return
+        if isinstance(body, Committed) and view.state.saving is not None:
+            job, layout = view.state.job, view.state.saving.layout
+            await write_manifest(
+                self._store, body.folder, job, body.snapshot, layout, request.files
+            )
+        if await self._ledger.append(request.after, body, self._me) and isinstance(body, Pruned):
+            self._doom(body.folders)
+
+    async def _contest(self, claim: Claim) -> tuple[Claim, ...]:
+        folder = f"{CLAIMS_FOLDER}/{claim.generation}"
+        await self._store.put(f"{folder}/{claim.claimant}", msgspec.json.encode(claim))
+        claims = []
+
+        async def read(name: str) -> None:
+            if data := await self._store.get(f"{folder}/{name}"):
+                with suppress(msgspec.DecodeError):
+                    claims.append(msgspec.json.decode(data, type=Claim))
+
+        await for_each(await self._store.list(folder), read, at_once=8)
+        return tuple(claims)
+
+    async def keep_heartbeat(self, orders: Cell[Orders]) -> None:
+        for beat in itertools.count():
+            await orders.until(lambda orders: orders.coordinating)
+            with suppress(StoreError):
+                await self._store.put(HEARTBEAT_KEY, f"{self._me} {beat}\n".encode())
+            await trio.sleep(timing.HEARTBEAT_S)
+
+    async def keep_tidy(self, orders: Cell[Orders], view: Cell[View]) -> None:
+        """As coordinator, deletes what the ledger has pruned, and what dead writers left."""
+
+        def mess(view: View) -> object:
+            return view.state.pruned, view.state.checkpoints[-1:]
+
+        while True:
+            await orders.until(lambda orders: orders.coordinating)
+            seen = view.value
+            self._doom(seen.state.pruned)  # an earlier coordinator may not have got to them
+            await self.delete_pruned()
+            with suppress(StoreError):
+                for checkpoint in seen.state.checkpoints[-1:]:
+                    await self._store.clean(checkpoint.folder)
+                for name in await self._store.list(CLAIMS_FOLDER):
+                    if name.isdecimal() and int(name) < seen.state.generation:
+                        await self._store.delete_folder(f"{CLAIMS_FOLDER}/{name}")
+            with trio.move_on_after(DELETE_RETRY_S if self._doomed else math.inf):
+                await view.until(lambda view: mess(view) != mess(seen))  # noqa: B023
+
+    def _doom(self, folders: tuple[str, ...]) -> None:
+        for folder in folders[: MAX_DOOMED - len(self._doomed)]:
+            self._doomed.setdefault(folder, False)
+
+    async def delete_pruned(self) -> None:
+        for folder, has_failed in list(self._doomed.items()):
+            try:
+                await self._store.delete_folder(folder)
+                self._doomed.pop(folder, None)
+            except StoreError as error:
+                if not has_failed:
+                    self._say(f"cannot yet delete {folder}, which is no longer needed: {error}")
+                self._doomed[folder] = True

@@ -1,0 +1,76 @@
+"""The launcher's part in health: which GPUs the job uses, and the check before a return."""
+
+import os
+import subprocess
+
+import msgspec
+import trio
+
+from ftd.health.driver import CPU_MODE, CUDA_LIBRARY, NO_LIBRARY, has_library, survey_once
+from ftd.health.results import Diagnosis
+from ftd.health.visible import hides_all_gpus, used_gpus
+from ftd.launcher.context import Host
+from ftd.launcher.processes.children import Child
+from ftd.protocol.job.facts import HealthCheckResult
+from ftd.protocol.job.launcher import Orders
+
+LISTING_TIMEOUT_S = 45
+HEALTH_CHECK_TIMEOUT_S = 300
+
+
+async def follow_health_checks(host: Host) -> None:
+    """Notes `gpus`, and answers each new `Orders.checkup` with a `health_check`."""
+    host.note(gpus=await _find_gpus(host, first=True))
+
+    def is_new(orders: Orders) -> bool:
+        last = host.facts.value.health_check
+        return orders.health_check not in (0, last and last.number)
+
+    while True:
+        number = (await host.orders.until(is_new)).health_check
+        gpus = await _find_gpus(host, first=False)  # a repair may have changed them
+        host.note(
+            gpus=gpus,
+            health_check=HealthCheckResult(number, await quick_check(uses_gpus=gpus != ())),
+        )
+
+
+async def quick_check(uses_gpus: bool) -> str:
+    """What is wrong with the host, if anything."""
+    with open(os.memfd_create("ftd-doctor"), "rb") as output:  # noqa: ASYNC230 (it is memory)
+        try:
+            doctor = Child(
+                "ftd", ["doctor", "--quick", "--json"], stdin=subprocess.DEVNULL, stdout=output
+            )
+        except OSError as error:
+            return f"`ftd doctor` cannot start: {error.strerror}"
+        try:
+            with trio.move_on_after(HEALTH_CHECK_TIMEOUT_S):
+                await doctor.wait()
+        finally:
+            code = doctor.process.poll()
+            await doctor.end(0)
+        if code is None:
+            return f"`ftd doctor --quick` took over {HEALTH_CHECK_TIMEOUT_S} s"
+        output.seek(0)
+        try:
+            results = msgspec.json.decode(output.read(), type=Diagnosis).results
+        except msgspec.DecodeError:
+            return f"`ftd doctor --quick` ended with {code}, and gave no result"
+    # The daemon has judged the GPUs' readings already, and by the operator's rules.
+    ignored = ("gpu ",) if uses_gpus else ("gpu ", "driver")
+    failed = (r for r in results if r.outcome == "failed" and not r.check.startswith(ignored))
+    return "; ".join(f"{result.check}: {result.detail}" for result in failed)
+
+
+async def _find_gpus(host: Host, first: bool) -> tuple[str, ...] | None:
+    if hides_all_gpus(os.environ):
+        return ()
+    survey = await survey_once(LISTING_TIMEOUT_S, identities_only=True)
+    if survey is NO_LIBRARY and await has_library(CUDA_LIBRARY):
+        if first:
+            host.say("NVML is missing here, so a fault of any GPU of the host counts for this job")
+        return None
+    if first and survey.trouble == "absent":
+        host.say(CPU_MODE)
+    return used_gpus(survey, os.environ)

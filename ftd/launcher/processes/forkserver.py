@@ -1,0 +1,191 @@
+"""A separate interpreter that has imported torch, and forks each generation's trainers.
+
+It never touches CUDA or runs an op, as a child could then do neither. When the launcher's
+socket closes, however that comes about, it kills all that it started.
+"""
+
+import gc
+import importlib
+import mmap
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from ftd.launcher.processes.bootstrap import first_path
+from ftd.launcher.processes.descendants import (
+    adopt_orphans,
+    die_with,
+    kill_descendants,
+    kill_known_first,
+    show_stacks_to,
+)
+from ftd.launcher.processes.env_scan import why_cold
+from ftd.launcher.processes.forked_child import FreshStart
+from ftd.launcher.processes.preload import Preloaded, has_started_cuda
+from ftd.protocol.blocking import BlockingChannel
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.records import Address
+from ftd.protocol.signals import trainer_notices
+from ftd.protocol.warm import Cold, Exited, Kill, Killed, Prepare, Spawn, Started, Warm
+
+# A scheduler sends these to every process of a job; what follows is the launcher's business.
+IGNORED_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+REASON_BYTES = 4096
+
+
+class WarmParent:
+    def __init__(self, channel: BlockingChannel) -> None:
+        ignored = IGNORED_SIGNALS | trainer_notices()
+        self._handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ignored}
+        self._channel = channel
+        self._plan: Prepare = channel.receive(Prepare)
+        self._warm = self._plan.warm and self._plan.kind != "program"
+        self._preloaded = Preloaded()
+        self._trainers: dict[int, int] = {}  # local ranks by pid
+        self._unreaped: set[int] = set()  # trainers and servers
+        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._pid = os.getpid()
+        self._why_cold = mmap.mmap(-1, REASON_BYTES)  # shared with trainers; not a descriptor
+
+    def serve(self) -> Callable[[], None]:
+        """Returns only in a new trainer, with its stack unwound, and gives what it is to do."""
+        adopt_orphans()
+        self._channel.send(Warm(self._preload()))
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        while True:
+            if self._warm and self._why_cold[0]:
+                self._warm = False
+                reason = self._why_cold[:].partition(b"\0")[0]
+                self._channel.send(Cold(reason.decode(errors="replace")))
+            order: Spawn | Kill | None = self._channel.take(Spawn | Kill)
+            if order is None:
+                ready = select.select([self._channel.socket.fileno(), self._wake], [], [])[0]
+                with suppress(BlockingIOError):
+                    os.read(self._wake, 4096)
+                self._reap()
+                if self._channel.socket.fileno() in ready:
+                    self._channel.fill()
+            elif isinstance(order, Kill):
+                self._trainers.clear()
+                stuck, self._unreaped = kill_known_first(self._unreaped), set()
+                self._channel.send(Killed(tuple(stuck)))
+            elif start := self._spawn(order):
+                if not self._warm:
+                    start.cold()
+                return partial(start.warm, self._preloaded, self._tell_cold)
+
+    def _preload(self) -> str:
+        gc.disable()  # collections are an eighth of the import's time, and free next to nothing
+        try:
+            self._preloaded.load(lazy_imports=self._warm)
+        except Exception as error:
+            gc.enable()
+            return f"{type(error).__name__}: {error}"
+        if self._warm:
+            kind, target = self._plan.kind, os.fsdecode(self._plan.target)
+            path = first_path(kind, target) + sys.path
+            if has_started_cuda():
+                self._tell_cold("importing torch starts CUDA here, which a fork cannot then use")
+            with suppress(RecursionError):  # trainers check for themselves too
+                self._tell_cold(why_cold(target, kind == "module", path, self._preloaded.read))
+            self._preloaded.hide()
+        # Otherwise each child's first collection would copy most of the heap.
+        gc.freeze()
+        gc.enable()
+        return ""
+
+    def _tell_cold(self, reason: str) -> None:
+        if reason and not self._why_cold[0]:
+            data = reason.encode(errors="backslashreplace")[:REASON_BYTES]
+            self._why_cold[1 : len(data)] = data[1:]
+            self._why_cold[0] = data[0]  # last, as it says that the rest is there
+            os.kill(self._pid, signal.SIGCHLD)  # wakes the parent
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._unreaped.discard(ended[0])
+                if (local_rank := self._trainers.pop(ended[0], None)) is not None:
+                    self._channel.send(Exited(local_rank, os.waitstatus_to_exitcode(ended[1])))
+
+    def _spawn(self, order: Spawn) -> FreshStart | None:
+        if order.store is not None:
+            listener = self._channel.descriptor()
+            if self._fork() == 0:
+                _serve("the workers' store", partial(self._open_store, order.store, listener))
+            os.close(listener)
+        if order.timer_file and self._fork() == 0:
+            _serve("the timer server", partial(_open_timers, order.timer_file))
+        for local_rank, trainer in enumerate(order.trainers):
+            if pid := self._fork():
+                self._trainers[pid] = local_rank
+                self._channel.send(Started(local_rank, pid))
+                continue
+            for number, handler in self._handlers.items():
+                signal.signal(number, handler)
+            start = FreshStart(self._plan.kind, trainer)
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (self._plan.open_files, hard))
+            return start
+        return None
+
+    def _fork(self) -> int:
+        launcher = os.getppid()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()  # the only other threads are OpenBLAS's, which it stops for a fork
+        if pid == 0:
+            os.setsid()
+            die_with(self._pid)
+            show_stacks_to(launcher)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.close(self._wake)
+            os.close(self._waker)
+            self._channel.socket.close()
+        else:
+            self._unreaped.add(pid)
+        return pid
+
+    def _open_store(self, address: Address, listener: int) -> object:
+        """Its socket was listening before any rank began, so none backs off."""
+        return self._preloaded.module("torch.distributed").TCPStore(
+            *address, is_master=True, wait_for_workers=False, master_listen_fd=listener
+        )
+
+
+def _open_timers(path: str) -> object:
+    server = importlib.import_module("torch.distributed.elastic.timer").FileTimerServer(
+        path, os.environ["TORCHELASTIC_RUN_ID"], max_interval=0.1
+    )
+    server.start()
+    return server
+
+
+def _serve(name: str, open_server: Callable[[], object]) -> NoReturn:
+    try:
+        server = open_server()
+        while server is not None:
+            signal.pause()
+    except BaseException as error:
+        print(f"ftd: {name} failed: {error}", file=sys.stderr)
+    os._exit(1)
+
+
+def main() -> None:
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    try:
+        train = WarmParent(BlockingChannel(socket.socket(fileno=descriptor))).serve()
+    except Disconnected:
+        kill_descendants()
+        os._exit(0)
+    train()

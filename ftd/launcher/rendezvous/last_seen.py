@@ -1,0 +1,190 @@
+"""A host's note of the job that it last saw at a location, so that it creates no second one there.
+
+An empty directory may be a new store, a deleted one, or a mount point whose mount is away. Only the
+host can tell which, since the store is not there to ask.
+"""
+
+import hashlib
+import os
+import shlex
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import trio
+
+from ftd.cell import Cell
+from ftd.core import timing
+from ftd.durable import load_versioned
+from ftd.errors import FtdError
+from ftd.launcher.rendezvous.abandoned import CALL_S
+from ftd.launcher.rendezvous.mounts import Ground, absent_mount, ground_of, replaced_folder
+from ftd.protocol.records import Address, View
+from ftd.protocol.secure import greets
+from ftd.store.base import LEDGER_FOLDER
+from ftd.store.concurrency import for_each
+from ftd.store.directory import folder_of
+from ftd.store.ledger import Ledger
+from ftd.store.opening import join_location, open_store
+
+Result = TypeVar("Result")
+
+FORMAT = 1
+NOTES_KEPT = 256
+HOSTS_NOTED = 32
+MOUNT_PATIENCE_S = 10  # a mount may come up just after the service that needs it
+FILES_S = 5  # the home directory may be on a mount that hangs
+
+
+class Note(msgspec.Struct, frozen=True):
+    format: int
+    location: str
+    job: str = ""
+    status: str = ""
+    hosts: tuple[tuple[str, Address], ...] = ()
+    ground: Ground = Ground()
+
+
+def notes_folder() -> Path:
+    given = os.environ.get("XDG_STATE_HOME", "")
+    base = given if os.path.isabs(given) else os.path.expanduser("~/.local/state")
+    return Path(base, "ftd", "jobs")
+
+
+class Whereabouts:
+    def __init__(self, store: str, run_id: str, say: Callable[[str], None]) -> None:
+        self._folder = folder_of(store) if store and "://" not in store else ""
+        self._location = join_location(self._folder or store, run_id)
+        self._say = say
+        # Hosts may share a home directory, but not their mounts.
+        about = ascii((socket.gethostname(), self._location)).encode()
+        self._path = notes_folder() / f"{hashlib.sha256(about).hexdigest()[:32]}.json"
+        self._written: Note | None = None
+        self._has_failed = False
+
+    async def wait_for_store(self, store_timeout: float) -> None:
+        """Raises if the store seems to be away, and does not come back."""
+        note = await self._try("read", self._load) or Note(FORMAT, self._location)
+        patience = min(store_timeout, MOUNT_PATIENCE_S)
+        deadline, is_said = trio.current_time() + patience, False
+        while doubt := await self._doubt(note):
+            if trio.current_time() >= deadline:
+                raise FtdError(doubt)
+            if not is_said:
+                is_said = True
+                self._say(f"the job is not at {note.location}; waiting {patience:g} s for it")
+            await trio.sleep(timing.POLL_S)
+
+    def _load(self) -> Note | None:
+        return load_versioned(str(self._path), Note, FORMAT, "where the job was")
+
+    async def _doubt(self, note: Note) -> str:
+        """Why no job may be created or joined there, if so."""
+        if note.status == "open":
+            async with open_store(note.location) as store:
+                view = await Ledger(store).refresh()
+            if (view is None or view.state.job != note.job) and (host := await _still_runs(note)):
+                return (
+                    f"the job that was at {note.location} is still running on {host}, but its "
+                    "ledger is not there; mount the store, or end that job to start a new one"
+                )
+        if self._folder and (sign := await _briefly(lambda: self._sign_of_unmounting(note))):
+            ledger = shlex.quote(join_location(note.location, LEDGER_FOLDER))
+            return (
+                f"there is no job at {note.location}, and {sign}; mount the store, or, to start "
+                f"a new job there, first run: mkdir -p {ledger}"
+            )
+        return ""
+
+    def _sign_of_unmounting(self, note: Note) -> str:
+        if os.path.isdir(join_location(note.location, LEDGER_FOLDER)):
+            return ""
+        if point := absent_mount(self._folder, note.ground):
+            return f"nothing is mounted at {point}"
+        is_unfinished = note.status in ("open", "stopped")
+        if is_unfinished and (folder := replaced_folder(note.ground, ground_of(self._folder))):
+            return f"{folder} is not the folder in which this host left an unfinished one"
+        return ""
+
+    @asynccontextmanager
+    async def kept(self, location: str, view: Cell[View]) -> AsyncIterator[None]:
+        """Keeps the note up to date with the job at `location`."""
+        ground = await _briefly(lambda: ground_of(self._folder)) if self._folder else None
+
+        def current() -> Note:
+            state, generation = view.value.state, view.value.generation
+            members = generation.members[:HOSTS_NOTED] if generation else ()
+            hosts = tuple((member.name, member.address) for member in members)
+            return Note(FORMAT, location, state.job, state.status, hosts, ground or Ground())
+
+        async def write() -> None:
+            if (note := current()) != self._written:
+                await self._try("keep", lambda: self._write(note))
+                self._written = note
+
+        async def follow() -> None:
+            while True:
+                await write()
+                await view.until(lambda _: current() != self._written)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(follow)
+            yield
+            nursery.cancel_scope.cancel()
+        await write()
+
+    def _write(self, note: Note) -> None:
+        folder = self._path.parent
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        # Several launchers on one machine may write the same note.
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=".new", delete=False) as draft:
+            draft.write(msgspec.json.encode(note))
+            draft.flush()
+            os.fsync(draft.fileno())
+        os.replace(draft.name, self._path)
+        if self._written is None:
+            with suppress(FileNotFoundError):  # another launcher is tidying too
+                by_age = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
+                for path in by_age[NOTES_KEPT:]:
+                    path.unlink()
+
+    async def _try(self, verb: str, call: Callable[[], Result]) -> Result | None:
+        """A job does not depend on its note."""
+        problem = f"no answer in {FILES_S} s"
+        try:
+            with trio.move_on_after(FILES_S):
+                return await trio.to_thread.run_sync(call, abandon_on_cancel=True)
+        except (OSError, FtdError) as error:
+            problem = str(error)
+        if not self._has_failed:
+            self._has_failed = True
+            self._say(
+                f"cannot {verb} this host's note of the job ({problem}), so a store that is not "
+                "mounted may pass for a new one; XDG_STATE_HOME says where notes go"
+            )
+        return None
+
+
+async def _briefly(look: Callable[[], Result]) -> Result | None:
+    """None if the store hangs, which its own calls will report."""
+    with trio.move_on_after(FILES_S):
+        return await trio.to_thread.run_sync(look, abandon_on_cancel=True)
+    return None
+
+
+async def _still_runs(note: Note) -> str:
+    """The name of one of its hosts whose launcher is still there."""
+    names = []
+
+    async def call(host: tuple[str, Address]) -> None:
+        if await greets(host[1]):
+            names.append(host[0])
+            calling.cancel()
+
+    with trio.move_on_after(CALL_S) as calling:
+        await for_each(note.hosts, call, at_once=HOSTS_NOTED)
+    return names[0] if names else ""

@@ -1,0 +1,183 @@
+"""The snapshots in this host's memory, and the bounded slots that they lie in.
+
+Each local rank has a lane of slots, and so has each rank whose replica is kept here. A slot is
+free, leased to one writer, or part of one held snapshot.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+from ftd.cell import Notifier
+from ftd.core.checkpoint.slots import SLOTS, is_void, to_recycle
+from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region, available
+from ftd.protocol.consistency import Digests, merge_digests
+from ftd.protocol.job.facts import Holding
+from ftd.protocol.job.peers import Retention
+from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, rank_file, shared_file
+from ftd.text import size as in_bytes
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    region: Region
+    in_use: bool = True
+
+
+@dataclass(frozen=True)
+class HeldFile:
+    info: FileInfo
+    region: Region
+    offset: int
+    digests: Digests = field(default_factory=Digests)  # of a rank's state, if this is its file
+
+    @property
+    def view(self) -> memoryview:
+        return self.region.view[self.offset : self.offset + self.info.size]
+
+
+@dataclass
+class _Held:
+    layout: Layout
+    files: dict[str, HeldFile] = field(default_factory=dict)
+    slots: list[Slot] = field(default_factory=list)
+    readers: set[trio.CancelScope] = field(default_factory=set)
+
+    def holding(self, snapshot: SnapshotId) -> Holding:
+        shared = all(shared_file(part) in self.files for part in range(self.layout.shared_parts))
+        numbers = (int("".join(filter(str.isdigit, name))) for name in self.files)
+        ranks = sorted({number for number in numbers if rank_file(number) in self.files})
+        size = sum(file.info.size for file in self.files.values())
+        digests = merge_digests(self.files[rank_file(rank)].digests for rank in ranks)
+        return Holding(snapshot, self.layout, shared, tuple(ranks), size, digests)
+
+
+def replica_lane(local_rank: int) -> int:
+    return -1 - local_rank
+
+
+class Buffers:
+    def __init__(self, nproc: int, on_change: Callable[[tuple[Holding, ...]], None]) -> None:
+        self._nproc, self._on_change = nproc, on_change
+        self._lanes: dict[int, list[Slot]] = {}
+        self._held: dict[SnapshotId, _Held] = {}
+        self._retention, self._generation, self._training = Retention(), -1, True
+        self._ids = itertools.count()
+        self._freed = Notifier()
+
+    def retain(self, retention: Retention, generation: int) -> None:
+        self._retention, self._generation = retention, generation
+        self._freed.fire()
+
+    def follow(self, training: bool) -> None:
+        """While this host's trainers do not run, no snapshot gives up its slot."""
+        if training != self._training:
+            self._training = training
+            self._freed.fire()
+
+    def file(self, snapshot: SnapshotId, name: str) -> HeldFile | None:
+        return self._held[snapshot].files.get(name) if snapshot in self._held else None
+
+    def slot_ids(self, lane: int) -> tuple[int, ...]:
+        return tuple(slot.id for slot in self._lanes.get(lane, ()))
+
+    @contextmanager
+    def reading(self, snapshot: SnapshotId) -> Iterator[trio.CancelScope]:
+        """Cancelled if the snapshot's slots are recycled: a slow reader never blocks training."""
+        readers = self._held[snapshot].readers
+        with trio.CancelScope() as scope:
+            readers.add(scope)
+            try:
+                yield scope
+            finally:
+                readers.discard(scope)
+
+    async def lease(self, lane: int, size: int, *, slack: int = 0, urgent: bool = False) -> Slot:
+        """Waits until the coordinator lets go of a snapshot, if all slots are taken."""
+        slots = self._lanes.setdefault(lane, [])
+
+        def has_room() -> bool:
+            return len(slots) < SLOTS or any(not slot.in_use for slot in slots)
+
+        await self._freed.until(lambda: has_room() or self._expendable(slots, urgent))
+        # Touched memory is far quicker to fill, so a rescue recycles before it allocates.
+        if not any(not slot.in_use for slot in slots) and (urgent or not has_room()):
+            spent = self._expendable(slots, urgent and not has_room())
+            if spent is not None:
+                self._drop(spent)
+        for slot in [slot for slot in slots if not slot.in_use]:
+            if size <= slot.region.size:
+                slot.in_use = True
+                return slot
+            slots.remove(slot)
+        size += slack
+        self._check_room(lane, size)
+        slot = Slot(next(self._ids), Region(size))
+        slots.append(slot)
+        try:
+            await slot.region.reserve(0, size)
+        except BaseException:
+            slots.remove(slot)
+            raise
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.in_use = False
+        self._freed.fire()
+
+    def add(
+        self, snapshot: SnapshotId, layout: Layout, slot: Slot, files: Sequence[HeldFile]
+    ) -> None:
+        held = self._held.setdefault(snapshot, _Held(layout))
+        held.layout = held.layout.joined(layout)
+        if new := {file.info.name: file for file in files if file.info.name not in held.files}:
+            held.files.update(new)
+            held.slots.append(slot)
+            self._changed()
+        else:
+            self.release(slot)
+
+    def discard_file(self, snapshot: SnapshotId, name: str) -> None:
+        if self.file(snapshot, name) is not None:
+            del self._held[snapshot].files[name]
+            self._changed()
+
+    def _expendable(self, slots: list[Slot], urgent: bool) -> SnapshotId | None:
+        here = {
+            snapshot: urgent and held.holding(snapshot).shared
+            for snapshot, held in self._held.items()
+            if any(slot in slots for slot in held.slots)
+        }
+        return to_recycle(here, self._retention, self._generation, self._training, urgent)
+
+    def _drop(self, snapshot: SnapshotId) -> None:
+        held = self._held.pop(snapshot)
+        for reader in held.readers:
+            reader.cancel()
+        for slot in held.slots:
+            slot.in_use = False
+        self._changed()
+
+    def _check_room(self, lane: int, size: int) -> None:
+        """Counts all the slots that will follow this one, so that a shortage shows at once."""
+        needed = (SLOTS - len(self._lanes[lane])) * size
+        alike = [rank if lane >= 0 else replica_lane(rank) for rank in range(self._nproc)]
+        needed += sum(not self._lanes.get(other) for other in alike if other != lane) * SLOTS * size
+        if needed > (free := available()):
+            what = "snapshot buffers" if lane >= 0 else "replicas of another host's snapshots"
+            raise OutOfMemory(
+                f"{what} need {in_bytes(needed)} more memory on this host ({SLOTS} slots of "
+                f"{in_bytes(size)} for each rank), and {in_bytes(free)} is available; "
+                "give the job more memory, or shard its state"
+            )
+
+    def _changed(self) -> None:
+        self._freed.fire()
+        offered = (
+            s for s in sorted(self._held) if not is_void(s, self._retention, self._generation)
+        )
+        self._on_change(tuple(self._held[snapshot].holding(snapshot) for snapshot in offered))

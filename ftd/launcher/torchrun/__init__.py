@@ -1,0 +1,1 @@
+"""What scripts and tools expect of torchrun: its environment, logs and error files."""

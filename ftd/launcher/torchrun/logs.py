@@ -1,0 +1,155 @@
+"""Trainers' logs and error files, laid out as torchrun does, with a folder for each start."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from string import Template
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+from ftd.errors import FtdError
+from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
+from ftd.launcher.torchrun.tee import Tail, Tailer
+from ftd.launcher.torchrun.torch_helper import Consultant
+
+LABEL = "[${host} rank ${rank}] "
+TORCHRUN_PREFIX = "[${role_name}${local_rank}]:"
+STDOUT, STDERR = 1, 2  # descriptors, and also the bits of --redirects and --tee
+
+
+class LogOptions(Struct, frozen=True):
+    folder: str
+    redirects: tuple[int, ...]  # by local rank
+    tee: tuple[int, ...]
+    shown: tuple[int, ...] = ()  # the local ranks that reach the console, if not all
+    filters: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    prefix: str = ""
+    plugin: str = ""
+
+
+class Places(Struct):
+    """torchrun's LogsDest: paths by local rank. A stream without one goes to the console."""
+
+    stdouts: dict[int, str] = {}
+    stderrs: dict[int, str] = {}
+    tee_stdouts: dict[int, str] = {}
+    tee_stderrs: dict[int, str] = {}
+    error_files: dict[int, str] = {}
+    filtered_stdout: str = ""
+    filtered_stderr: str = ""
+    environments: dict[int, dict[str, str]] = {}
+
+
+class Logs:
+    def __init__(
+        self, options: LogOptions, run_id: str, host: str, role: str, say: Callable[[str], None]
+    ) -> None:
+        self.places = Places()  # of the latest start
+        self._options, self._run_id, self._say = options, run_id, say
+        self._names = {"host": host, "role_name": role}
+        self._starts = 0
+        self._folder = ""
+        self._plugin, self._tailer = Consultant(), Tailer()
+
+    def __enter__(self) -> Self:
+        options = self._options
+        if options.plugin:
+            try:
+                self._plugin.ask("load_logs_plugin", options=msgspec.json.encode(options).decode())
+            except FtdError as error:
+                self._plugin.close()
+                raise FtdError(f"--logs-specs {options.plugin}: {error}") from None
+        elif options.folder != os.devnull:
+            base = os.path.abspath(options.folder or tempfile.gettempdir())
+            try:
+                os.makedirs(base, exist_ok=True)
+                self._folder = tempfile.mkdtemp(prefix=f"{self._run_id}_", dir=base)
+            except OSError as error:
+                raise FtdError(
+                    f"cannot keep logs in {base} ({error.strerror}); choose another --log-dir"
+                ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tailer.finish()
+        self._plugin.close()
+        if self._folder and not self._options.folder:
+            for folder, _folders, _files in os.walk(self._folder, topdown=False):
+                with suppress(OSError):  # it holds a log or an error file
+                    os.rmdir(folder)
+
+    def begin(self, generation: int, environments: Sequence[dict[str, str]]) -> Places:
+        """Makes the files of a start, and follows those that are teed. May block."""
+        start, self._starts = self._starts, self._starts + 1
+        try:
+            if self._options.plugin:
+                places = self._ask_plugin(start, environments)
+            else:
+                places = self._lay_out(f"{self._folder}/attempt_{start}")
+            files = {*places.stdouts.values(), *places.stderrs.values()} - {"", os.devnull}
+            for path in files:
+                open(path, "wb").close()
+            self._tailer.follow(self._tails(places, environments))
+            if files:
+                self._say(f"generation {generation} logs to {os.path.commonpath(files)}")
+        except (OSError, ValueError, FtdError) as error:
+            self._say(f"cannot keep logs ({error}); generation {generation} writes to the console")
+            places = Places()
+        self.places = places
+        return places
+
+    def _lay_out(self, attempt: str) -> Places:
+        options = self._options
+        if not self._folder:
+            return Places()
+        places = Places(
+            filtered_stdout=f"{attempt}/filtered_stdout.log",
+            filtered_stderr=f"{attempt}/filtered_stderr.log",
+        )
+        for local_rank, tee in enumerate(options.tee):
+            folder = f"{attempt}/{local_rank}"
+            os.makedirs(folder, exist_ok=True)
+            places.error_files[local_rank] = f"{folder}/error.json"
+            places.environments[local_rank] = {ERROR_FILE_VARIABLE: f"{folder}/error.json"}
+            is_shown = not options.shown or local_rank in options.shown
+            for stream, name, files, teed in (
+                (STDOUT, "stdout", places.stdouts, places.tee_stdouts),
+                (STDERR, "stderr", places.stderrs, places.tee_stderrs),
+            ):
+                if (options.redirects[local_rank] | tee) & stream:
+                    files[local_rank] = f"{folder}/{name}.log"
+                elif not is_shown:
+                    files[local_rank] = os.devnull
+                if tee & stream and is_shown:
+                    teed[local_rank] = files[local_rank]
+        return places
+
+    def _ask_plugin(self, start: int, environments: Sequence[dict[str, str]]) -> Places:
+        # A plugin names its folder by the restart count, which a planned change leaves as it is.
+        given = [
+            {**each, "TORCHELASTIC_RUN_ID": self._run_id, "TORCHELASTIC_RESTART_COUNT": str(start)}
+            for each in environments
+        ]
+        options = msgspec.json.encode(self._options).decode()
+        answer = self._plugin.ask("place_logs", options=options, environments=given)
+        places = msgspec.convert(answer, Places, str_keys=True)
+        for local_rank, environment in places.environments.items():
+            places.environments[local_rank] = dict(environment.items() - given[local_rank].items())
+        return places
+
+    def _tails(self, places: Places, environments: Sequence[dict[str, str]]) -> list[Tail]:
+        template, tails = Template(self._options.prefix or TORCHRUN_PREFIX), []
+        for stream, teed, filtered, phrases in (
+            (STDOUT, places.tee_stdouts, places.filtered_stdout, self._options.filters[0]),
+            (STDERR, places.tee_stderrs, places.filtered_stderr, self._options.filters[1]),
+        ):
+            if phrases and filtered:
+                open(filtered, "wb").close()
+            for local_rank, path in teed.items():
+                rank = environments[local_rank]["RANK"]
+                prefix = template.safe_substitute(self._names, rank=rank, local_rank=local_rank)
+                tails.append(Tail(path, prefix, stream, filtered, phrases))
+        return tails

@@ -1,0 +1,1 @@
+"""Runs each generation's trainers on this host: start, restore, snapshots, rescue and stop."""

@@ -1,0 +1,50 @@
+"""Copies each rank's own file of a snapshot into the next host's memory."""
+
+from collections import deque
+
+import trio
+
+from ftd.cell import Notifier
+from ftd.core.checkpoint.slots import SLOTS
+from ftd.launcher.context import Host
+from ftd.launcher.snapshots.buffers import replica_lane
+from ftd.launcher.snapshots.transfer import Replica, send_replica
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.records import Generation
+from ftd.protocol.secure import SecureChannel
+from ftd.protocol.snapshots import rank_file
+from ftd.protocol.trainer import Sealed
+
+RETRY_S = 0.5
+
+
+class Replication:
+    def __init__(self, host: Host, generation: Generation) -> None:
+        members = generation.members
+        self._host, self._ranks = host, generation.ranks()[host.me.nonce]
+        self._keeper = members[(members.index(host.me) + 1) % len(members)]
+        self._queue: deque[tuple[int, Sealed]] = deque(maxlen=SLOTS * host.me.nproc)
+        self._added = Notifier()
+
+    def add(self, local_rank: int, sealed: Sealed) -> None:
+        self._queue.append((local_rank, sealed))
+        self._added.fire()
+
+    async def run(self) -> None:
+        keeper = self._keeper
+        while keeper != self._host.me:
+            await self._added.until(lambda: self._queue)
+            try:
+                with await self._host.links.connect(keeper.address, keeper.nonce) as channel:
+                    while True:
+                        await self._added.until(lambda: self._queue)
+                        await self._send(channel, *self._queue.popleft())
+            except (Disconnected, trio.TooSlowError):
+                await trio.sleep(RETRY_S)  # that snapshot can still be uploaded
+
+    async def _send(self, channel: SecureChannel, local_rank: int, sealed: Sealed) -> None:
+        file = self._host.buffers.file(sealed.snapshot, rank_file(self._ranks[local_rank]))
+        if file is not None:
+            lane, layout = replica_lane(local_rank), sealed.contents.layout
+            replica = Replica(sealed.snapshot, layout, lane, file.info, file.digests)
+            await send_replica(channel, replica, file)

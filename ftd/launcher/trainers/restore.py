@@ -1,0 +1,316 @@
+"""Gets a restore point's bytes for the trainers: from this host, a peer or the store.
+
+Only the blocks that a trainer asks for are moved, and each is verified before it is handed over.
+A source that is merely silent says nothing about its copy, so it is tried again, in turn with the
+others.
+"""
+
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+
+import trio
+
+from ftd.launcher.control.peer_links import Links
+from ftd.launcher.snapshots.buffers import Buffers, HeldFile
+from ftd.launcher.snapshots.hashing import is_intact
+from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region
+from ftd.launcher.snapshots.transfer import Fetch, NotHeld, describe, fetch_blocks
+from ftd.protocol.framing import Disconnected
+from ftd.protocol.job.facts import FailureKind
+from ftd.protocol.records import Generation, Holder, Restore
+from ftd.protocol.secure import Absent, OtherVersion
+from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, shared_file
+from ftd.protocol.trainer import RestorePoint
+from ftd.store.base import Corrupt, Store, StoreError
+from ftd.store.checkpoints import read_blocks, read_manifest
+from ftd.store.digests import block_count
+from ftd.store.manifest import Manifest
+from ftd.store.opening import open_store
+
+PEERS_BEFORE_STORE = 3
+RETRY_S = 1
+# The coordinator puts out a member that stays silent, which ends this restore. Nobody watches a
+# holder that is no member, such as a host on its way out.
+OUTSIDER_S = 15.0
+_PASSING = (Disconnected, trio.TooSlowError, StoreError)
+_FOR_GOOD = (Corrupt, Absent, OtherVersion, NotHeld)
+
+
+class Unrestorable(Exception):
+    def __init__(self, kind: FailureKind, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+@dataclass
+class _Copy:
+    """One source's version of a file. Hosts' shared files may differ, in module buffers."""
+
+    file: HeldFile
+    load: Callable[[Sequence[int]], Awaitable[None]]
+    verified: set[int] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Source:
+    """A place that may have copies. How it fares with one file decides its turn for the next."""
+
+    name: str
+    patience: float
+    failing_since: float | None = None
+    retry_at: float = 0
+
+
+_Turn = tuple[_Source, Callable[[], Awaitable[_Copy]]]
+
+
+@dataclass
+class _Reading:
+    queue: deque[_Turn]  # the first is in use
+    copy: _Copy | None = None
+    served: FileInfo | None = None
+    wanted: set[int] = field(default_factory=set)
+    problems: dict[_Source, tuple[FailureKind, str]] = field(default_factory=dict)
+    lock: trio.Lock = field(default_factory=trio.Lock)
+
+
+class Restorer:
+    def __init__(
+        self,
+        generation: Generation,
+        me: str,
+        buffers: Buffers,
+        links: Links,
+        store: Store,
+        store_timeout: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self._restore, self._world_size = generation.restore, generation.world_size
+        self._me, self._say = me, say
+        self._released = False
+        self._buffers, self._links = buffers, links
+        self._store = store
+        names = {member.nonce: member.name for member in generation.members}
+        self._peers = {
+            holder.nonce: _Source(f"host {names[holder.nonce]}", store_timeout)
+            if holder.nonce in names
+            else _Source(f"the host at {holder.address[0]}", OUTSIDER_S)
+            for holder in (self._restore.holders if self._restore else ())
+        }
+        self._in_store = _Source("the store", store_timeout)
+        self._said: set[str] = set()
+        self._manifest: Manifest | None = None
+        self._manifest_lock = trio.Lock()
+        self._readings: dict[str, _Reading] = {}
+
+    def release(self) -> None:
+        self._released = True
+        self._readings.clear()
+
+    async def point(self) -> RestorePoint:
+        restore = self._restore
+        if restore is None:
+            return RestorePoint(0, None)
+        layout, ranks = restore.layout, {r for holder in restore.holders for r in holder.ranks}
+        if layout is None:
+            try:
+                manifest = await self._await_manifest(restore)
+            except StoreError as error:
+                raise Unrestorable(_blame(error), str(error)) from None
+            layout, names = manifest.layout, {file.info.name for file in manifest.files}
+            ranks = {rank for rank in range(layout.world_size) if rank_file(rank) in names}
+        return RestorePoint(restore.snapshot.step, layout, tuple(sorted(ranks)))
+
+    async def prefetch(self, ranks: range) -> None:
+        """While the trainers start, gets and verifies what they are sure to read in full."""
+        with suppress(Unrestorable):  # a trainer's own read will meet it again
+            layout = (point := await self.point()).layout
+            if layout is None:
+                return
+            names = [*map(shared_file, range(layout.shared_parts))]
+            if layout.world_size == self._world_size:
+                names += [rank_file(rank) for rank in ranks if rank in point.ranks]
+            for name in names:
+                if not self._released:
+                    await self.read(name, None)
+
+    async def read(self, name: str, ranges: Iterable[tuple[int, int]] | None) -> HeldFile:
+        assert self._restore is not None
+        if name not in self._readings:
+            self._readings[name] = _Reading(self._sources(self._restore, name))
+        reading = self._readings[name]
+        async with reading.lock:
+            while reading.queue:
+                source, open_copy = reading.queue[0]
+                try:
+                    if reading.copy is None:
+                        await trio.sleep_until(source.retry_at)
+                        reading.copy = await open_copy()
+                    file = await _fill(reading, reading.copy, ranges)
+                except _PASSING as error:
+                    reading.copy, reading.problems[source] = None, (_blame(error), _reason(error))
+                    reading.queue.rotate(-1)
+                    if not self._deserves_retry(source, error):
+                        reading.queue.pop()
+                    if reading.queue and reading.queue[0][0] is source:
+                        self._say_once(f"waiting for {source.name}", error)
+                    elif reading.queue:
+                        self._say_once(f"trying another copy, as {source.name} gave none", error)
+                except OutOfMemory as error:
+                    raise Unrestorable("host", str(error)) from None
+                else:
+                    source.failing_since = None
+                    return file
+            raise _verdict(name, reading.problems.values())
+
+    def _deserves_retry(self, source: _Source, error: Exception) -> bool:
+        if isinstance(error, _FOR_GOOD):
+            return False
+        now = trio.current_time()
+        source.failing_since, source.retry_at = source.failing_since or now, now + RETRY_S
+        return now - source.failing_since < source.patience
+
+    def _say_once(self, what: str, error: Exception) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            self._say(f"{what}: {_reason(error)}")
+
+    def _sources(self, restore: Restore, name: str) -> deque[_Turn]:
+        is_shared = name.startswith(shared_file(0).partition("-")[0])
+        holders = [
+            holder
+            for holder in restore.holders
+            if holder.nonce != self._me
+            and (holder.shared if is_shared else name in map(rank_file, holder.ranks))
+        ]
+        if holders and name != shared_file(0):  # whose module buffers are best taken from rank 0
+            first = hash((self._me, name)) % len(holders)
+            holders = holders[first:] + holders[:first]
+        sources: list[_Turn] = [
+            (self._peers[holder.nonce], partial(self._from_peer, restore, holder, name))
+            for holder in holders
+        ]
+        if restore.folder:
+            stored = self._in_store, partial(self._from_store, restore, name)
+            sources.insert(PEERS_BEFORE_STORE, stored)
+        if (file := self._buffers.file(restore.snapshot, name)) is not None:
+            sources.insert(0, (_Source("this host", 0), partial(self._from_memory, restore, file)))
+        return deque(sorted(sources, key=lambda pair: pair[0].failing_since is not None))
+
+    async def _from_memory(self, restore: Restore, file: HeldFile) -> _Copy:
+        async def verify(blocks: Sequence[int]) -> None:
+            if not await is_intact(file.info, file.view, blocks):
+                self._buffers.discard_file(restore.snapshot, file.info.name)
+                raise Corrupt("the copy in this host's memory does not match its digests")
+
+        return _Copy(file, verify)
+
+    async def _from_peer(self, restore: Restore, holder: Holder, name: str) -> _Copy:
+        with await self._links.connect(holder.address, holder.nonce) as channel:
+            info = await describe(channel, Fetch(restore.snapshot, name, ()))
+        file = HeldFile(info, Region(info.size), 0)
+
+        async def load(blocks: Sequence[int]) -> None:
+            await _reserve(file, blocks)
+            with await self._links.connect(holder.address, holder.nonce) as channel:
+                fetch = Fetch(restore.snapshot, name, tuple(blocks))
+                await fetch_blocks(channel, fetch, info, file.view)
+
+        return _Copy(file, load)
+
+    async def _from_store(self, restore: Restore, name: str) -> _Copy:
+        manifest = await self._read_manifest(restore)
+        info = next((file.info for file in manifest.files if file.info.name == name), None)
+        if info is None:
+            raise Corrupt(f"the manifest of {restore.folder} does not list it")
+        file = HeldFile(info, Region(info.size), 0)
+
+        async def load(blocks: Sequence[int]) -> None:
+            await _reserve(file, blocks)
+            async with self._open(restore) as store:
+                await read_blocks(store, restore.folder, info, blocks, file.view)
+
+        return _Copy(file, load)
+
+    async def _read_manifest(self, restore: Restore) -> Manifest:
+        async with self._manifest_lock:
+            if self._manifest is None:
+                async with self._open(restore) as store:
+                    manifest = await read_manifest(store, restore.folder)
+                held, wanted = manifest.snapshot, restore.snapshot
+                if held.step != wanted.step or not (restore.origin or held == wanted):
+                    raise Corrupt(f"{restore.folder} holds another snapshot than was committed")
+                self._manifest = manifest
+            return self._manifest
+
+    async def _await_manifest(self, restore: Restore) -> Manifest:
+        while True:
+            try:
+                manifest = await self._read_manifest(restore)
+            except StoreError as error:
+                if not self._deserves_retry(self._in_store, error):
+                    raise
+                self._say_once("waiting for the store", error)
+                await trio.sleep(RETRY_S)
+            else:
+                self._in_store.failing_since = None
+                return manifest
+
+    @asynccontextmanager
+    async def _open(self, restore: Restore) -> AsyncIterator[Store]:
+        if restore.origin:
+            async with open_store(restore.origin) as store:
+                yield store
+        else:
+            yield self._store
+
+
+async def _fill(
+    reading: _Reading, copy: _Copy, ranges: Iterable[tuple[int, int]] | None
+) -> HeldFile:
+    if reading.served not in (None, copy.file.info):
+        raise NotHeld("that copy differs from the one whose restore has begun")
+    reading.wanted |= _blocks(ranges, copy.file.info.size)
+    if missing := sorted(reading.wanted - copy.verified):
+        await copy.load(missing)
+        copy.verified.update(missing)
+    reading.served = copy.file.info
+    return copy.file
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or "timed out"
+
+
+def _blame(error: Exception) -> FailureKind:
+    if isinstance(error, Corrupt):
+        return "corrupt"
+    return "host" if isinstance(error, StoreError) else "follow_on"
+
+
+def _verdict(name: str, problems: Iterable[tuple[FailureKind, str]]) -> Unrestorable:
+    """The restore point is condemned only if every copy is damaged."""
+    kinds = {reason: kind for kind, reason in problems}
+    gravest: tuple[FailureKind, ...] = ("host", "follow_on")
+    kind: FailureKind = next((each for each in gravest if each in kinds.values()), "corrupt")
+    return Unrestorable(kind, f"{name}: {'; '.join(kinds) or 'nobody holds it'}")
+
+
+def _blocks(ranges: Iterable[tuple[int, int]] | None, size: int) -> set[int]:
+    return {
+        block
+        for offset, length in ([(0, size)] if ranges is None else ranges)
+        if length > 0
+        for block in range(offset // BLOCK_BYTES, block_count(min(offset + length, size)))
+    }
+
+
+async def _reserve(file: HeldFile, blocks: Sequence[int]) -> None:
+    for _, run in groupby(enumerate(blocks), key=lambda pair: pair[1] - pair[0]):
+        numbers = [block for _, block in run]
+        start = numbers[0] * BLOCK_BYTES
+        await file.region.reserve(start, min(len(numbers) * BLOCK_BYTES, file.info.size - start))
