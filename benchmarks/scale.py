@@ -17,7 +17,8 @@ import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from report import Report
 
-from ftd.core.job.job import Suspect
+from ftd.core.gossip.events import ProbeHost
+from ftd.core.job.events import Event
 from ftd.protocol.framing import decode
 from ftd.protocol.job.launcher import LauncherEvent, LauncherOrder, Probed, Received, Send
 from ftd.protocol.job.peers import PeerMessage
@@ -49,10 +50,12 @@ class Meter:
         self.turns = self.messages = self.bytes_sent = 0
         self.turns_s = self.messages_s = 0.0
         self._cipher = AESGCM(bytes(32))
-        self._handle, self._step = host.job.handle, host.job.step
-        host.job.handle, host.job.step = self.handle, self.step
+        self._handle, self._take_turn = host.job.handle, host.job.take_turn
+        host.job.handle, host.job.take_turn = self.handle, self.take_turn
 
-    def handle(self, event: LauncherEvent, now: float) -> bool:
+    def handle(self, event: Event, now: float) -> bool:
+        if not isinstance(event, LauncherEvent):
+            return self._handle(event, now)
         sealed = b""
         if isinstance(event, Received | Probed):
             sent = event.message if isinstance(event, Received) else True
@@ -67,12 +70,12 @@ class Meter:
         self.messages += 1
         return is_news
 
-    def step(self, now: float) -> list[Any]:
+    def take_turn(self, now: float) -> list[Any]:
         began = time.thread_time()
-        effects = self._step(now)
+        effects = self._take_turn(now)
         decided = time.thread_time()
         for effect in effects:
-            if not isinstance(effect, Suspect | TrainerOrders):
+            if not isinstance(effect, ProbeHost | TrainerOrders):
                 order = decode(encode(effect), LauncherOrder)
                 if isinstance(order, Send):
                     sealed = self._cipher.encrypt(bytes(12), encode(order.message), None)
@@ -131,7 +134,7 @@ def recover(cluster: Cluster, place: int) -> Recovery:
         detail=f"{meter.turns} turns {meter.turns_s:.2f}, {meter.messages} messages "
         f"{meter.messages_s:.2f}, {meter.bytes_sent / 1e6:.1f} MB sent",
     )
-    del survivors[0].job.handle, survivors[0].job.step
+    del survivors[0].job.handle, survivors[0].job.take_turn
     cluster.trains_on([host.name for host in survivors], within=10)
     return recovery
 

@@ -70,6 +70,30 @@ QUIET_STEPS = 10
 RESTARTS_A_WAIT = 4
 
 
+class ConditionTimer:
+    """Measures for how long a condition has held without a break."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._since is not None
+
+    def update(self, holds: bool, now: float) -> None:
+        if not holds:
+            self.reset()
+        elif self._since is None:
+            self._since = now
+
+    def elapsed(self, now: float) -> float:
+        """0 while the condition does not hold."""
+        return 0 if self._since is None else now - self._since
+
+    def reset(self) -> None:
+        self._since = None
+
+
 class Pace(NamedTuple):
     """What the job has measured of itself, each 0 until it has, and the waits that follow."""
 

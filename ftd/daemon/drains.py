@@ -1,7 +1,7 @@
 """Which hosts are drained. The table outlives the daemon in a file."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 import msgspec
 import structlog
@@ -12,7 +12,8 @@ from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
 
 STATE_FORMAT = 1
-# A pause of ejection spreads and is kept as a drain is, under a name that no host can have.
+# On the wire and in the file, a pause of ejection is an entry under a name that no host can have.
+# That is a released format. Only this module knows of it.
 EJECTION = "\0ejection"
 log = structlog.get_logger()
 
@@ -44,6 +45,24 @@ class DrainTable:
         drain = Drain(host, drained, truncate(reason, MAX_REASON_BYTES), version, by, force)
         self.merge([drain])
         return drain
+
+    @property
+    def hosts(self) -> dict[str, Drain]:
+        """The last drain or undrain of each host."""
+        return {name: drain for name, drain in self.entries.items() if name != EJECTION}
+
+    def in_force(self, host: str, gossiped: Mapping[str, Drain]) -> Drain | None:
+        """A job's own pool may drain the job, but never lifts an administrator's order."""
+        order = self.entries.get(host)
+        return order if order and order.drained else gossiped.get(host, order)
+
+    def pause_ejection(self, paused: bool, reason: str, by: str) -> Awaitable[None]:
+        """Takes effect at once. The result can be awaited until it is on the disk."""
+        return self.await_saved(self.order(EJECTION, paused, reason, by))
+
+    def why_ejection_is_paused(self, gossiped: Mapping[str, Drain]) -> str | None:
+        pause = self.in_force(EJECTION, gossiped)
+        return pause.reason if pause and pause.drained else None
 
     def merge(self, drains: Iterable[Drain]) -> None:
         for drain in drains:

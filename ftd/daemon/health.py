@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ftd.core.health.policy import HealthPolicy, Memory
 from ftd.core.health.readings import Survey, Xid
 from ftd.core.health.rules import Severity
-from ftd.core.job.job import Job
+from ftd.core.job.events import HealthChecked
 from ftd.durable import WRITE_PATIENCE_S
 from ftd.health.commands import run_check
 from ftd.health.driver import CPU_MODE, LIBRARY, NO_LIBRARY, follow_probe, has_library
@@ -21,7 +21,7 @@ from ftd.health.memory import boot_id, health_file_beside, load_memory, save_mem
 from ftd.health.settings import CheckCommand, HealthConfig
 from ftd.protocol.gossip import Drain, HostInfo
 from ftd.protocol.health import HostHealth
-from ftd.protocol.job.peers import HealthVerdict
+from ftd.protocol.job.facts import HostFacts
 
 NO_DRIVER_RETRY_S = 60
 FIRST_RETRY_S, LAST_RETRY_S = 0.5, 15
@@ -42,7 +42,7 @@ class HealthMonitor:
         self._policy.keep_commands([check.name for check in config.checks])
         self._changes = -1
         self._logged: set[tuple[Severity, str]] = set()
-        self._advice: dict[tuple[str, ...] | None, tuple[HealthVerdict | None, str]] = {}
+        self._advice: dict[tuple[str, ...] | None, HealthChecked] = {}
         self._health: HostHealth | None = None
         self._trouble: Survey | None = None
         self._said_cpu_mode = False
@@ -77,19 +77,20 @@ class HealthMonitor:
         if drain is not None and not drain.drained and self._policy.undrain(drain.version):
             self._start_again()  # a GPU that was reset or swapped needs a new handle
 
-    def advise(self, job: Job) -> None:
-        """Sets `job.health` and `job.symptoms`, for the GPUs that the job uses."""
+    def health_for(self, facts: HostFacts) -> HealthChecked:
+        """Returns the verdict on the hardware that a job uses."""
         if not self._config.enabled:
-            job.health, job.symptoms = None, ""
-            return
-        gpus = job.facts.gpus
-        if gpus is None and not job.facts.warm and job.facts.trainers != "running":
+            return HealthChecked()
+        gpus = facts.gpus
+        if gpus is None and not facts.warm and facts.trainers != "running":
             gpus = ()  # its launcher has only just started, and is still looking
         if gpus not in self._advice:
             if len(self._advice) >= MAX_ADVICE:
                 self._advice.clear()
-            self._advice[gpus] = self._policy.unfit(gpus), self._policy.symptoms(gpus)
-        job.health, job.symptoms = self._advice[gpus]
+            self._advice[gpus] = HealthChecked(
+                self._policy.unfit(gpus), self._policy.symptoms(gpus)
+            )
+        return self._advice[gpus]
 
     def stamp(self, info: HostInfo) -> HostInfo:
         health = self.health

@@ -25,10 +25,6 @@ class Pacer:
         self._follow()
         return self._rest
 
-    def hurry(self) -> None:
-        self._turns.hurry()
-        self._follow()
-
     def heard(self, source: Hashable, message: object, now: float) -> None:
         self._turns.heard(source, message, now)
         self._follow()

@@ -10,7 +10,7 @@ from itertools import islice
 
 import trio
 
-from ftd.daemon.drains import EJECTION, DrainTable
+from ftd.daemon.drains import DrainTable
 from ftd.daemon.health import HealthMonitor
 from ftd.daemon.pool import Pool
 from ftd.daemon.session import Session
@@ -41,17 +41,19 @@ class Pools:
         for name in {self._name, *(name for _, name, _ in self._pools())}:
             self._health.heed(self._drains.entries.get(name))
         for session in self.sessions.values():
-            pause = self._order(session.pool, EJECTION)
-            order = self._order(session.pool, session.job.me.name)
+            pause = self._drains.why_ejection_is_paused(session.pool.drains)
+            order = self._drains.in_force(session.job.me.name, session.pool.drains)
             with session.contained():
-                session.gossip_changed(order, pause is not None and pause.drained)
+                session.gossip_changed(order, pause is not None)
         self.publish()
 
     def publish(self) -> None:
         before, self._published = self._published, {}
         for pool, name, session in self._pools():
             note = session.job.orders.note if session else self._public_note()
-            info = self._published[pool] = self._info(name, self._order(pool, name), note)
+            info = self._published[pool] = self._info(
+                name, self._drains.in_force(name, pool.drains), note
+            )
             if info != before.get(pool):
                 with _contained(session):
                     pool.publish(info)
@@ -73,8 +75,8 @@ class Pools:
 
     def _public_note(self) -> str:
         """A job's note may name its store or its errors. A drain needs to know only this."""
-        notes = (session.job.orders.note for session in self.sessions.values())
-        return SHORT_OF_HOSTS if any(note.startswith(SHORT_OF_HOSTS) for note in notes) else ""
+        is_short = any(session.job.is_short_of_hosts for session in self.sessions.values())
+        return SHORT_OF_HOSTS if is_short else ""
 
     def _pools(self) -> list[tuple[Pool, str, Session | None]]:
         """Each with this host's name in it, and the job whose key it has."""
@@ -82,17 +84,12 @@ class Pools:
             return [(self.cluster, self._name, None)]
         return [(s.pool, s.job.me.name, s) for s in self.sessions.values()]
 
-    def _order(self, pool: Pool, subject: str) -> Drain | None:
-        """A job's own pool may drain the job, but never lifts an administrator's order."""
-        order = self._drains.entries.get(subject)
-        return order if order and order.drained else pool.drains.get(subject, order)
-
     def _info(self, name: str, drain: Drain | None, note: str) -> HostInfo:
         sessions = [s for s in self.sessions.values() if s.job.me.name == name]
         jobs, busy = [s.job for s in sessions], any(s.is_needed for s in sessions)
         if drain is not None and self._drains.is_being_saved(drain):
             drain = None  # a host that is switched off has to come back drained
-        obeyed = drain is not None and all((j.drain is not None) == drain.drained for j in jobs)
+        obeyed = drain is not None and all(j.is_drained == drain.drained for j in jobs)
         # Without a cluster, a pool comes with its launcher, which is all that it speaks for.
         waits = self._shared or self.cluster is not None
         idle = not busy and not (waits and trio.current_time() < self._started_at + REATTACH_S)

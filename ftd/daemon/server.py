@@ -13,7 +13,7 @@ import trio
 
 from ftd.daemon.callers import CONNECTION_COST, LOGGED_COST, Caller, UserQuota
 from ftd.daemon.config import GOSSIP_PORT, ClusterConfig, Config, state_file_beside
-from ftd.daemon.drains import EJECTION, DrainTable
+from ftd.daemon.drains import DrainTable
 from ftd.daemon.exporter import Exporter
 from ftd.daemon.health import HealthMonitor
 from ftd.daemon.incidents import IncidentCommand, IncidentWatch
@@ -236,7 +236,7 @@ class Daemon:
             # Whom the cluster's pool calls is not for any user to say.
             may_seed = pool is not self._pools.cluster or self._administers(caller)
             watch = self._watch
-            hooks = (self._health.advise, self._pools.publish, watch.recorded, watch.alert)
+            hooks = (self._health.health_for, self._pools.publish, watch.recorded, watch.alert)
             session = self._sessions[key] = Session(hello, caller, pool, may_seed, *hooks)
             stack.callback(self._note_gossip)
             stack.callback(self._sessions.pop, key)
@@ -280,24 +280,22 @@ class Daemon:
 
     def _status(self, caller: Caller | None) -> Status:
         sessions = self._visible(caller) if caller else []
-        pause = self._drains.entries.get(EJECTION)
         return Status(
             cluster_name=self.config.node_name if self._pools.cluster else None,
             hosts=tuple(self._pools.hosts(sessions).values()),
-            drains=tuple(d for d in self._drains.entries.values() if d.host != EJECTION),
+            drains=tuple(self._drains.hosts.values()),
             jobs=tuple(filter(None, (session.status() for session in sessions))),
             health=self._health.health,
-            ejection_paused=pause.reason if pause and pause.drained else None,
+            ejection_paused=self._drains.why_ejection_is_paused({}),
         )
 
     async def _drain(self, request: DrainRequest, caller: Caller) -> DrainAccepted:
         self._require_administrator(caller, "drain or undrain a host")
         sessions, host = self._visible(caller), request.host[: MAX_NAME_BYTES + 1]
-        known = self._pools.hosts(sessions).keys() | self._drains.entries.keys()
+        known = self._pools.hosts(sessions).keys() | self._drains.hosts.keys()
         for session in sessions:
             generation = session.job.view.generation
             known |= {member.name for member in generation.members} if generation else set()
-        known.discard(EJECTION)
         if host not in known:
             close = difflib.get_close_matches(host, known, n=1)
             hint = f"did you mean {close[0]}?" if close else "`ftd status` lists them"
@@ -314,10 +312,10 @@ class Daemon:
     async def _pause_ejection(self, request: EjectionRequest, caller: Caller) -> None:
         self._require_administrator(caller, "pause or resume ejection")
         reason = request.reason or "no reason given"
-        pause = self._drains.order(EJECTION, request.paused, reason, self.config.node_name)
+        saved = self._drains.pause_ejection(request.paused, reason, self.config.node_name)
         log.info("ejection paused" if request.paused else "ejection resumed", uid=caller.uid)
         self._spread_gossip()
-        await self._drains.await_saved(pause)
+        await saved
 
     def _metrics(self, reader: int | None) -> bytes:
         """With the jobs of `reader` alone, if one is given."""

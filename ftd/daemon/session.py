@@ -10,7 +10,9 @@ import trio
 from msgspec.structs import replace
 
 from ftd.cell import Notifier
-from ftd.core.job.job import Job, Suspect
+from ftd.core.gossip.events import ProbeHost
+from ftd.core.job import events
+from ftd.core.job.job import Job
 from ftd.core.job.status import job_status
 from ftd.core.job.turns import origin
 from ftd.core.membership.pacing import rest_after
@@ -45,23 +47,28 @@ class Session:
         launcher: Caller,
         pool: Pool,
         may_seed: bool,
-        before_turn: Callable[[Job], None],
+        health_for: Callable[[HostFacts], events.HealthChecked],
         on_change: Callable[[], None],
         on_own_record: Callable[["Session", Record], None],
         on_overdue: Callable[["Session", Cause], None],
     ) -> None:
         self.uid, self.pool, self._launcher = launcher.uid, pool, launcher
         self._quota, self._may_seed = launcher.quota, may_seed
-        self._before_turn, self._on_change = before_turn, on_change
+        self._health_for, self._on_change = health_for, on_change
         self._on_own_record, self._on_overdue = on_own_record, on_overdue
         with self._quota.working():
             now = trio.current_time()
             self.job = Job(
-                hello.invocation, hello.view, hello.facts, hello.orders, now, hello.uptime_s
+                hello.invocation,
+                hello.view,
+                hello.facts,
+                hello.orders,
+                pool.address,
+                now,
+                hello.uptime_s,
             )
             # Kept here, so that other jobs' turns do no work on this one's state.
             self.is_needed = self.job.is_needed
-        self.job.gossip = pool.address
         self._outbox = Outbox(LAUNCHER_QUEUE)
         self._trainers: dict[Outbox, int] = {}  # with the generation of each
         self._scope = trio.CancelScope()
@@ -120,11 +127,11 @@ class Session:
         self._requests.append(request)
         try:
             self._choose_request()
-            await self._turned.until(lambda: is_over() or job.answer(request))
+            await self._turned.until(lambda: is_over() or job.reply_to(request))
         finally:
             self._requests.remove(request)
             self._choose_request()
-        if kind != "stop" and (answer := job.answer(request)):
+        if kind != "stop" and (answer := job.reply_to(request)):
             return answer.groups
         await self._turned.until(is_over)
         leaving = job.orders.exit
@@ -137,11 +144,15 @@ class Session:
     def _choose_request(self) -> None:
         """A job runs one at a time, so those that are answered at once go first."""
         order = ("stop", "stacks", "checkpoint")
-        self.job.request = min(self._requests, key=lambda e: order.index(e.kind), default=None)
-        self._pacer.hurry()
+        request = min(self._requests, key=lambda r: order.index(r.kind), default=None)
+        self._tell(events.OperatorAsked(request))
+
+    def _tell(self, event: events.Event) -> None:
+        """Gives the job an event, and brings its next turn forward if that is news."""
+        if self.job.handle(event, now := trio.current_time()):
+            self._pacer.heard(*origin(event), now)
 
     def _hear(self, event: LauncherEvent) -> None:
-        source, said = origin(event)
         match event:
             case LedgerSeen(view) if view.head.seq > self.job.view.head.seq:
                 check_view(view)
@@ -153,14 +164,13 @@ class Session:
                 if message.gossip and self._may_seed:
                     self.pool.meet(message.gossip)
         # The job keeps the last message of each kind and sender.
-        self._launcher.hold(source, self._launcher.last_size)
+        self._launcher.hold(origin(event)[0], self._launcher.last_size)
         # These two come with every step, and are only put aside for the next turn.
         with self.contained(timed=not isinstance(event, HostFacts | Received)):
-            if self.job.handle(event, now := trio.current_time()):
-                # Only a turn lowers it, and then says so.
-                if not self.is_needed and self.job.is_needed:
-                    self.is_needed, self._published = True, None
-                self._pacer.heard(source, said, now)
+            self._tell(event)
+            # Only a turn lowers it, and then says so.
+            if not self.is_needed and self.job.is_needed:
+                self.is_needed, self._published = True, None
 
     async def serve_trainer(self, channel: Caller, hello: TrainerHello) -> None:
         outbox = Outbox(TRAINER_QUEUE)
@@ -174,24 +184,20 @@ class Session:
                 while True:
                     progress = await channel.receive(Progress)
                     self._launcher.hold(hello.local_rank, channel.last_size)
-                    now = trio.current_time()
-                    self.job.trainer_reported(hello.generation, hello.local_rank, progress, now)
-                    self._pacer.heard(hello.local_rank, progress, now)
+                    self._tell(events.TrainerReported(hello.generation, hello.local_rank, progress))
             finally:
                 del self._trainers[outbox]
                 self._scopes.discard(nursery.cancel_scope)
 
     def gossip_changed(self, drain: Drain | None, ejection_paused: bool) -> None:
-        self.job.gossip_doubts({h.name for h in self.pool.hosts.values() if h.state != "alive"})
-        self.job.ejection_paused = ejection_paused
+        suspected = {host.name for host in self.pool.hosts.values() if host.state != "alive"}
+        self._tell(events.HostsSuspected(suspected))
+        self._tell(events.EjectionPaused(ejection_paused))
         if drain is not None and drain != self._drain:
             self._drain = drain
-            self.job.drain = (
-                Cause("drained", drain.host, (), drain.reason) if drain.drained else None
-            )
-            self.job.drain_now = drain.drained and drain.force
-            self.job.pardon()
-        self._pacer.hurry()
+            cause = Cause("drained", drain.host, (), drain.reason) if drain.drained else None
+            self._tell(events.DrainOrdered(cause, drain.force))
+            self._tell(events.CooldownCleared())
 
     async def _drive(self) -> None:
         while True:
@@ -214,11 +220,11 @@ class Session:
                 await trio.sleep_forever()
 
     def _turn(self, now: float) -> None:
-        self._before_turn(self.job)
+        self.job.handle(self._health_for(self.job.facts), now)
         warned = self.job.orders.overdue
-        for effect in self.job.step(now):
-            if isinstance(effect, Suspect):
-                self._suspects.append(effect.host)
+        for effect in self.job.take_turn(now):
+            if isinstance(effect, ProbeHost):
+                self._suspects.append(effect.name)
             elif isinstance(effect, TrainerOrders):
                 for outbox, generation in self._trainers.items():
                     if generation == self.job.local.generation:

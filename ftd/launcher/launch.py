@@ -35,7 +35,7 @@ from ftd.launcher.torchrun.logs import Logs
 from ftd.launcher.trainers.group import Trainers
 from ftd.launcher.trainers.inspection import answer_inspections, watch_for_work
 from ftd.protocol.control import LauncherHello
-from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.facts import STOP_COMMAND, HostFacts
 from ftd.protocol.job.launcher import (
     Append,
     Invocation,
@@ -225,7 +225,7 @@ class Launcher:
     def _heed_dismissal(self, orders: Orders) -> None:
         if orders.dismissed and not self._host.facts.value.exiting:
             self._say("`ftd stop`: leaving once the state is safe")
-            self._host.note(exiting="`ftd stop`")
+            self._host.note(exiting=STOP_COMMAND)
 
     def _answer_audit(self, orders: Orders) -> None:
         host, generation = self._host, self._host.view.value.generation

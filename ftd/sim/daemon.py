@@ -3,11 +3,12 @@
 from typing import TYPE_CHECKING
 
 from ftd.core.gossip.events import ProbeHost
-from ftd.core.job.job import Effect, Job, Suspect
+from ftd.core.job import events
+from ftd.core.job.events import Effect
+from ftd.core.job.job import Job
 from ftd.core.job.turns import Turns, origin
 from ftd.core.membership.pacing import rest_after
-from ftd.protocol.job.launcher import LauncherEvent, Received
-from ftd.protocol.job.progress import Progress
+from ftd.protocol.job.launcher import Received
 from ftd.sim.clock import NEVER
 from ftd.sim.gossip import Gossiper
 
@@ -24,19 +25,16 @@ class Daemon:
         self._host, self._cluster = host, host.cluster
         cluster = host.cluster
         now, uptime_s = cluster.now, cluster.now - host.started_at
-        self.job = Job(host.invocation, host.view, host.facts, host.orders, now, uptime_s)
+        address = (host.name, 1024 + next(cluster.ports) % 60000)
+        self.job = Job(host.invocation, host.view, host.facts, host.orders, address, now, uptime_s)
         self.started_at = now
         self._turns = Turns(self.job, now)
-        address = (host.name, 1024 + next(cluster.ports) % 60000)
-        self.gossip = Gossiper(cluster, cluster.gossipers, host, address, self.wake)
-        self.job.gossip = address
-        self.job.gossip_doubts(self.gossip.doubted)
-        self.job.drain, self.job.drain_now = host.drained, host.drained_now
+        self.gossip = Gossiper(cluster, cluster.gossipers, host, address, self._suspect)
         self._wake_at = NEVER
         self._rests_until = 0.0
-        self.wake()
+        self.handle(events.DrainOrdered(host.drained, host.drained_now))
 
-    def handle(self, event: LauncherEvent) -> None:
+    def handle(self, event: events.Event) -> None:
         if not self.gossip.running:
             return
         if isinstance(event, Received) and event.message.gossip:
@@ -45,14 +43,8 @@ class Daemon:
             self._turns.heard(*origin(event), now)
             self._follow()
 
-    def trainer_reported(self, generation: int, local_rank: int, progress: Progress) -> None:
-        self.job.trainer_reported(generation, local_rank, progress, now := self._cluster.now)
-        self._turns.heard(local_rank, progress, now)
-        self._follow()
-
-    def wake(self) -> None:
-        self._turns.hurry()
-        self._follow()
+    def _suspect(self) -> None:
+        self.handle(events.HostsSuspected(frozenset(self.gossip.doubted)))
 
     def _follow(self) -> None:
         at = max(self._turns.due, self._cluster.now + WAKE_S, self._rests_until)
@@ -65,9 +57,9 @@ class Daemon:
             return
         self._wake_at = NEVER
         job, now = self.job, self._cluster.now
-        job.health, job.symptoms = self._host.unfit, self._host.symptoms
+        job.handle(events.HealthChecked(self._host.unfit, self._host.symptoms), now)
         self._turns.begin(now)
-        effects = job.step(now)
+        effects = job.take_turn(now)
         if job.coordinator:
             hosts = len(job.peers.reports)
             worked = TURN_S_PER_HOST * hosts
@@ -83,7 +75,7 @@ class Daemon:
         for effect in effects:
             if not self.gossip.running:
                 return
-            if isinstance(effect, Suspect):
-                self.gossip.handle(ProbeHost(effect.host))
+            if isinstance(effect, ProbeHost):
+                self.gossip.handle(effect)
             else:
                 self._host.perform(effect, self.handle)

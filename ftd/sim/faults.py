@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from ftd.core.coordinator.restart_policy import MAX_TRIES
+from ftd.core.job.events import OperatorAsked
 from ftd.protocol.job.peers import HealthVerdict, OperatorRequest, RequestKind
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host
@@ -196,8 +197,9 @@ class Faults:
     def _ask(self, host: Host, kind: RequestKind) -> Mend:
         if (job := host.job) is None:
             return lambda: None
-        job.request = OperatorRequest(f"{kind}@{self.cluster.now}", kind)
-        return lambda: setattr(job, "request", None)
+        request = OperatorRequest(f"{kind}@{self.cluster.now}", kind)
+        job.handle(OperatorAsked(request), self.cluster.now)
+        return lambda: job.handle(OperatorAsked(None), self.cluster.now)
 
     def checkpoint(self, host: Host) -> Mend:
         return self._ask(host, "checkpoint")

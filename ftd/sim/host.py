@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ftd.core import timing
+from ftd.core.job.events import CooldownCleared, DrainOrdered, Event, TrainerReported
 from ftd.core.job.job import Job
 from ftd.protocol.consistency import KeyDigests
-from ftd.protocol.job.facts import Audit, HealthCheckResult, HostFacts, StackDump, UploadProgress
+from ftd.protocol.job.facts import (
+    STOP_COMMAND,
+    Audit,
+    HealthCheckResult,
+    HostFacts,
+    StackDump,
+    UploadProgress,
+)
 from ftd.protocol.job.launcher import (
     Exit,
     Invocation,
@@ -107,10 +115,8 @@ class Host(Process):
     def drain(self, drained: bool = True, now: bool = False) -> None:
         self.drained_now = now
         self.drained = Cause("drained", self.name) if drained else None
-        if self.daemon:
-            self.daemon.job.drain, self.daemon.job.drain_now = self.drained, now
-            self.daemon.job.pardon()
-            self.daemon.wake()
+        self._emit(DrainOrdered(self.drained, now))
+        self._emit(CooldownCleared())
 
     def kill_daemon(self) -> None:
         if self.daemon:
@@ -129,7 +135,7 @@ class Host(Process):
 
     # What the daemon is told
 
-    def _emit(self, event: LauncherEvent) -> None:
+    def _emit(self, event: Event) -> None:
         if self.daemon:
             self.daemon.handle(event)
 
@@ -150,7 +156,7 @@ class Host(Process):
             if local_rank and progress.stall_samples:
                 seen = replace(progress.stall_samples[0], rank=rank)
                 progress = replace(progress, stall_samples=(seen,))
-            self.daemon.trainer_reported(number, local_rank, progress)
+            self.daemon.handle(TrainerReported(number, local_rank, progress))
 
     def _receive(self, sender: "Host", message: PeerMessage) -> None:
         if isinstance(message, LauncherPing):
@@ -216,7 +222,7 @@ class Host(Process):
             elif self.facts.stage:
                 self.tell(stage=None)
         if orders.dismissed and not self.facts.exiting:
-            self.tell(exiting="`ftd stop`")
+            self.tell(exiting=STOP_COMMAND)
         self.buffers.serve()
         self._follow_orders()
 

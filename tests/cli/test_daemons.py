@@ -23,6 +23,7 @@ from ftd.protocol.control import (
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.gossip import Drain, Host, HostInfo
 from ftd.protocol.health import GpuStatus, HostHealth
+from ftd.protocol.job.peers import SHORT_OF_HOSTS
 from ftd.protocol.records import Cause
 from tests.cli.support import HOSTILE, HOSTILE_SHOWN, assert_fails, finish, until
 
@@ -287,20 +288,20 @@ def test_a_drain_waits_for_its_own_version_and_tells_of_a_stopped_job(shell, dae
     server.become(hosts=(host("n2", cleared=7),))
     assert finish(waiting).stdout.splitlines() == [
         "draining n2",
-        f"job lm is now below its minimum, and is {SHORTFALL}",
+        f"job lm is now below its minimum ({SHORTFALL})",
         "n2 is drained, and safe to switch off",
     ]
 
 
 def test_a_drain_tells_of_a_job_that_only_gossip_shows(shell, daemon):
-    server = daemon([host("n1"), host("n2", busy=True), host("n3", note=SHORTFALL + " as before")])
+    server = daemon([host("n1"), host("n2", busy=True), host("n3", note=SHORT_OF_HOSTS)])
     assert "n2 serves a job that is not in sight" in shell.out("drain", "n2", "--no-wait")
     waiting = shell.start("drain", "n2")
     until(lambda: len(server.orders) == 2)
-    others = host("n1", note=SHORTFALL), server.status.hosts[2]
+    others = host("n1", note=SHORT_OF_HOSTS), server.status.hosts[2]
     server.become(hosts=(*others, host("n2", cleared=8)))
     told = finish(waiting).stdout.splitlines()[1:-1]
-    assert told == [f"a job on n1 is now below its minimum, and is {SHORTFALL}"]
+    assert told == [f"a job on n1 is now below its minimum ({SHORT_OF_HOSTS})"]
 
 
 def test_a_busy_host_whose_daemon_restarts_is_waited_for(shell, daemon):

@@ -26,7 +26,8 @@ from msgspec.structs import replace
 from ftd.daemon import session
 plain = session.job_status
 def job_status(job):
-    return replace(plain(job), note=f"paused={job.ejection_paused} now={job.drain_now}")
+    told = job._report(job.turned_at)
+    return replace(plain(job), note=f"paused={told.ejection_paused} now={told.hurry}")
 session.job_status = job_status
 """
 

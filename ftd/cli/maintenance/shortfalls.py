@@ -50,22 +50,19 @@ class Shortfalls:
             for identity, who, note in self._stopped(source.before, source.status):
                 if identity not in self._told:
                     self._told.add(identity)
-                    yield f"{who} is now below its minimum, and is {note}"
+                    yield f"{who} is now below its minimum ({note})"
 
     def _stopped(self, before: Status, now: Status) -> Iterator[tuple[str, str, str]]:
         affected = {job.id for job in before.jobs if training_hosts(job) & self._hosts}
         for job in now.jobs:
             if job.id in affected and job.phase == "forming":
-                explained = job.note.startswith(SHORT_OF_HOSTS)
-                yield job.id, f"job {job.name}", job.note if explained else SHORT_OF_HOSTS
+                yield job.id, f"job {job.name}", job.note or SHORT_OF_HOSTS
         # Of jobs on other hosts, or of other users, there are only the hosts' notes.
         known = {name for job in before.jobs if job.id in affected for name in training_hosts(job)}
-        if not self._hosts <= known:
-            known |= _shortfall_notes(before).keys()
-            for name, note in _shortfall_notes(now).items():
-                if name not in known:
-                    yield note, f"a job on {name}", note
+        hosts = _short_of_hosts(now) - _short_of_hosts(before) - known
+        if hosts and not self._hosts <= known:
+            yield SHORT_OF_HOSTS, f"a job on {min(hosts)}", SHORT_OF_HOSTS
 
 
-def _shortfall_notes(status: Status) -> dict[str, str]:
-    return {h.name: h.info.note for h in status.hosts if h.info.note.startswith(SHORT_OF_HOSTS)}
+def _short_of_hosts(status: Status) -> set[str]:
+    return {host.name for host in status.hosts if host.info.note == SHORT_OF_HOSTS}

@@ -8,13 +8,13 @@ from ftd.core.incidents import plural
 from ftd.core.ledger import is_committed
 from ftd.core.membership.liveness import Liveness
 from ftd.core.membership.roll_call import RollCall
-from ftd.core.timers import ConditionTimers
+from ftd.core.timing import ConditionTimer
 from ftd.protocol.job.peers import Report
 from ftd.protocol.records import Ended, Generation
 from ftd.protocol.snapshots import SnapshotId
 
 
-def as_kept(report: Report) -> Report:
+def without_recyclable(report: Report) -> Report:
     """Without what the host may yet recycle, which is no restore point to count on."""
     facts = report.facts
     if facts.trainers != "running":
@@ -23,23 +23,23 @@ def as_kept(report: Report) -> Report:
     return replace(report, facts=replace(facts, holdings=tuple(kept)))
 
 
-class Holders:
+class HolderWait:
     """For one generation, or since a pause."""
 
     def __init__(self, liveness: Liveness, now: float) -> None:
         self.note = ""
         self._liveness, self._listening_since = liveness, now
-        self._timers = ConditionTimers()
+        self._timer = ConditionTimer()
 
-    def awaited(
+    def delays(
         self,
         roll: RollCall,
         complete: SnapshotId | None,
-        closing_record: Generation | Ended | None,
+        record: Generation | Ended | None,
         now: float,
     ) -> bool:
-        """Whether `closing_record`, the record that would end the generation, has to wait."""
-        self.note = self._stalled(roll, complete, closing_record, now)
+        """Whether `record`, the record that would end the generation, has to wait."""
+        self.note = self._await_silent(roll, complete, record, now)
         return bool(self.note) or self._are_unheard(roll, complete, now)
 
     def _are_unheard(self, roll: RollCall, complete: SnapshotId | None, now: float) -> bool:
@@ -54,23 +54,19 @@ class Holders:
             and any(holder.nonce not in known for holder in restore.holders)
         )
 
-    def _stalled(
+    def _await_silent(
         self,
         roll: RollCall,
         complete: SnapshotId | None,
-        closing_record: Generation | Ended | None,
+        record: Generation | Ended | None,
         now: float,
     ) -> str:
         """A silent member may only have stalled, and what it alone holds is worth a wait."""
         silent, steps = [m.name for m in roll.lost if not self._liveness.refused(m)], 0
-        if (
-            silent
-            and complete
-            and isinstance(closing_record, Generation)
-            and not closing_record.rolls_back
-        ):
-            steps = complete.step - closing_record.start_step
-        waited_s = self._timers.lasted("stalled", steps > 0, now)
-        if not 0 <= waited_s < roll.pace.holder(steps * roll.step_s, roll.view.state.resumed):
+        if silent and complete and isinstance(record, Generation) and not record.rolls_back:
+            steps = complete.step - record.start_step
+        self._timer.update(steps > 0, now)
+        limit_s = roll.pace.holder(steps * roll.step_s, roll.view.state.resumed)
+        if steps <= 0 or self._timer.elapsed(now) >= limit_s:
             return ""
         return f"waiting for host {silent[0]}, which alone holds {plural(steps, 'step')}"

@@ -13,7 +13,7 @@ SHUTDOWN_S = 15.0  # half of what Slurm and Kubernetes allow by default
 
 def stop_signal(present: Sequence[Report]) -> str:
     """What all trainers without hooks get on a planned stop, so that they can save together."""
-    warnings = (r.facts.exiting for r in present if r.facts.exiting.startswith("SIG"))
+    warnings = (report.facts.signal for report in present if report.facts.signal)
     return next((name for name in warnings if name not in _ENDING_SIGNALS), "SIGTERM")
 
 

@@ -11,7 +11,7 @@ from ftd.core.detection.overdue import Due
 from ftd.core.detection.progress import LocalTrainers
 from ftd.core.ledger import is_committed, is_noticed
 from ftd.core.membership.roll_call import RollCall
-from ftd.core.timers import ConditionTimers
+from ftd.core.timing import ConditionTimer
 from ftd.protocol.job.launcher import Append, Appended
 from ftd.protocol.records import Cause, Ended, Generation, Noticed, Resumed, View
 from ftd.protocol.snapshots import SnapshotId
@@ -35,7 +35,7 @@ class LedgerWriter:
 
     def begin(self) -> None:
         """Starts its waits again, for a new generation or after a pause."""
-        self._timers = ConditionTimers()
+        self._ending, self._store_down = ConditionTimer(), ConditionTimer()
         self.note = self.abort = ""
 
     @property
@@ -61,7 +61,7 @@ class LedgerWriter:
     def storeless_for(self, now: float) -> float:
         if self._store_error:
             return now - self._store_error[1]
-        return self._timers.length("store down", now)
+        return self._store_down.elapsed(now)
 
     def appended(self, event: Appended, now: float) -> None:
         self._appending = False
@@ -111,7 +111,7 @@ class LedgerWriter:
             return Append(seq, closing_record)
         if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
             return Append(seq, Resumed(after_s, after_s + roll.generation.exit_s))
-        ending_for = self._timers.lasted("ending", closing_record is not None, now)
+        self._ending.update(closing_record is not None, now)
         if self._warning:
             return Append(seq, Noticed((self._warning,)))
         if saving is None and (notices := self._unrecorded(roll)):
@@ -126,7 +126,7 @@ class LedgerWriter:
         patience = view.state.settings.store_timeout
         if failed and self.uploads.problem:
             patience = min(patience, LAST_SAVE_OF_FAILED_JOB_S)
-        if ending_for > patience and (self.uploads.problem or failed):
+        if self._ending.elapsed(now) > patience and (self.uploads.problem or failed):
             reason = f"the last checkpoint could not be saved: {self.uploads.problem}"
             return Append(seq, closing_record if failed else Ended("failed", reason))
         return saving
@@ -171,5 +171,6 @@ class LedgerWriter:
         limit = view.state.settings.store_timeout
         if error:
             self.note = f"waiting for the store, with buffers kept: {error}"
-        if self._timers.lasted("store down", bool(error), now) > limit:
+        self._store_down.update(bool(error), now)
+        if self._store_down.elapsed(now) > limit:
             self.abort = f"the store has been unusable for {limit:g} s: {error}"

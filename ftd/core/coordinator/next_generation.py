@@ -16,7 +16,7 @@ from ftd.protocol.snapshots import SnapshotId
 
 def next_generation(
     roll: RollCall,
-    detector_state: DetectorState,
+    carried: DetectorState,
     hang: Cause | None,
     late: Collection[str],
     found: Sequence[Cause],
@@ -84,7 +84,7 @@ def next_generation(
         step_s=roll.step_s,
         idle_s=roll.idle_s,
         detector_state=replace(
-            detector_state, ejected=tuple(e for e in detector_state.ejected if e.host not in names)
+            carried, ejected=tuple(e for e in carried.ejected if e.host not in names)
         ),
         useful_s=max(generation.useful_s + useful_s, 0),
         wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,

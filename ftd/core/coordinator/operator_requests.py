@@ -4,8 +4,7 @@ from ftd.core import timing
 from ftd.core.detection.hang_blame import gathered_stacks, has_answered
 from ftd.core.ledger import is_committed
 from ftd.core.membership.roll_call import RollCall
-from ftd.protocol.job.facts import StackDump
-from ftd.protocol.job.peers import OperatorRequest
+from ftd.protocol.job.peers import OperatorRequest, RequestReply
 from ftd.protocol.snapshots import SnapshotId
 
 MAX_GROUPS = 256
@@ -13,46 +12,45 @@ MAX_GROUPS = 256
 
 class OperatorRequests:
     def __init__(self) -> None:
-        self.answers: dict[str, StackDump] = {}  # by the nonce of the host that asked
+        self.replies: dict[str, RequestReply] = {}  # by the nonce of the host that asked
         self.dismissed = self.wants_snapshot = False
         self.wanted_step: int | None = None
-        self._begun: dict[str, tuple[int, float]] = {}  # the step and time, by errand
+        self._begun: dict[str, tuple[int, float]] = {}  # the step and time, by request
         self.inspection = ""
 
     def update(self, roll: RollCall, complete: SnapshotId | None, now: float) -> None:
         asked = {r.member.nonce: r.request for r in (*roll.present, *roll.spares) if r.request}
-        self.answers = {
-            nonce: answer
-            for nonce, answer in self.answers.items()
-            if nonce in asked and asked[nonce].id == answer.id
+        self.replies = {
+            nonce: reply
+            for nonce, reply in self.replies.items()
+            if nonce in asked and asked[nonce].id == reply.id
         }
-        pending = {nonce: request for nonce, request in asked.items() if nonce not in self.answers}
+        pending = {nonce: request for nonce, request in asked.items() if nonce not in self.replies}
         self._begun = {e.id: self._begun.get(e.id, (roll.reached, now)) for e in pending.values()}
         self.inspection = next((e.id for e in pending.values() if e.kind == "stacks"), "")
         self.wanted_step, self.wants_snapshot = None, False
         for nonce, request in pending.items():
-            if (answer := self._pursue(request, roll, complete, now)) is not None:
-                self.answers[nonce] = answer
+            if (reply := self._pursue(request, roll, complete, now)) is not None:
+                self.replies[nonce] = reply
 
     def _pursue(
         self, request: OperatorRequest, roll: RollCall, complete: SnapshotId | None, now: float
-    ) -> StackDump | None:
+    ) -> RequestReply | None:
         step, since = self._begun[request.id]
         if request.kind == "stop":
             self.dismissed = True
-            return StackDump(request.id)
+            return RequestReply(request.id)
         if request.kind == "stacks":
             answered = all(has_answered(report, self.inspection) for report in roll.present)
             if not answered and now - since < timing.INSPECT_S:
                 return None
             groups = gathered_stacks(roll.present, self.inspection)
-            return StackDump(request.id, tuple(groups[:MAX_GROUPS]))
+            return RequestReply(request.id, tuple(groups[:MAX_GROUPS]))
         if is_committed(roll.view.state, SnapshotId(step, -1)):
             # The host that asked tells of the checkpoint, so it must have seen the record.
             askers = (r for r in (*roll.present, *roll.spares) if r.request == request)
-            return (
-                StackDump(request.id) if all(r.seq == roll.view.head.seq for r in askers) else None
-            )
+            has_seen = all(r.seq == roll.view.head.seq for r in askers)
+            return RequestReply(request.id) if has_seen else None
         self.wanted_step = max(self.wanted_step or 0, step)
         self.wants_snapshot |= roll.hooked and (complete is None or complete.step < step)
         return None

@@ -1,13 +1,13 @@
 """When trainers that work are stopped for a planned change: a host that leaves or joins."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from ftd.core.coordinator.leaving import boundary_patience, start_up_patience
 from ftd.core.coordinator.step_barrier import BarrierDriver
+from ftd.core.lifecycle import Trigger
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.membership.selection import Arrivals
-from ftd.core.timers import ConditionTimers
+from ftd.core.timing import ConditionTimer
 from ftd.protocol.job.peers import Report
 from ftd.protocol.job.progress import StepBarrier
 
@@ -17,10 +17,11 @@ class PlannedChanges:
 
     def __init__(self, me: str, arrivals: Arrivals, now: float) -> None:
         self.note = ""
-        self.ran_out = False  # no boundary came in time
         self._arrivals = arrivals
         self._barrier_driver = BarrierDriver(me, now)
-        self._timers = ConditionTimers()
+        self._starting = ConditionTimer()  # a change waits for the script's start-up
+        self._leaving = ConditionTimer()  # a host waits to leave
+        self._flushed = ConditionTimer()  # some rank has flushed, and waits for the rest
 
     @property
     def barrier(self) -> StepBarrier | None:
@@ -28,20 +29,21 @@ class PlannedChanges:
 
     @property
     def awaits_members(self) -> bool:
-        return "leaving" in self._timers or "parked" in self._timers
+        return self._leaving.running or self._flushed.running
 
     def paused(self) -> None:
-        self._timers.clear()
+        for timer in (self._starting, self._leaving, self._flushed):
+            timer.reset()
 
     def update(
         self, roll: RollCall, leaving: Sequence[Report], wants_snapshot: bool, now: float
-    ) -> Literal["", "quit", "rescue"]:
+    ) -> Trigger | None:
         """Returns how the trainers are to stop, once they are."""
         members, number = roll.generation.members, roll.generation.number
         changing = self._is_growing(roll, now) or bool(leaving)
         if self._awaits_start_up(roll, leaving, changing, now):
             changing, leaving = False, ()
-        leaving_for = self._timers.lasted("leaving", bool(leaving), now)
+        self._leaving.update(bool(leaving), now)
         progress = {report.member.nonce: report.progress for report in roll.present}
         finishing = any(report.facts.is_done(number) for report in roll.present)
         self._barrier_driver.update(
@@ -50,21 +52,22 @@ class PlannedChanges:
             roll.pace.hold,
             now,
         )
-        barrier, parked = self.barrier, False
+        barrier, flushed = self.barrier, None
         if barrier is not None and barrier.at is not None and not barrier.ends_loop:
             # Ranks with gradients pending go on to a later boundary.
             finals = (s for s in roll.inventory if s.final and s.generation == number)
             latest = max((s for s in finals if s.step >= barrier.at), default=None)
             flushed = roll.inventory[latest] if latest else None
-            parked = flushed is not None
             if changing and flushed and flushed.whole and flushed.shared_copies == len(members):
-                return "quit"
+                return Trigger.FLUSHED
         if changing and self._barrier_driver.not_started:
-            return "quit"
-        self.ran_out = self._timers.lasted("parked", parked, now) > roll.pace.flush or (
-            not parked and leaving_for > boundary_patience(leaving, roll.pace.flush)
-        )
-        return "rescue" if self.ran_out else ""
+            return Trigger.NOT_STARTED
+        self._flushed.update(flushed is not None, now)
+        if flushed is not None:
+            is_late = self._flushed.elapsed(now) > roll.pace.flush
+        else:
+            is_late = self._leaving.elapsed(now) > boundary_patience(leaving, roll.pace.flush)
+        return Trigger.NO_BOUNDARY if is_late else None
 
     def _is_growing(self, roll: RollCall, now: float) -> bool:
         self._arrivals.update(roll.spares, now)
@@ -86,7 +89,9 @@ class PlannedChanges:
         else:
             starting = roll.reached == roll.generation.start_step
         starting &= roll.hooked or any(f.expects_hooks for f in facts)
-        waited_s = self._timers.lasted("starting", changing and starting, now)
-        awaits = 0 <= waited_s < start_up_patience(roll, leaving)
+        self._starting.update(changing and starting, now)
+        awaits = (
+            changing and starting and self._starting.elapsed(now) < start_up_patience(roll, leaving)
+        )
         self.note = "the change of hosts waits for the script's start-up to end" * awaits
         return awaits

@@ -106,10 +106,10 @@ def _blame(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> R
     known = {suspect.host: suspect for suspect in counts.suspects}
     limit = roll.view.state.settings.max_restarts
     enough = suspects.STRIKES_TO_BENCH
-    detector_state = roll.generation.detector_state
+    carried = roll.generation.detector_state
     # A hang may be a long wait, until its step has had its second chance on any host.
     may_be_a_wait = fault.failure.kind == "hang" and (
-        detector_state.hangs < 2 or roll.reached != detector_state.hang_step
+        carried.hangs < 2 or roll.reached != carried.hang_step
     )
     if fault.cause.kind == "collective" or (counts.streak > 1 and not may_be_a_wait):
         enough = 1

@@ -36,7 +36,7 @@ class ConsistencyCheck:
         self.causes: list[Cause] = []  # of going back
         self.failure: Ended | None = None
         self._culprits: list[Cause] = []  # the ejections that are called for
-        self._notify, self._detector_state = notify, generation.detector_state
+        self._notify, self._carried = notify, generation.detector_state
         self._examined: set[SnapshotId] = set()
         self._findings: list[_Finding] = []  # whose keys are being asked for
         self._corrupt: _Finding | None = None
@@ -59,8 +59,8 @@ class ConsistencyCheck:
         """
         for known in {report.retention.known_differences for report in roll.present}:
             self._learn(known)
-        if complete is not None and complete.step > self._detector_state.diverged_at:
-            self._detector_state = replace(self._detector_state, divergences=0, diverged_hosts=())
+        if complete is not None and complete.step > self._carried.diverged_at:
+            self._carried = replace(self._carried, divergences=0, diverged_hosts=())
         self._examined &= roll.inventory.keys()
         for copies in self._unexamined(roll):
             if self._corrupt is None and (copies.has_every_rank or (stopped and copies.flawed)):
@@ -109,9 +109,7 @@ class ConsistencyCheck:
         divergence = None
         if replicas:
             equal = list(copies.assumed[replicas[0].section].values())
-            divergence = judge_divergence(
-                roll, self._detector_state, equal, self._excuse(roll, copies)
-            )
+            divergence = judge_divergence(roll, self._carried, equal, self._excuse(roll, copies))
             if divergence.action != "accept":
                 replicas[0] = Difference(replicas[0].section, divergence.witnesses)
                 self._corrupt = _Finding(copies.snapshot, tuple(replicas), divergence, now)
@@ -182,16 +180,16 @@ class ConsistencyCheck:
             self._culprits.append(Cause("corrupted", host, detail=keys, evidence=evidence))
         return None
 
-    def carry_over(self, detector_state: DetectorState) -> DetectorState:
+    def carry_over(self, carried: DetectorState) -> DetectorState:
         """Adds what the next generation inherits."""
-        own = self._detector_state
+        own = self._carried
         count, step, hosts = own.divergences, own.diverged_at, own.diverged_hosts
         if self._corrupt and (divergence := self._corrupt.divergence):
             count, step = count + 1, self._corrupt.snapshot.step
             hosts = divergence.hosts[:NAMED] if divergence.outvoted else ()
         differing = tuple(s for s in self.known.differing if s.kind not in _EXPECTED)
         return replace(
-            detector_state,
+            carried,
             differing=differing,
             divergences=count,
             diverged_at=step,

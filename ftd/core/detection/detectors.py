@@ -1,6 +1,7 @@
 """The coordinator's verdicts on hosts that answer: hung, slow or in bad health."""
 
 import dataclasses
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,6 +24,18 @@ HUNG_HOSTS_KEPT = 16
 FORGET_HANGS_S = 86400.0  # of steps without one
 
 
+class _Alert(NamedTuple):
+    """A finding against a host that stays in the job, or against no host."""
+
+    cause: Cause
+    why_kept: str = ""
+
+    @property
+    def worded(self) -> Cause:
+        suffix = f"; it stays, as {self.why_kept}" if self.why_kept else ""
+        return replace(self.cause, detail=self.cause.detail + suffix)
+
+
 class Detectors:
     """For one generation."""
 
@@ -39,7 +52,7 @@ class Detectors:
         self._broken: dict[str, Cause] = {}
         self._stalled: Cause | None = None
         self._told_of_stall = False
-        self._alerts: dict[str, Cause] = {}  # by host name, as first worded
+        self._alerts: dict[str, _Alert] = {}  # by host name, as first worded
         self._noted: list[Cause] = []
         self._noticed: dict[tuple[str, str], float] = {}
         self._listening_since = self._inspected_at = self._looked_at = self._now = now
@@ -107,14 +120,15 @@ class Detectors:
         else:
             self._watch.restart(now)
             self.inspection = ""
-        alerts = [self._stalled] if self._stalled else []
+        alerts = [_Alert(self._stalled)] if self._stalled else []
         if whole and (unfit or self._stragglers.named or self.hang):
             budget = EjectionBudget(roll, self._heard_all, self._ejected)
             alerts += self._eject_for_hang(roll, budget)
             alerts += self._eject_unfit(unfit, budget) + self._eject_slow(roll, budget)
         self._alert(alerts)
         spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
-        before, shown = self.findings.alerts, tuple(self._alerts.values())[:MAX_ALERTS]
+        before = self.findings.alerts
+        shown = tuple(alert.worded for alert in self._alerts.values())[:MAX_ALERTS]
         self.findings = Findings(shown, self._stragglers.slowest, spares, self._watch.durations)
         # Launchers print each new note, so it holds the newest alerts alone.
         fresh = [alert for alert in shown if alert not in before]
@@ -125,15 +139,14 @@ class Detectors:
     def _heard_all(self) -> bool:
         return self._now - self._listening_since >= timing.REPORT_STALE_S
 
-    def _alert(self, alerts: list[Cause]) -> None:
-        """An alert keeps its words until its reason changes, so that logs show it once."""
+    def _alert(self, alerts: list[_Alert]) -> None:
+        """Sets the alerts. Each keeps its words until its reason changes, so logs show it once."""
         known, self._alerts = self._alerts, {}
         for alert in alerts:
-            old = known.get(alert.host)
-            same = old is not None and old.detail.split(";")[1:] == alert.detail.split(";")[1:]
-            self._alerts.setdefault(
-                alert.host, old if old and same and old.kind == alert.kind else alert
-            )
+            old = known.get(alert.cause.host)
+            if old and (old.cause.kind, old.why_kept) == (alert.cause.kind, alert.why_kept):
+                alert = old
+            self._alerts.setdefault(alert.cause.host, alert)
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
         left_s = self._watch.update(roll.present, roll.pace, now)
@@ -170,7 +183,7 @@ class Detectors:
         if len(silent) < len(spans):
             self.distrusted |= silent
 
-    def _eject_for_hang(self, roll: RollCall, budget: EjectionBudget) -> list[Cause]:
+    def _eject_for_hang(self, roll: RollCall, budget: EjectionBudget) -> list[_Alert]:
         hang = self.hang
         if hang is None or hang.host not in self._hung_lately(roll):
             return []
@@ -178,29 +191,29 @@ class Detectors:
         if nonces[0] in self._ejected:
             return []
         if objection := budget.objection(nonces):
-            detail = f"has hung before; it stays, as {objection}"
+            alert = _Alert(Cause("kept", hang.host, detail="has hung before"), objection)
             # In the hang's record too, as the restart does not wait for an alert to be written.
-            self.hang = replace(hang, evidence=(*hang.evidence, f"it {detail}"))
-            return [Cause("kept", hang.host, detail=detail)]
+            self.hang = replace(hang, evidence=(*hang.evidence, f"it {alert.worded.detail}"))
+            return [alert]
         budget.take(nonces)
         self._ejected[nonces[0]] = Cause("hung_again", hang.host)
         return []
 
-    def _eject_unfit(self, unfit: list[Report], budget: EjectionBudget) -> list[Cause]:
+    def _eject_unfit(self, unfit: list[Report], budget: EjectionBudget) -> list[_Alert]:
         alerts = []
         causes = {report.member.nonce: health_cause(report) for report in unfit}
         for nonce, cause in sorted(causes.items(), key=lambda pair: pair[1].kind != "unhealthy"):
             objection = "" if nonce in self._ejected else budget.objection([nonce])
             if objection:
                 state = "has failed" if cause.kind == "unhealthy" else "is degraded"
-                detail = f"{state} ({cause.detail}); it stays, as {objection}"
-                alerts.append(replace(cause, kind="kept", detail=detail))
+                kept = replace(cause, kind="kept", detail=f"{state} ({cause.detail})")
+                alerts.append(_Alert(kept, objection))
             else:
                 budget.take([nonce])
                 self._ejected[nonce] = cause
         return alerts
 
-    def _eject_slow(self, roll: RollCall, budget: EjectionBudget) -> list[Cause]:
+    def _eject_slow(self, roll: RollCall, budget: EjectionBudget) -> list[_Alert]:
         staying = (r for r in roll.present if not r.leave and r.member.nonce not in self._ejected)
         reports = {report.member.name: report for report in staying}
         named = [s for s in self._stragglers.named if s.host in reports]
@@ -234,19 +247,16 @@ class Detectors:
             why = reasons[straggler.host]
             if why is None:
                 why = objection or "the job would be no faster without it"
-            alerts.append(
-                replace(cause, detail=f"{cause.detail}; it stays, as {why}") if why else cause
-            )
+            alerts.append(_Alert(cause, why))
         return alerts
 
     def _why_keep(self, roll: RollCall, straggler: Straggler, report: Report) -> str | None:
         """Empty while it is too early to tell, and None if nothing speaks for the host."""
-        detector_state = roll.generation.detector_state
+        carried = roll.generation.detector_state
         if roll.view.state.settings.straggler_action == "warn":
             return "--straggler-action is warn"
         same_rank = (
-            straggler.timing.rank == detector_state.slow_rank
-            and straggler.host != detector_state.slow_host
+            straggler.timing.rank == carried.slow_rank and straggler.host != carried.slow_host
         )
         if same_rank and straggler.from_the_start:
             return "this rank was slow on another host too, so the script gives it more to do"
@@ -264,28 +274,24 @@ class Detectors:
         )
         return Noticed(fresh) if fresh else None
 
-    def detector_state(self, roll: RollCall) -> DetectorState:
+    def carry_over(self, roll: RollCall) -> DetectorState:
         """What the next generation inherits."""
-        number, detector_state = roll.generation.number, roll.generation.detector_state
+        number, carried = roll.generation.number, roll.generation.detector_state
         causes = (self._ejected | self._broken).values()
         new = [Ejection(cause.host, cause.kind, number) for cause in causes]
         ejected = {entry.host: entry for entry in (*still_out(roll, self._heard_all), *new)}
-        detector_state = replace(
-            detector_state, ejected=tuple(ejected.values()), durations=self._watch.durations
-        )
+        carried = replace(carried, ejected=tuple(ejected.values()), durations=self._watch.durations)
         for cause in self._ejected.values():
             if cause.kind == "straggler":
-                detector_state = replace(
-                    detector_state, slow_host=cause.host, slow_rank=cause.ranks[0]
-                )
+                carried = replace(carried, slow_host=cause.host, slow_rank=cause.ranks[0])
         if self.hang is None:
-            return replace(detector_state, hung_hosts=self._hung_lately(roll))
+            return replace(carried, hung_hosts=self._hung_lately(roll))
         hung = dict.fromkeys(filter(None, (*self._hung_lately(roll), self.hang.host)))
         return replace(
-            detector_state,
+            carried,
             hang_step=roll.reached,
             hang_stage=self._watch.stage,
-            hangs=detector_state.hangs + 1 if roll.reached == detector_state.hang_step else 1,
+            hangs=carried.hangs + 1 if roll.reached == carried.hang_step else 1,
             hung_hosts=tuple(hung)[-HUNG_HOSTS_KEPT:],
         )
 

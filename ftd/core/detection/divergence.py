@@ -20,22 +20,22 @@ class Divergence(NamedTuple):
 
 
 def judge_divergence(
-    roll: RollCall, detector_state: DetectorState, equal: list[set[int]], excuse: str
+    roll: RollCall, carried: DetectorState, equal: list[set[int]], excuse: str
 ) -> Divergence:
     """`equal` are the sets of ranks that agree with each other."""
     most, *others = sorted(equal, key=lambda ranks: (-len(ranks), min(ranks)))
     odd = set[int]().union(*others)
     everybody, minority = hosts_of(roll, most | odd), hosts_of(roll, odd)
     outvoted = 2 * len(minority) < len(everybody)
-    hosts, returns = minority if outvoted else everybody, detector_state.divergences
-    again = outvoted and not set(hosts).isdisjoint(detector_state.diverged_hosts)
+    hosts, returns = minority if outvoted else everybody, carried.divergences
+    again = outvoted and not set(hosts).isdisjoint(carried.diverged_hosts)
 
     action: Literal["go back", "accept", "fail"] = "accept"
     if excuse:
         why = excuse
     elif len(equal) > 2 and len(equal) >= len(everybody) and not outvoted:
         why = "they all differ, as under local SGD"
-    elif returns and outvoted and not again and detector_state.diverged_hosts:
+    elif returns and outvoted and not again and carried.diverged_hosts:
         why = "it has happened again on another host, so the script does it"
     elif returns >= MAX_RETURNS and not again:
         why = f"going back {returns} times has not helped, so the script does it"

@@ -116,12 +116,8 @@ class HangWatch:
         duration = StageDuration(
             self.stage, round(self._longest_quiet), round(self.stalled_for(now))
         )
-        detector_state = self._generation.detector_state
-        if (
-            self._reached == detector_state.hang_step
-            and self.stage != "start"
-            and floor > self._floor
-        ):
+        carried = self._generation.detector_state
+        if self._reached == carried.hang_step and self.stage != "start" and floor > self._floor:
             usual = self._durations.get("first") if self.stage == "first" else None
             beyond_s = duration.quiet_s - max(usual.quiet_s if usual else 0, pace.step_s)
             self.outlasted |= beyond_s >= max(QUIET_STEP_S, pace.step_s)
@@ -144,14 +140,14 @@ class HangWatch:
 
     def _limits(self, stage: Stage, pace: Pace) -> HangLimits:
         rule, learnt = _RULES[stage], self._durations.get(stage)
-        override, detector_state = self._settings.hang_timeout, self._generation.detector_state
+        override, carried = self._settings.hang_timeout, self._generation.detector_state
         if override is not None and stage == "step":
             return HangLimits(override, override)
-        raised = RAISE_BY**detector_state.hangs if self._reached == detector_state.hang_step else 1
+        raised = RAISE_BY**carried.hangs if self._reached == carried.hang_step else 1
         step_limit = override or max(pace.quiet_step, SECOND_CHANCE_S / RAISE_BY * (raised > 1))
         own_s = max(rule.least_s, rule.margin * learnt.quiet_s) if learnt else rule.unlearnt_s
         quiet_s = max(
-            own_s * (raised if stage == detector_state.hang_stage else 1),
+            own_s * (raised if stage == carried.hang_stage else 1),
             step_limit * raised,
             rule.unlearnt_s + 2 * self._first_start_s if stage == "start" and not learnt else 0,
             # A restore waits for the store.

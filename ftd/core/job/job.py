@@ -1,14 +1,15 @@
-"""One host's part in one job.
+"""One host's part in one job: the way into the core for the daemon and for the simulator.
 
-    forming -> running -> flushing -> stopping -> forming ... -> finished | failed | stopped
+`Job.handle` is the only input. It updates what the host knows, and decides nothing.
+`Job.take_turn` then works out what should be so, and returns the difference as effects. As every
+turn starts from the whole state, no order of events can leave the job somewhere unforeseen, and a
+lost or repeated message does no harm.
 
-Events only update what the host knows. `step` then works out what should be so, and returns
-the difference as effects, so no order of events can leave it in a state that nobody foresaw.
+On each turn a host reports to the coordinator, and turns the coordinator's `Directive` into
+`Orders` for its launcher and `TrainerOrders` for its trainers. On one host, the turn also runs the
+`Coordinator`, which drives the phases in `ftd.core.lifecycle`.
 """
 
-from collections.abc import Set
-
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ftd.core import timing
@@ -17,13 +18,17 @@ from ftd.core.coordinator.leaving import Finishers
 from ftd.core.detection.hangs import FIRST_START_WATCHED_S
 from ftd.core.detection.overdue import UnsavedWork
 from ftd.core.detection.progress import LocalTrainers
+from ftd.core.gossip.events import ProbeHost
+from ftd.core.job import events
+from ftd.core.job.events import Effect
 from ftd.core.job.readmission import Readmission
 from ftd.core.job.spare import Cooldown, TakeoverLease, config_conflict, opening, restore_holders
 from ftd.core.ledger import is_committed
 from ftd.core.membership.peers import Peers
 from ftd.core.membership.suspects import BENCHED_NOTE
+from ftd.core.timing import ConditionTimer
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
-from ftd.protocol.job.facts import HostFacts, StackDump, UploadOrder
+from ftd.protocol.job.facts import HostFacts, UploadOrder
 from ftd.protocol.job.launcher import (
     Append,
     Appended,
@@ -31,7 +36,6 @@ from ftd.protocol.job.launcher import (
     Exit,
     Invocation,
     LauncherEvent,
-    LauncherOrder,
     LedgerSeen,
     Orders,
     Poll,
@@ -42,72 +46,83 @@ from ftd.protocol.job.launcher import (
 )
 from ftd.protocol.job.peers import (
     Directive,
-    HealthVerdict,
     LauncherPing,
     OperatorRequest,
     Report,
+    RequestReply,
     Retention,
 )
-from ftd.protocol.job.progress import Progress, TrainerOrders
+from ftd.protocol.job.progress import TrainerOrders
 from ftd.protocol.records import Address, Cause, Generation, View
 
-ALERT_TICK = 0.05
-CALM_TICK = 0.25
-TIMER_SLACK = 0.002  # so that a turn comes just after a deadline, never just before
-
-
-class Suspect(Struct, frozen=True):
-    """Have gossip probe this host out of turn."""
-
-    host: str
-
-
-Effect = LauncherOrder | TrainerOrders | Suspect
+ALERT_TICK_S = 0.05
+CALM_TICK_S = 0.25
+TIMER_SLACK_S = 0.002  # so that a turn comes just after a deadline, never just before
 
 
 class Job:
+    """The state of one job on this host. Callers may read its attributes, but never set them."""
+
     def __init__(
         self,
         invocation: Invocation,
         view: View,
         facts: HostFacts,
         orders: Orders,
+        gossip: Address | None,
         now: float,
         uptime_s: float = 0,
     ) -> None:
+        """Starts from what the launcher replays, so a new daemon carries on a running job."""
         self.invocation, self.me = invocation, invocation.member
-        self.facts, self.orders = facts, orders
+        self.view, self.facts, self.orders = view, facts, orders
         self.local = LocalTrainers(self.me.nproc, now)
         self.unsaved = UnsavedWork(self.local, orders.unsaved, now - uptime_s)
         self.peers = Peers(self.me, now)
-        self.coordinator: Coordinator | None = None
+        self.coordinator: Coordinator | None = None  # if this host has the role
         self.directive: Directive | None = None
         self.trainer_orders: TrainerOrders | None = None
-        self.drain: Cause | None = None
-        self.drain_now = False  # without waiting for a boundary
-        self.request: OperatorRequest | None = None
-        self.health: HealthVerdict | None = None
-        self.symptoms = ""  # what the GPUs show that could explain a slow host
-        self.ejection_paused = False
-        self.gossip: Address | None = None
         self.is_member = False
-        self.tick = ALERT_TICK  # how soon `step` wants its next turn
+        self.tick = ALERT_TICK_S  # how soon it wants its next turn
+        self.turned_at = now
+        self._gossip = gossip
+        self._drain, self._health = events.DrainOrdered(), events.HealthChecked()
+        self._request: OperatorRequest | None = None
+        self._ejection_paused = self._cooldown_cleared = self._lost_touch = False
         self._lease, self._cooldown = TakeoverLease(), Cooldown()
         self._readmission = Readmission(self.me.name, orders.health_check)
-        self.turned_at = self._polled_at = self._opened_at = now
-        self._polling = self._opening = self._pushing = self._lost_touch = (
-            self._cooldown_cleared
-        ) = False
-        self._exiting_since: float | None = None
+        self._exiting = ConditionTimer()
+        self._polling = self._opening = self._pushing = False
+        self._polled_at = self._opened_at = self._store_worked_at = now
         self._store_error = ""
-        self._store_worked_at = now
-        self.view = view
         self._enter(view.generation, now)
 
     # What the host learns
 
-    def handle(self, event: LauncherEvent, now: float) -> bool:
-        """Returns whether the event calls for a turn before the next tick."""
+    def handle(self, event: events.Event, now: float) -> bool:
+        """Takes in one event. Returns False if it only repeats what was known."""
+        match event:
+            case events.TrainerReported(generation, rank, progress):
+                if generation == self.local.generation and 0 <= rank < self.me.nproc:
+                    self.local.heard(rank, progress, now)
+            case events.HealthChecked():
+                self._health = event
+            case events.HostsSuspected(names):
+                self.peers.liveness.suspects = names
+            case events.DrainOrdered():
+                self._drain = event
+            case events.CooldownCleared():
+                self._cooldown, self._cooldown_cleared = Cooldown(), not self.is_member
+            case events.EjectionPaused(paused):
+                self._ejection_paused = paused
+            case events.OperatorAsked(request):
+                self._request = request
+            case _:
+                return self._handle_launcher(event, now)
+        return True
+
+    def _handle_launcher(self, event: LauncherEvent, now: float) -> bool:
+        # An answer that waited out a pause of this host must not count as a fresh one.
         self._notice_pause(now)
         match event:
             case Received():
@@ -122,29 +137,16 @@ class Job:
                     self._enter(view.generation, now)
                     self.unsaved.enter(view, now)
                 self._pushing |= view.head.author == self.me.nonce
-            case Appended():
-                if self._opening:
-                    self._opening, self._opened_at = False, now + timing.STORE_RETRY_S
-                    self._store_answered(event.error, now)
-                elif self.coordinator:
-                    self.coordinator.ledger_writer.appended(event, now)
+            case Appended() if self._opening:
+                self._opening, self._opened_at = False, now + timing.STORE_RETRY_S
+                self._store_answered(event.error, now)
+            case Appended() | ClaimsRead() if self.coordinator:
+                self.coordinator.store_answered(event, now)
             case Polled():
                 self._polling = False
                 self._lease.polled(event, self.view.head.seq, self._polled_at, now)
                 self._store_answered(event.error, now)
-            case ClaimsRead() if self.coordinator and self.coordinator.quorum:
-                self.coordinator.quorum.claims_read(event, now)
         return True
-
-    def trainer_reported(self, generation: int, rank: int, progress: Progress, now: float) -> None:
-        if generation == self.local.generation and 0 <= rank < self.me.nproc:
-            self.local.heard(rank, progress, now)
-
-    def gossip_doubts(self, hosts: Set[str]) -> None:
-        self.peers.liveness.suspects = hosts
-
-    def pardon(self) -> None:
-        self._cooldown, self._cooldown_cleared = Cooldown(), not self.is_member
 
     def _store_answered(self, error: str, now: float) -> None:
         if not error or not self._store_error:
@@ -177,13 +179,15 @@ class Job:
 
     # What it does about it
 
-    def step(self, now: float) -> list[Effect]:
+    def take_turn(self, now: float) -> list[Effect]:
         self._notice_pause(now)
         effects: list[Effect] = []
-        self.tick = CALM_TICK
+        self.tick = CALM_TICK_S
         is_open = self.view.state.status == "open"
         if is_open:
-            self._readmission.update(self.view, self.facts, self.health, self._cooldown, now)
+            self._readmission.update(
+                self.view, self.facts, self._health.verdict, self._cooldown, now
+            )
             self.unsaved.update(self.view, now)
             effects += self._take_part(now)
         else:
@@ -197,7 +201,7 @@ class Job:
         if orders != self.orders:
             self.orders = orders
             effects.append(orders)
-            self.tick = min(self.tick, ALERT_TICK)
+            self.tick = min(self.tick, ALERT_TICK_S)
         if (directive := self.directive) is not None:
             self._lost_touch |= directive.lost_touch
             trainer_orders = TrainerOrders(
@@ -221,8 +225,8 @@ class Job:
             )
             self.peers.received(self.me.nonce, self._report(now), now)
             self.coordinator.adopt(self.directive)
-            effects += self.coordinator.step(self.view, self.peers.reports, now)
-            common, special = self.coordinator.directives(self.gossip)
+            effects += self.coordinator.take_turn(self.view, self.peers.reports, now)
+            common, special = self.coordinator.directives(self._gossip)
             self.directive = special.get(self.me.nonce, common)
             effects += self.peers.direct(common, special, now)
             if self.coordinator.ledger_writer.storeless_for(now) > timing.RESIGN_S:
@@ -240,13 +244,13 @@ class Job:
                 effects += self.peers.send(elected, self._report(now), now)
         if pinged := self.peers.due_pings(now, alert, self.is_member):
             effects += [Send(member, LauncherPing()) for member in pinged]
-            effects += map(Suspect, self.peers.to_probe(pinged, now))
+            effects += map(ProbeHost, self.peers.to_probe(pinged, now))
         due_in = self.peers.liveness.deadline - now
         if self.is_member and not alert:
             due_in = self.local.stalls_in(now)
         if self.coordinator and self.directive != directive:
-            due_in = min(due_in, ALERT_TICK)  # its own report has yet to answer that
-        self.tick = min(max(due_in + TIMER_SLACK, 0), CALM_TICK)
+            due_in = min(due_in, ALERT_TICK_S)  # its own report has yet to answer that
+        self.tick = min(max(due_in + TIMER_SLACK_S, 0), CALM_TICK_S)
         return effects
 
     def _is_alert(self, now: float) -> bool:
@@ -265,11 +269,11 @@ class Job:
     def _leave(self) -> Cause | None:
         if self.facts.exiting:
             return Cause("signalled", self.me.name, detail=self.facts.exiting)
-        return self.drain or self._ban()
+        return self._drain.cause or self._ban()
 
     def _ban(self) -> Cause | None:
         """While this host trains, the coordinator weighs its verdict against the cap."""
-        unfit, generation = self.health or self._readmission.verdict, self.view.generation
+        unfit, generation = self._health.verdict or self._readmission.verdict, self.view.generation
         trains = self.is_member and generation is not None and generation.training
         if unfit is None or unfit.level != "failed" or trains:
             return None
@@ -292,12 +296,12 @@ class Job:
             reads_store=not self._store_error,
             cooling=now < self._cooldown.until,
             unreachable=() if self.is_member else self.peers.unreachable(now),
-            gossip=self.gossip,
-            hurry=self.drain is not None and self.drain_now,
-            health=self.health,
-            symptoms=self.symptoms,
-            ejection_paused=self.ejection_paused,
-            request=self.request,
+            gossip=self._gossip,
+            hurry=self.is_drained and self._drain.force,
+            health=self._health.verdict,
+            symptoms=self._health.symptoms,
+            ejection_paused=self._ejection_paused,
+            request=self._request,
             lost_touch=self._lost_touch,
             cooldown_cleared=self._cooldown_cleared,
         )
@@ -380,9 +384,9 @@ class Job:
             return ""
         if not self.is_member and (problem := self.peers.link_problem(now)):
             return problem
-        if self.drain is not None and not self.is_member:
+        if self.is_drained and not self.is_member:
             return "this host is drained; `ftd undrain` brings it back"
-        if (unfit := self.health or self._readmission.verdict) and not self.is_member:
+        if (unfit := self._health.verdict or self._readmission.verdict) and not self.is_member:
             return f"this host sits out as {unfit.level}: {unfit.reason}"
         if self._has_finished_early():
             return "waiting for the other hosts to finish"
@@ -400,9 +404,19 @@ class Job:
             return BENCHED_NOTE  # until the coordinator says whether the wait is over
         return "waiting as a spare" if self.facts.warm else ""
 
-    def answer(self, request: OperatorRequest) -> StackDump | None:
+    def reply_to(self, request: OperatorRequest) -> RequestReply | None:
         answer = self.directive.answer if self.directive else None
         return answer if answer and answer.id == request.id else None
+
+    @property
+    def is_drained(self) -> bool:
+        return self._drain.cause is not None
+
+    @property
+    def is_short_of_hosts(self) -> bool:
+        """Whether its note says that the job is below its minimum."""
+        directive = self.directive
+        return bool(directive and directive.short_of_hosts and directive.note == self.orders.note)
 
     @property
     def is_needed(self) -> bool:
@@ -440,7 +454,7 @@ class Job:
             return Exit(FAILED, f"giving up on the store: {self._store_error}")
         is_open = head.state.status == "open"
         if self.facts.exiting:
-            self._exiting_since = now if self._exiting_since is None else self._exiting_since
+            self._exiting.update(True, now)
             has_duties = is_open and self.is_member and not self._has_finished_early()
             if not self.is_needed and not has_duties:
                 return Exit(
@@ -448,7 +462,7 @@ class Job:
                 )
             patience = self.local.pace(self.view).flush + settings.store_timeout
             patience += self.facts.shutdown_timeout or 0
-            if now - self._exiting_since > patience:
+            if self._exiting.elapsed(now) > patience:
                 return Exit(FAILED, "left without handing over this host's state")
         if not is_open or self.is_member:
             return None

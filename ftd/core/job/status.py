@@ -3,6 +3,7 @@
 from ftd.core.checkpoint.protection import describe_protection
 from ftd.core.incidents import describe
 from ftd.core.job.job import Job
+from ftd.core.lifecycle import status_phase
 from ftd.protocol.control import JobStatus, MemberStatus
 from ftd.protocol.job.peers import Findings
 
@@ -22,7 +23,7 @@ def job_status(job: Job) -> JobStatus:
         location=job.invocation.location,
         host=job.me.name,
         role="coordinator" if job.coordinator else "member" if job.is_member else "spare",
-        phase=_phase(job),
+        phase=status_phase(job.view, job.directive),
         generation=state.generation,
         members=tuple(MemberStatus(m.name, tuple(ranks[m.nonce])) for m in members),
         world_size=generation.world_size if generation else 0,
@@ -57,14 +58,3 @@ def _goodput(job: Job) -> float | None:
     if local.first_step_after is None:
         wasted_s += local.idle_for(job.turned_at)
     return useful_s / (useful_s + wasted_s) if useful_s else None
-
-
-def _phase(job: Job) -> str:
-    state, generation, directive = job.view.state, job.view.generation, job.directive
-    if state.status not in ("new", "open"):
-        return state.status
-    if generation is None or not generation.training:
-        return "forming"
-    if directive and directive.stop:
-        return "stopping"
-    return "flushing" if directive and directive.barrier else "running"

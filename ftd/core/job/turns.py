@@ -10,9 +10,10 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from ftd.core import timing
+from ftd.core.job.events import Event, TrainerReported
 from ftd.core.job.job import Job
 from ftd.protocol.job.facts import HostFacts
-from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen, Received
+from ftd.protocol.job.launcher import LedgerSeen, Received
 from ftd.protocol.job.peers import Directive, Findings, Report, Retention
 from ftd.protocol.job.progress import Progress
 
@@ -26,10 +27,12 @@ _EACH_STEP = {
 }
 
 
-def origin(event: LauncherEvent) -> tuple[Hashable, object]:
+def origin(event: Event) -> tuple[Hashable, object]:
     """Who says it, and what. Each source's message replaces its last."""
     if isinstance(event, Received):
         return (hash(event.sender), type(event.message)), event.message
+    if isinstance(event, TrainerReported):
+        return event.local_rank, event.progress
     return type(event), event
 
 

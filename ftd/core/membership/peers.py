@@ -22,6 +22,9 @@ _FLEETING = {
     "taken": None,
 }
 
+# By nonce, each host's last report and when it came.
+LastReports = Mapping[str, tuple[Report, float]]
+
 
 class Peers:
     def __init__(self, me: Member, now: float) -> None:

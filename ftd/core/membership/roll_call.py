@@ -33,6 +33,20 @@ class RollCall:
     suspects: Suspects  # with this generation's training counted
 
     @property
+    def is_complete(self) -> bool:
+        """Whether every member is accounted for, as present or as lost."""
+        return len(self.present) + len(self.lost) == len(self.generation.members)
+
+    @property
+    def trainers_have_stopped(self) -> bool:
+        # On a broken GPU, trainers may take minutes to die, so an unhealthy host is not awaited.
+        awaited = [r for r in self.present if not (r.leave and r.leave.kind == "unhealthy")]
+        number = self.generation.number
+        return self.is_complete and all(
+            r.facts.has_stopped(number) for r in awaited or self.present
+        )
+
+    @property
     def candidates(self) -> list[Report]:
         """A host that was put out must know it before its offer to join counts."""
         return [r for r in self.spares if r.generation == self.generation.number]

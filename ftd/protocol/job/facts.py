@@ -82,11 +82,15 @@ class StackDump(Struct, frozen=True):
     groups: tuple[StackGroup, ...] = ()
 
 
+# `HostFacts.exiting` is this, or else a signal's name.
+STOP_COMMAND = "`ftd stop`"
+
+
 class HostFacts(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     """What a launcher knows at first hand."""
 
     warm: bool = False
-    exiting: str = ""  # what asked it to leave: a signal's name, or "`ftd stop`"
+    exiting: str = ""  # what asked it to leave, if anything has
     master_port: int = 0  # reserved for the next generation
     generation: int = -1  # that the next three fields and `exited` describe
     trainers: Literal["running", "stopped", "done"] = "stopped"
@@ -107,6 +111,14 @@ class HostFacts(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     audited: tuple[KeyDigests, ...] = ()
     notices: tuple[Cause, ...] = ()  # the trainers', until the ledger shows them
     protection: Protection | None = None
+
+    @property
+    def signal(self) -> str:
+        """The name of the signal that asked it to leave, if one did."""
+        return "" if self.exiting == STOP_COMMAND else self.exiting
+
+    def has_stopped(self, generation: int) -> bool:
+        return self.trainers != "running" and self.generation == generation
 
     def is_done(self, generation: int) -> bool:
         return self.trainers == "done" and self.generation == generation

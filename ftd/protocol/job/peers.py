@@ -5,13 +5,21 @@ from typing import Literal
 from msgspec import Struct
 
 from ftd.protocol.consistency import KnownDifferences
-from ftd.protocol.job.facts import Audit, HostFacts, StackDump, UploadOrder
+from ftd.protocol.job.facts import Audit, HostFacts, UploadOrder
 from ftd.protocol.job.progress import Progress, StepBarrier
-from ftd.protocol.records import Address, Cause, Generation, Member, Record, StageDuration
+from ftd.protocol.records import (
+    Address,
+    Cause,
+    Generation,
+    Member,
+    Record,
+    StackGroup,
+    StageDuration,
+)
 from ftd.protocol.snapshots import SnapshotId
 from ftd.protocol.wire_names import WIRE_NAMES
 
-# How a coordinator's note begins while its job is below the minimum.
+# The note that a host publishes while one of its jobs is below its minimum.
 SHORT_OF_HOSTS = "waiting for hosts"
 
 
@@ -31,6 +39,13 @@ class OperatorRequest(Struct, frozen=True):
 
     id: str
     kind: RequestKind
+
+
+class RequestReply(Struct, frozen=True):
+    """The coordinator has carried out the request with this id."""
+
+    id: str
+    groups: tuple[StackGroup, ...] = ()  # if it was for the stacks
 
 
 class Findings(Struct, frozen=True, rename=WIRE_NAMES):
@@ -94,7 +109,7 @@ class Directive(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     finished: bytes = b""  # see `ftd.core.coordinator.leaving.Finishers`
     inspect: str = ""  # each new id asks for the trainers' stacks
     findings: Findings = Findings()
-    answer: StackDump | None = None  # to this host's errand
+    answer: RequestReply | None = None  # to this host's request
     dismissed: bool = False  # an operator is stopping the job
     lost_touch: bool = False  # members were missing during the stop, though they may be back
     snapshot_at: int | None = None  # the step whose snapshot a due checkpoint waits for
@@ -102,6 +117,7 @@ class Directive(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     overdue: Cause | None = None
     saving: bool = False  # as some host's facts say
     audit: Audit | None = None
+    short_of_hosts: bool = False  # `note` says that the job is below its minimum
 
 
 class Push(Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 import pytest
 
+from ftd.core.job.events import OperatorAsked
 from ftd.protocol.job.peers import OperatorRequest
 from ftd.sim.cluster import Cluster
 from ftd.sim.trainers import Script
@@ -7,10 +8,11 @@ from ftd.sim.trainers import Script
 
 def ask(cluster, host, kind):
     job = cluster[host].job
-    request = job.request = OperatorRequest(f"{kind}@{cluster.now}", kind)
-    cluster.run_until(lambda: job.answer(request), within=10)
-    answer, job.request = job.answer(request), None
-    return answer
+    request = OperatorRequest(f"{kind}@{cluster.now}", kind)
+    job.handle(OperatorAsked(request), cluster.now)
+    cluster.run_until(lambda: job.reply_to(request), within=10)
+    job.handle(OperatorAsked(None), cluster.now)
+    return job.reply_to(request)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -1,5 +1,6 @@
 import pytest
 
+from ftd.core.job.events import EjectionPaused
 from ftd.core.job.status import job_status
 from ftd.protocol.job.peers import HealthVerdict
 from ftd.protocol.records import Noticed
@@ -114,12 +115,12 @@ def test_a_failed_host_that_opens_the_job_does_not_train():
 
 def test_a_pause_withholds_ejections_until_it_ends():
     cluster = Cluster.training()
-    cluster["c"].job.ejection_paused = True
+    cluster["c"].daemon.handle(EjectionPaused(True))
     cluster.run(1)
     cluster["b"].unfit = HOT
     cluster.run(10)
     assert "paused" in alerts(cluster, "d")["b"]
-    cluster["c"].job.ejection_paused = False
+    cluster["c"].daemon.handle(EjectionPaused(False))
     cluster.trains_on("acd", within=3)
 
 
