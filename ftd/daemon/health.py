@@ -8,8 +8,8 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from ftd.core.health.policy import HealthPolicy, Memory
-from ftd.core.health.readings import Survey, Xid
+from ftd.core.health.policy import HealthPolicy, HealthState
+from ftd.core.health.readings import GpuSurvey, Xid
 from ftd.core.health.rules import Severity
 from ftd.core.job.events import HealthChecked
 from ftd.durable import WRITE_PATIENCE_S
@@ -17,8 +17,8 @@ from ftd.health.commands import run_check
 from ftd.health.driver import CPU_MODE, LIBRARY, NO_LIBRARY, follow_probe, has_library
 from ftd.health.infiniband import read_ports
 from ftd.health.kernel_log import KernelLog
-from ftd.health.memory import boot_id, health_file_beside, load_memory, save_memory
 from ftd.health.settings import CheckCommand, HealthConfig
+from ftd.health.state_file import boot_id, health_file_beside, load_health_state, save_health_state
 from ftd.protocol.gossip import Drain, HostInfo
 from ftd.protocol.health import HostHealth
 from ftd.protocol.job.facts import HostFacts
@@ -37,18 +37,18 @@ class HealthMonitor:
         self._config, self._private, self._on_change = config, private, on_change
         self._path = health_file_beside(state_file)
         self._epoch = time.time() - time.monotonic()
-        self._saved = load_memory(self._path)
+        self._saved = load_health_state(self._path)
         self._policy = HealthPolicy(config, boot_id(), self._now(), self._saved)
         self._policy.keep_commands([check.name for check in config.checks])
         self._changes = -1
         self._logged: set[tuple[Severity, str]] = set()
         self._advice: dict[tuple[str, ...] | None, HealthChecked] = {}
         self._health: HostHealth | None = None
-        self._trouble: Survey | None = None
+        self._trouble: GpuSurvey | None = None
         self._said_cpu_mode = False
         self._probes = trio.CancelScope()
         self._unsaved = trio.Event()
-        self._unsavable: Memory | None = None
+        self._unsavable: HealthState | None = None
 
     @property
     def health(self) -> HostHealth:
@@ -88,7 +88,7 @@ class HealthMonitor:
             if len(self._advice) >= MAX_ADVICE:
                 self._advice.clear()
             self._advice[gpus] = HealthChecked(
-                self._policy.unfit(gpus), self._policy.symptoms(gpus)
+                self._policy.health_verdict(gpus), self._policy.symptoms(gpus)
             )
         return self._advice[gpus]
 
@@ -116,7 +116,7 @@ class HealthMonitor:
             while True:
                 await trio.sleep(config.interval)
                 if self._trouble is not None:  # it lasts for as long as no probe says otherwise
-                    self._policy.surveyed(self._trouble, self._now())
+                    self._policy.record_survey(self._trouble, self._now())
                 self._policy.tick(self._now())
                 if self._policy.changes != self._changes or self.health.level != "healthy":
                     self._settle()
@@ -127,10 +127,10 @@ class HealthMonitor:
             await trio.sleep(NO_DRIVER_RETRY_S)
         knows_gpus, pause = trio.Event(), FIRST_RETRY_S
 
-        def tell(message: Survey | Xid) -> None:
+        def tell(message: GpuSurvey | Xid) -> None:
             nonlocal pause
             self._take(message)
-            if isinstance(message, Survey) and not message.trouble:
+            if isinstance(message, GpuSurvey) and not message.trouble:
                 knows_gpus.set()
                 pause = FIRST_RETRY_S
 
@@ -147,7 +147,7 @@ class HealthMonitor:
         self, path: str, knows_gpus: trio.Event, task_status: trio.TaskStatus[None]
     ) -> None:
         """Opens it before the probe starts, but has no use for a line until the GPUs are known."""
-        self._policy.opened_kernel_log("", self._now())
+        self._policy.record_kernel_log("", self._now())
         kernel_log = error = None
         try:
             kernel_log = KernelLog(path) if path else None
@@ -164,7 +164,7 @@ class HealthMonitor:
         # Few users may read it, and nobody chose it for a private daemon.
         if error is not None and not (self._private and path == HealthConfig().kernel_log):
             await knows_gpus.wait()
-            self._policy.opened_kernel_log(f"{path}: {error.strerror}", self._now())
+            self._policy.record_kernel_log(f"{path}: {error.strerror}", self._now())
             self._settle()
 
     async def _watch_ports(self, config: HealthConfig) -> None:
@@ -174,9 +174,9 @@ class HealthMonitor:
                 ports = await trio.to_thread.run_sync(
                     read_ports, config.infiniband, abandon_on_cancel=True
                 )
-            self._policy.saw_ports(ports, self._now())
+            self._policy.record_ports(ports, self._now())
             self._settle()
-            watched = ports or config.expected_ports or self._policy.memory.ports
+            watched = ports or config.expected_ports or self._policy.state.ports
             await trio.sleep(PORT_POLLS * config.interval if watched else NO_DRIVER_RETRY_S)
 
     async def _watch_command(self, check: CheckCommand) -> None:
@@ -185,17 +185,17 @@ class HealthMonitor:
             outcome = await run_check(check)
             failures = failures + 1 if outcome.failure else 0
             if not 0 < failures < check.failures:
-                self._policy.checked(check.name, check.level, *outcome, self._now())
+                self._policy.record_check(check.name, check.level, *outcome, self._now())
                 self._settle()
             await trio.sleep(check.interval)
 
-    def _take(self, message: Survey | Xid) -> None:
+    def _take(self, message: GpuSurvey | Xid) -> None:
         if isinstance(message, Xid):
-            self._policy.heard(message, self._now())
+            self._policy.record_xid(message, self._now())
             self._settle()
             return
         known = self._policy.gpu_count
-        self._policy.surveyed(message, self._now())
+        self._policy.record_survey(message, self._now())
         count = self._policy.gpu_count
         self._trouble = message if message.trouble else None
         if message.trouble == "absent" and not count and not self._said_cpu_mode:
@@ -237,12 +237,14 @@ class HealthMonitor:
                     await self._save()
 
     async def _save(self) -> None:
-        memory = self._policy.memory
+        memory = self._policy.state
         is_blank = not (memory.verdicts or memory.offences or memory.gpus or memory.ports)
         if memory == self._saved or (is_blank and self._saved is None):
             return
         try:
-            await trio.to_thread.run_sync(save_memory, self._path, memory, abandon_on_cancel=True)
+            await trio.to_thread.run_sync(
+                save_health_state, self._path, memory, abandon_on_cancel=True
+            )
         except OSError as error:
             if memory != self._unsavable:
                 log.warning(

@@ -18,8 +18,8 @@ from ftd.protocol.gossip import (
     Drain,
     Host,
     HostInfo,
+    MessageRejected,
     Packet,
-    Refused,
     State,
     decode,
     encode,
@@ -146,7 +146,7 @@ class Pool:
             if self._pace is not None and payload is not None:
                 await self._pace(len(payload) + DATAGRAM_OVERHEAD_BYTES)
             packet = None if payload is None else decode(payload)
-        except Refused as refusal:
+        except MessageRejected as refusal:
             self._warn_refused(refusal, source)
             return
         if answer is not None:
@@ -162,7 +162,7 @@ class Pool:
             self._fallback_probes += is_probe
             try:
                 reply = await self._request(call)
-            except Refused as refusal:
+            except MessageRejected as refusal:
                 self._warn_refused(refusal, call.address)
             except (*_CONNECTION_ERRORS, ValueError, OverflowError):
                 pass  # The peer is down, or a seed's address is nonsense: both are just silence.
@@ -204,7 +204,7 @@ class Pool:
             source = stream.socket.getpeername()[:2]
             try:
                 await self._answer(Exchange(stream, self._keys))
-            except Refused as refusal:
+            except MessageRejected as refusal:
                 self._warn_refused(refusal, source)
         slots.release()
 
@@ -236,7 +236,7 @@ class Pool:
         accuser = {"accuser": host.accuser} if host.accuser else {}
         log(f"gossip: host is {host.state}", host=host.name, reason=change.reason, **accuser)
 
-    def _warn_refused(self, refusal: Refused, source: Address) -> None:
+    def _warn_refused(self, refusal: MessageRejected, source: Address) -> None:
         self.refused += 1
         peer = f"{source[0]} port {source[1]}"
         self._warn(f"ignored traffic: {refusal.problem}", peer=peer, detail=refusal.detail)

@@ -20,7 +20,7 @@ from ftd.daemon.notify import SystemdNotifier
 from ftd.daemon.server import Daemon
 from ftd.durable import remove_for_good
 from ftd.errors import FtdError
-from ftd.health.memory import health_file_beside
+from ftd.health.state_file import health_file_beside
 
 SOCKET_CHECK_S = 2
 OPEN_FILES = 16384

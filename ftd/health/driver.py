@@ -6,15 +6,15 @@ from collections.abc import Callable
 import msgspec
 import trio
 
-from ftd.core.health.readings import Survey, Xid
+from ftd.core.health.readings import GpuSurvey, Xid
 from ftd.health.children import Child, child, python_module
 
 LIBRARY, CUDA_LIBRARY = "libnvidia-ml.so.1", "libcuda.so.1"
-NO_LIBRARY = Survey(trouble="absent", detail=f"there is no {LIBRARY}")
+NO_LIBRARY = GpuSurvey(trouble="absent", detail=f"there is no {LIBRARY}")
 CPU_MODE = "no NVIDIA driver, so CPU mode: GPU health is not watched"
 
 _PROBE = "ftd.health.probe"
-_decoder = msgspec.json.Decoder(Survey | Xid)
+_decoder = msgspec.json.Decoder(GpuSurvey | Xid)
 
 
 async def has_library(name: str) -> bool:
@@ -26,7 +26,7 @@ async def has_library(name: str) -> bool:
     return True
 
 
-async def survey_once(patience: float, *, identities_only: bool = False) -> Survey:
+async def survey_once(patience: float, *, identities_only: bool = False) -> GpuSurvey:
     if not await has_library(LIBRARY):
         return NO_LIBRARY
     arguments = ["list"] if identities_only else ["watch", "3600"]
@@ -35,13 +35,13 @@ async def survey_once(patience: float, *, identities_only: bool = False) -> Surv
             survey = await _next_message(probe, patience, patience)
     except OSError as error:
         return _unstarted(error)
-    assert isinstance(survey, Survey)
+    assert isinstance(survey, GpuSurvey)
     return survey
 
 
 async def follow_probe(
-    interval: float, start_s: float, poll_s: float, tell: Callable[[Survey | Xid], None]
-) -> Survey:
+    interval: float, start_s: float, poll_s: float, tell: Callable[[GpuSurvey | Xid], None]
+) -> GpuSurvey:
     """Runs one probe process until it meets trouble, which it tells and returns.
 
     Its first survey may take `start_s`, and each later one `poll_s`.
@@ -67,19 +67,19 @@ async def follow_probe(
     return message
 
 
-async def _next_message(probe: Child, patience: float, limit: float) -> Survey | Xid:
+async def _next_message(probe: Child, patience: float, limit: float) -> GpuSurvey | Xid:
     try:
         line = await probe.line(patience)
     except TimeoutError:
-        return Survey(trouble="hung", detail=f"NVML gave no answer in {limit:g} s")
+        return GpuSurvey(trouble="hung", detail=f"NVML gave no answer in {limit:g} s")
     if line is None:
-        return Survey(trouble="unreadable", detail=f"the NVML probe {await probe.ending()}")
+        return GpuSurvey(trouble="unreadable", detail=f"the NVML probe {await probe.ending()}")
     try:
-        message: Survey | Xid = _decoder.decode(line)
+        message: GpuSurvey | Xid = _decoder.decode(line)
     except msgspec.DecodeError as error:  # ftd was upgraded under a running daemon
-        return Survey(trouble="unreadable", detail=f"the NVML probe made no sense: {error}")
+        return GpuSurvey(trouble="unreadable", detail=f"the NVML probe made no sense: {error}")
     return message
 
 
-def _unstarted(error: OSError) -> Survey:
-    return Survey(trouble="unreadable", detail=f"the NVML probe cannot start: {error}")
+def _unstarted(error: OSError) -> GpuSurvey:
+    return GpuSurvey(trouble="unreadable", detail=f"the NVML probe cannot start: {error}")

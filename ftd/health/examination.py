@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from ftd.core.health.gpus import identify, subject_of
 from ftd.core.health.policy import HealthPolicy
-from ftd.core.health.readings import GpuReading, Survey
-from ftd.core.health.verdicts import Verdict
+from ftd.core.health.readings import GpuReading, GpuSurvey
+from ftd.core.health.verdicts import CheckVerdict
 from ftd.health.children import child, python_module
 from ftd.health.commands import run_check
 from ftd.health.driver import CPU_MODE, CUDA_LIBRARY, LIBRARY, has_library, survey_once
@@ -38,7 +38,7 @@ async def examine_gpus(config: HealthConfig, seconds: float) -> list[Result]:
     if visible == () and survey.trouble != "forbidden" and not config.expected_gpus:
         return [Result("driver", "ok", "this process sees no GPU")]
     policy = HealthPolicy(replace(config, sustain=0), "", 0)
-    policy.surveyed(survey, 0)
+    policy.record_survey(survey, 0)
     of_driver = [verdict for verdict in policy.verdicts if verdict.source == "driver"]
     results = [_result("driver", of_driver, _driver_summary(survey))]
     for reading in survey.gpus:
@@ -78,12 +78,12 @@ async def examine_ports(config: HealthConfig) -> list[Result]:
     if reading.cancelled_caught:
         return [Result("infiniband", "failed", f"no answer in {PORTS_TIMEOUT_S} s")]
     policy = HealthPolicy(replace(config, sustain=0), "", 0)
-    policy.saw_ports(ports, 0)
+    policy.record_ports(ports, 0)
     summary = ", ".join(f"{p.name} {p.state} at {p.gbit_s or 0:g} Gb/s" for p in ports)
     if not ports and not policy.verdicts:
         return []
     result = _result("infiniband", policy.verdicts, summary)
-    is_dark = result.outcome == "ok" and not policy.memory.ports
+    is_dark = result.outcome == "ok" and not policy.state.ports
     return [replace(result, outcome="warning") if is_dark else result]
 
 
@@ -99,15 +99,15 @@ async def examine_commands(config: HealthConfig) -> list[Result]:
     return results
 
 
-def _result(check: str, verdicts: list[Verdict], summary: str) -> Result:
+def _result(check: str, verdicts: list[CheckVerdict], summary: str) -> Result:
     if not verdicts:
         return Result(check, "ok", summary)
     detail = "; ".join(": ".join((v.finding.reason, *v.evidence)) for v in verdicts)
-    failed = any(v.condemns and v.finding.check not in _BLIPS for v in verdicts)
+    failed = any(v.is_unhealthy and v.finding.check not in _BLIPS for v in verdicts)
     return Result(check, "failed" if failed else "warning", detail)
 
 
-def _driver_summary(survey: Survey) -> str:
+def _driver_summary(survey: GpuSurvey) -> str:
     return (
         survey.detail or f"version {survey.driver_version or 'unknown'}, GPUs: {len(survey.gpus)}"
     )

@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-from ftd.core.health.readings import Port
+from ftd.core.health.readings import PortReading
 
 _ERRORS = ("symbol_error", "port_rcv_errors", "link_error_recovery")
 
 
-def read_ports(root: str) -> list[Port]:
+def read_ports(root: str) -> list[PortReading]:
     try:
         return [_read_port(folder) for folder in sorted(Path(root).glob("*/ports/*"))]
     except OSError:  # an adapter went away in the middle; the next look is complete
         return []
 
 
-def _read_port(folder: Path) -> Port:
+def _read_port(folder: Path) -> PortReading:
     errors = [_number(folder / "counters" / name) for name in _ERRORS]
     times_down = _number(folder / "counters/link_downed")
-    return Port(
+    return PortReading(
         name=f"{folder.parent.parent.name}:{folder.name}",
         state=_text(folder / "state").rpartition(" ")[2] or "unreadable",
         gbit_s=_number(folder / "rate"),

@@ -8,12 +8,12 @@ from typing import Any
 import pynvml as nv
 from msgspec.structs import replace
 
-from ftd.core.health.readings import Gpu, GpuReading, Trouble, pci_address
+from ftd.core.health.readings import Gpu, GpuReading, ReadError, pci_address
 
 # Numbers, since older bindings lack some of the names.
 _INVALID_ARGUMENT, _NOT_FOUND = 2, 6
 _UNSUPPORTED = {3, 13, 25}
-_TROUBLES: dict[int, Trouble] = {4: "forbidden", 15: "lost", 16: "reset_required"}
+_TROUBLES: dict[int, ReadError] = {4: "forbidden", 15: "lost", 16: "reset_required"}
 _RECOVERY_ACTION = 230
 _LINK_ERRORS = (208, 215)  # receive errors and recoveries, by link
 _OLD_LINK_ERRORS = (52, 59)  # replays and recoveries, of all links
@@ -23,7 +23,7 @@ _XID_EVENTS, _DOUBLE_BIT_EVENTS = 0x8, 0x2
 
 class Device:
     def __init__(self, index: int) -> None:
-        self._troubles: dict[Trouble, str] = {}
+        self._troubles: dict[ReadError, str] = {}
         self.handle: Any = None
         self._slow = GpuReading(Gpu(index))  # with the readings that are seldom taken
         self._links: list[int] | None = None

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 import pynvml as nv
 
-from ftd.core.health.readings import GpuReading, Survey, Xid
+from ftd.core.health.readings import GpuReading, GpuSurvey, Xid
 from ftd.health.lifeline import run_until_orphaned
 from ftd.health.nvml import Device
 
@@ -23,10 +23,10 @@ EVENT_WAIT_MS = 500
 QUIET_S = 0.25
 _NO_DRIVER, _FORBIDDEN = (9, 12), (4, 17)
 
-Send = Callable[[Survey | Xid], None]
+Send = Callable[[GpuSurvey | Xid], None]
 
 
-class Probe:
+class NvmlProbe:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._look_now = threading.Event()
@@ -37,7 +37,7 @@ class Probe:
             self._version = nv.nvmlSystemGetDriverVersion()
 
     def list(self) -> None:
-        self._send(Survey(tuple(device.identify() for device in self._devices), self._version))
+        self._send(GpuSurvey(tuple(device.identify() for device in self._devices), self._version))
 
     def watch(self, interval: float) -> None:
         events = None
@@ -56,7 +56,7 @@ class Probe:
 
     def _poll(self, events: object, thorough: bool) -> None:
         readings = (self._read(device, events, thorough) for device in self._devices)
-        self._send(Survey(tuple(readings), self._version))
+        self._send(GpuSurvey(tuple(readings), self._version))
 
     def _read(self, device: Device, events: object, thorough: bool) -> GpuReading:
         if device.gpu.uuid:
@@ -98,18 +98,18 @@ def _address(handle: object) -> int | None:
 
 
 def main(write: Callable[[bytes], None]) -> None:
-    def send(message: Survey | Xid) -> None:
+    def send(message: GpuSurvey | Xid) -> None:
         write(msgspec.json.encode(message))
 
     try:
-        probe = Probe(send)
+        probe = NvmlProbe(send)
     except nv.NVMLError as error:
         detail = f"NVML does not start: {error}"
         if error.value in _NO_DRIVER:
-            send(Survey(trouble="absent", detail=detail))
+            send(GpuSurvey(trouble="absent", detail=detail))
         else:
             forbidden = error.value in _FORBIDDEN
-            send(Survey(trouble="forbidden" if forbidden else "unreadable", detail=detail))
+            send(GpuSurvey(trouble="forbidden" if forbidden else "unreadable", detail=detail))
         return
     if sys.argv[1] == "list":
         probe.list()

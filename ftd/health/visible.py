@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from ftd.core.health.readings import Gpu, Survey
+from ftd.core.health.readings import Gpu, GpuSurvey
 
 _INDEX = re.compile(r"\+?(\d{1,9})", re.ASCII)  # as strtoul reads it, so `1gpu` is 1
 
@@ -14,7 +14,7 @@ def hides_all_gpus(environment: Mapping[str, str]) -> bool:
     return not (_INDEX.match(first) or first.startswith(("GPU-", "MIG-")))
 
 
-def used_gpus(survey: Survey, environment: Mapping[str, str]) -> tuple[str, ...] | None:
+def used_gpus(survey: GpuSurvey, environment: Mapping[str, str]) -> tuple[str, ...] | None:
     """UUIDs, or None where they cannot be told. In doubt, it names too many."""
     if hides_all_gpus(environment) or survey.trouble in ("absent", "forbidden"):
         return ()

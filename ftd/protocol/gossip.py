@@ -106,7 +106,7 @@ class State(Struct, frozen=True, array_like=True, tag=6):
     drains: Annotated[tuple[Drain, ...], Meta(max_length=MAX_DRAINS)]
 
 
-class Refused(Exception):
+class MessageRejected(Exception):
     """Input that changes nothing. `problem` is one of a few fixed phrases, safe to log."""
 
     def __init__(self, problem: str, detail: str = "") -> None:
@@ -124,16 +124,16 @@ def encode(value: Packet | State | Host | Drain) -> bytes:
 
 
 def decode(payload: bytes) -> Packet | State:
-    """Raises `Refused` for anything malformed or too large to pass on."""
+    """Raises `MessageRejected` for anything malformed or too large to pass on."""
     try:
         value = _decoder.decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Refused("malformed message", str(error)[:200]) from None
+        raise MessageRejected("malformed message", str(error)[:200]) from None
     hosts = [value.sender, *value.hosts]
     if isinstance(value, Packet) and isinstance(value.message, PingRequest):
         hosts.append(value.message.target)
     if not all(map(_host_fits, hosts)) or not all(map(_drain_fits, value.drains)):
-        raise Refused("malformed message", "a field is out of bounds")
+        raise MessageRejected("malformed message", "a field is out of bounds")
     return value
 
 

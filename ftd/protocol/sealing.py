@@ -13,7 +13,7 @@ from enum import IntEnum
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
-from ftd.protocol.gossip import MAX_DATAGRAM_BYTES, MAX_STATE_BYTES, Address, Refused
+from ftd.protocol.gossip import MAX_DATAGRAM_BYTES, MAX_STATE_BYTES, Address, MessageRejected
 from ftd.protocol.versions import Versions
 
 VERSION = 1
@@ -74,25 +74,25 @@ class KeyRing:
 
     def open(self, data: bytes) -> Frame:
         if len(data) <= len(_MAGIC) or not data.startswith(_MAGIC):
-            raise Refused("not ftd gossip")
+            raise MessageRejected("not ftd gossip")
         ours, theirs = Versions(VERSION, OLDER_VERSIONS), Versions.unpack(data[len(_MAGIC)])
         if ours.agree(theirs) is None:
-            raise Refused(
+            raise MessageRejected(
                 "another protocol version",
                 f"the peer speaks version {theirs} and this host {ours}; upgrade the older ftd",
             )
         if len(data) < SEAL_BYTES:
-            raise Refused("truncated message")
+            raise MessageRejected("truncated message")
         _, _, cluster, kind, sender, receiver, number = _HEADER.unpack_from(data)
         if cluster not in self._secrets:
-            raise Refused(
+            raise MessageRejected(
                 "another cluster",
                 f"the peer's cluster id is {cluster.hex()} and this host's {self._cluster.hex()}; "
                 "if they belong together, give them the same key",
             )
         body = data[:-_TAG_BYTES]
         if not hmac.compare_digest(data[-_TAG_BYTES:], _tag(self._secrets[cluster], body)):
-            raise Refused("failed authentication")
+            raise MessageRejected("failed authentication")
         return Frame(kind, sender, receiver, number, body[_HEADER.size :])
 
 
@@ -128,12 +128,12 @@ class DatagramSealer:
 
     def open(self, datagram: bytes, source: Address, now: float) -> Opened:
         if len(datagram) > MAX_DATAGRAM_BYTES:
-            raise Refused("oversized message")
+            raise MessageRejected("oversized message")
         frame = self._keys.open(datagram)
         if frame.kind == Kind.CHALLENGE:
             return self._answer_challenge(frame, now)
         if frame.kind != Kind.DATAGRAM:
-            raise Refused("replayed message")
+            raise MessageRejected("replayed message")
         if frame.receiver == self._session:
             self._make_room(frame.sender)
         if frame.receiver != self._session:
@@ -178,7 +178,7 @@ class DatagramSealer:
             highest = frame.number
         age = highest - frame.number
         if age >= _WINDOW or seen >> age & 1:
-            raise Refused("replayed message")
+            raise MessageRejected("replayed message")
         self._windows[frame.sender] = (highest, seen | 1 << age)
 
 
@@ -200,7 +200,7 @@ class StreamSealer:
     def open_hello(self, data: bytes) -> None:
         frame = self._keys.open(data)
         if frame.kind != Kind.HELLO or frame.sender == self._session:
-            raise Refused("replayed message")
+            raise MessageRejected("replayed message")
         self._peer = frame.sender
 
     def seal(self, kind: Kind, payload: bytes) -> bytes:
@@ -210,7 +210,7 @@ class StreamSealer:
     def open_length(self, data: bytes) -> int:
         length = self._open(Kind.LENGTH, data).number
         if length > MAX_STATE_BYTES:
-            raise Refused("oversized message")
+            raise MessageRejected("oversized message")
         return length
 
     def open(self, kind: Kind, data: bytes) -> bytes:
@@ -219,7 +219,7 @@ class StreamSealer:
     def _open(self, kind: Kind, data: bytes) -> Frame:
         frame = self._keys.open(data)
         if (frame.kind, frame.sender, frame.receiver) != (kind, self._peer, self._session):
-            raise Refused("replayed message")
+            raise MessageRejected("replayed message")
         return frame
 
 

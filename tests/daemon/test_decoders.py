@@ -12,7 +12,7 @@ from ftd.errors import FtdError
 from ftd.protocol import control, sealing
 from ftd.protocol.control import DrainRequest, EjectionRequest, TrainerHello, open_hello
 from ftd.protocol.framing import Disconnected, FrameBuffer, decode, frame
-from ftd.protocol.gossip import Refused
+from ftd.protocol.gossip import MessageRejected
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen
 from ftd.protocol.job.peers import PeerMessage, Push
@@ -124,5 +124,5 @@ def test_gossip_takes_a_newer_peer_that_still_speaks_its_version(monkeypatch):
         patch.setattr(sealing, "OLDER_VERSIONS", 1)
         too_new = keys.seal(message)
     assert keys.open(compatible) == message
-    with pytest.raises(Refused, match="speaks version 2 to 3 and this host 1"):
+    with pytest.raises(MessageRejected, match="speaks version 2 to 3 and this host 1"):
         keys.open(too_new)

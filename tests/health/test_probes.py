@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ftd.core.health.readings import Gpu, GpuReading, Survey
+from ftd.core.health.readings import Gpu, GpuReading, GpuSurvey
 from ftd.core.health.rules import LEVELS
 from ftd.daemon.config import load_config
 from ftd.errors import FtdError
@@ -19,7 +19,7 @@ GPUS = [Gpu(0, A, "H100"), Gpu(1, B, "H100"), Gpu(2, C, "H100", migs=("MIG-1f", 
 
 def used(gpus, visible, **environment):
     environment |= {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
-    return used_gpus(Survey(tuple(map(GpuReading, gpus))), environment)
+    return used_gpus(GpuSurvey(tuple(map(GpuReading, gpus))), environment)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +50,8 @@ def test_where_the_gpus_are_in_doubt_more_of_them_count():
     lost = [Gpu(0), *GPUS[1:]]
     assert used(lost, "1,2") == (B, C)
     assert used(lost, None) is used(lost, "0") is used(lost, A) is None
-    assert used_gpus(Survey(trouble="hung"), {}) is None
-    assert used_gpus(Survey(trouble="hung"), {"CUDA_VISIBLE_DEVICES": ""}) == ()
+    assert used_gpus(GpuSurvey(trouble="hung"), {}) is None
+    assert used_gpus(GpuSurvey(trouble="hung"), {"CUDA_VISIBLE_DEVICES": ""}) == ()
 
 
 async def shell_check(script, **options):

@@ -15,11 +15,11 @@ from ftd.protocol.gossip import (
     Drain,
     Host,
     HostInfo,
+    MessageRejected,
     Nack,
     Packet,
     Ping,
     PingRequest,
-    Refused,
     State,
     decode,
     encode,
@@ -60,7 +60,7 @@ def test_reordered_datagrams_count_once_each():
         assert b.open(datagram, A, 0).payload == payload
     for _ in range(2):
         for _, datagram in datagrams:
-            with pytest.raises(Refused, match="replayed"):
+            with pytest.raises(MessageRejected, match="replayed"):
                 b.open(datagram, ("192.0.2.3", 3), 0)
         # Again, once they have slid out of the window.
         for _ in range(300):
@@ -102,20 +102,20 @@ def test_any_changed_or_missing_byte_is_refused():
     datagram = a.seal(b"payload", B, 0)
     for i in range(len(datagram)):
         for damaged in (datagram[:i], datagram[:i] + bytes([datagram[i] ^ 1]) + datagram[i + 1 :]):
-            with pytest.raises(Refused):
+            with pytest.raises(MessageRejected):
                 b.open(damaged, A, 0)
     assert b.open(datagram, A, 0).payload == b"payload"
 
 
 def test_a_mismatch_says_what_differs(monkeypatch):
     a, b = acquainted()
-    with pytest.raises(Refused, match="another cluster"):
+    with pytest.raises(MessageRejected, match="another cluster"):
         b.open(DatagramSealer(KeyRing([b"o" * 32])).seal(b"", B, 0), A, 0)
-    with pytest.raises(Refused, match="oversized"):
+    with pytest.raises(MessageRejected, match="oversized"):
         b.open(a.seal(bytes(1400), B, 0), A, 0)
     datagram = a.seal(b"", B, 0)
     monkeypatch.setattr(sealing, "VERSION", 2)
-    with pytest.raises(Refused, match="speaks version 1 and this host 2"):
+    with pytest.raises(MessageRejected, match="speaks version 1 and this host 2"):
         b.open(datagram, A, 0)
 
 
@@ -126,15 +126,15 @@ def test_a_request_is_good_on_its_own_connection_only():
     assert (server.open_length(length), server.open(Kind.REQUEST, body)) == (len(body), b"state")
     later = StreamSealer(KEYS)
     later.open_hello(client.hello())
-    with pytest.raises(Refused, match="replayed"):
+    with pytest.raises(MessageRejected, match="replayed"):
         later.open_length(length)
-    with pytest.raises(Refused, match="replayed"):
+    with pytest.raises(MessageRejected, match="replayed"):
         client.open(Kind.REPLY, body)
 
 
 def test_an_oversized_request_is_refused_by_its_length():
     client, server = connected()
-    with pytest.raises(Refused, match="oversized"):
+    with pytest.raises(MessageRejected, match="oversized"):
         server.open_length(client.seal(Kind.REQUEST, bytes(MAX_STATE_BYTES))[:SEAL_BYTES])
 
 
@@ -155,7 +155,7 @@ def test_an_oversized_request_is_refused_by_its_length():
 def test_a_record_out_of_bounds_is_refused_wherever_it_stands(change):
     bad = replace(HOST, **change)
     for value in Packet(bad, None), Packet(HOST, PingRequest(1, bad, 0)), State(HOST, (bad,), ()):
-        with pytest.raises(Refused, match="malformed"):
+        with pytest.raises(MessageRejected, match="malformed"):
             decode(encode(value))
 
 
@@ -203,7 +203,7 @@ def test_messages_round_trip_and_damaged_ones_are_refused_or_harmless(seed):
         for _ in range(rng.randrange(3)):
             at = rng.randrange(len(data))
             data[at : at + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
-        with suppress(Refused):
+        with suppress(MessageRejected):
             value = decode(bytes(data))
             event = PacketReceived(value, B) if isinstance(value, Packet) else Called(value)
             node.handle(event, step / 10)

@@ -25,12 +25,12 @@ from msgspec.structs import replace
 import ftd.protocol
 from ftd.core.health.findings import Finding
 from ftd.core.health.gpus import GpuBaseline
-from ftd.core.health.policy import MEMORY_FORMAT, Memory
+from ftd.core.health.policy import STATE_FORMAT, HealthState
 from ftd.core.health.readings import Gpu
-from ftd.core.health.verdicts import Offences, Verdict
+from ftd.core.health.verdicts import CheckVerdict, Offences
 from ftd.daemon.drains import EJECTION, DrainTable
 from ftd.daemon.keys import create_key, rotate
-from ftd.health.memory import health_file_beside, save_memory
+from ftd.health.state_file import health_file_beside, save_health_state
 from ftd.protocol import records as r
 from ftd.protocol.framing import frame
 from ftd.protocol.sealing import Frame, KeyRing, Kind
@@ -183,10 +183,15 @@ async def write_daemon_files(folder):
     gpu = Gpu(1, "GPU-1", "H100", "0000:1b:00", ("MIG-1",))
     failed = Finding("xid", gpu.uuid, "failed", "event", "GPU 1 fell off the bus", "Xid 79")
     hot = Finding("temperature", gpu.uuid, "degraded", "passing", "GPU 1 is hot", "93 C")
-    verdicts = (Verdict(failed, "xid", 1e9, ("Xid 79",)), Verdict(hot, "gpus", 1e9, ("93 C",), 2e9))
+    verdicts = (
+        CheckVerdict(failed, "xid", 1e9, ("Xid 79",)),
+        CheckVerdict(hot, "gpus", 1e9, ("93 C",), 2e9),
+    )
     offences, baselines = {gpu.uuid: Offences(2, 1e9)}, (GpuBaseline(gpu, 3, (0, 1)),)
-    memory = Memory(MEMORY_FORMAT, "boot", 7, verdicts, offences, baselines, {"mlx5_0:1": 400.0})
-    save_memory(health_file_beside(state), memory)
+    memory = HealthState(
+        STATE_FORMAT, "boot", 7, verdicts, offences, baselines, {"mlx5_0:1": 400.0}
+    )
+    save_health_state(health_file_beside(state), memory)
     # A key file in the middle of a rotation, with the keys replaced by ones that are no secret.
     keys = folder / "cluster.key"
     create_key(str(keys))

@@ -10,7 +10,7 @@ import pytest
 
 from ftd.daemon.drains import EJECTION, DrainTable
 from ftd.daemon.keys import load_keys, rotate
-from ftd.health.memory import load_memory
+from ftd.health.state_file import load_health_state
 from ftd.protocol import framing, gossip
 from ftd.protocol.sealing import Frame, KeyRing, Kind
 from ftd.store.ledger import Ledger
@@ -112,7 +112,7 @@ def test_the_daemons_files_open_whole():
     drains = DrainTable(str(state), lambda: None).entries
     assert set(drains) == {"gpu01", "gpu02", EJECTION}
     assert not lost(json.loads(state.read_bytes())["drains"], as_json(list(drains.values())))
-    assert not lost(json.loads(health.read_bytes()), as_json(load_memory(str(health))))
+    assert not lost(json.loads(health.read_bytes()), as_json(load_health_state(str(health))))
 
 
 def test_a_daemon_keeps_the_stored_drains_and_verdicts(shell):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from ftd.core.health.findings import Finding, Growth, Nature
-from ftd.core.health.readings import Gpu, GpuReading, Trouble
+from ftd.core.health.readings import Gpu, GpuReading, ReadError
 from ftd.core.health.rules import Rules
 from ftd.core.health.xids import recovery_action
 from ftd.text import duration
@@ -22,7 +22,7 @@ _POWER_CAP = 0x4
 _FABRIC_PENDING, _FABRIC_COMPLETE = (1, 2), 3
 # Some GPUs give their threshold as degrees of margin, which no temperature compares with.
 _LOWEST_THRESHOLD_C = 50
-_TROUBLES: dict[Trouble, tuple[str, Nature, str]] = {
+_TROUBLES: dict[ReadError, tuple[str, Nature, str]] = {
     "lost": ("gpu_lost", "event", "is lost"),
     "reset_required": ("reset_required", "state", "needs a reset"),
     "unreadable": ("unreadable", "passing", "cannot be read"),

@@ -8,45 +8,47 @@ from msgspec.structs import replace
 from ftd.core.health.findings import ALL_GPUS, HOST, Finding, Nature
 from ftd.core.health.gpus import GpuBaseline, GpuWatch, identify, subject_of, symptom
 from ftd.core.health.ports import PortWatch
-from ftd.core.health.readings import Gpu, GpuReading, Port, Survey, Xid
+from ftd.core.health.readings import Gpu, GpuReading, GpuSurvey, PortReading, Xid
 from ftd.core.health.rules import Rules, Severity
-from ftd.core.health.verdicts import GRAVITY, Offences, Verdict, Verdicts
+from ftd.core.health.verdicts import SEVERITY_ORDER, CheckVerdict, Offences, VerdictTable
 from ftd.core.health.xids import classify
 from ftd.protocol.health import GpuStatus, HostHealth, Level
 from ftd.protocol.job.peers import HealthVerdict
 from ftd.text import duration
 
-MEMORY_FORMAT = 1
+STATE_FORMAT = 1
 MAX_EVIDENCE_LINES = 12
 MAX_SYMPTOMS = 2
 _COMMAND = "command "
 
 
-class Memory(Struct, frozen=True, omit_defaults=True):
+class HealthState(Struct, frozen=True, omit_defaults=True):
     """What outlives the daemon. The last two fields hold for `boot` alone."""
 
     format: int
     boot: str = ""
     undrained: int = 0  # the version of the last undrain that was obeyed
-    verdicts: tuple[Verdict, ...] = ()
+    verdicts: tuple[CheckVerdict, ...] = ()
     offences: dict[str, Offences] = {}
     gpus: tuple[GpuBaseline, ...] = ()
     ports: dict[str, float] = {}
 
 
 class HealthPolicy:
-    def __init__(self, rules: Rules, boot: str, now: float, memory: Memory | None = None) -> None:
-        memory = memory or Memory(MEMORY_FORMAT)
-        if memory.boot != boot:
-            memory = replace(memory, gpus=(), ports={})
-        self.rules, self._boot, self._undrained = rules, boot, memory.undrained
+    def __init__(
+        self, rules: Rules, boot: str, now: float, state: HealthState | None = None
+    ) -> None:
+        state = state or HealthState(STATE_FORMAT)
+        if state.boot != boot:
+            state = replace(state, gpus=(), ports={})
+        self.rules, self._boot, self._undrained = rules, boot, state.undrained
         latest = now + rules.max_cooldown  # the clock may have been set back
-        self._verdicts = Verdicts(
-            (replace(v, until=v.until and min(v.until, latest)) for v in memory.verdicts),
-            dict(memory.offences),
+        self._verdicts = VerdictTable(
+            (replace(v, until=v.until and min(v.until, latest)) for v in state.verdicts),
+            dict(state.offences),
         )
-        self._watches = {subject_of(known.gpu): GpuWatch(replace(known)) for known in memory.gpus}
-        self._ports = PortWatch(dict(memory.ports))
+        self._watches = {subject_of(known.gpu): GpuWatch(replace(known)) for known in state.gpus}
+        self._ports = PortWatch(dict(state.ports))
         self._readings: dict[str, GpuReading] = {}
         self._symptoms: dict[str, str] = {}
         self._listed = set(self._watches)  # the GPUs that the driver last knew of
@@ -62,18 +64,18 @@ class HealthPolicy:
         return len(self._watches)
 
     @property
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[CheckVerdict]:
         """The gravest first, and of those the oldest."""
         standing = self._verdicts.standing.values()
-        return sorted(standing, key=lambda v: (-GRAVITY[v.finding.level], v.since))
+        return sorted(standing, key=lambda v: (-SEVERITY_ORDER[v.finding.level], v.since))
 
     @property
-    def memory(self) -> Memory:
-        return Memory(
-            MEMORY_FORMAT,
+    def state(self) -> HealthState:
+        return HealthState(
+            STATE_FORMAT,
             self._boot,
             self._undrained,
-            tuple(verdict for verdict in self.verdicts if verdict.condemns),
+            tuple(verdict for verdict in self.verdicts if verdict.is_unhealthy),
             dict(self._verdicts.offences),
             tuple(replace(watch.baseline) for watch in self._watches.values()),
             dict(self._ports.best_rates),
@@ -81,7 +83,7 @@ class HealthPolicy:
 
     # What the probes tell
 
-    def surveyed(self, survey: Survey, now: float) -> None:
+    def record_survey(self, survey: GpuSurvey, now: float) -> None:
         self._verdicts.report("driver", self._judge_driver(survey), self.rules, now)
         self._readings = {subject_of(r.gpu): r for r in map(self._recognise, survey.gpus)}
         self._symptoms = {
@@ -105,7 +107,7 @@ class HealthPolicy:
                 findings.append(Finding("gpu_lost", subject, level, "event", reason, identify(gpu)))
         self._verdicts.report("gpus", findings, self.rules, now)
 
-    def heard(self, xid: Xid, now: float) -> None:
+    def record_xid(self, xid: Xid, now: float) -> None:
         level, words = classify(xid, self.rules)
         if xid.of_switch:
             subject, reason = ALL_GPUS, f"the NVSwitch at {xid.pci} reported {words}"
@@ -119,16 +121,18 @@ class HealthPolicy:
         finding = Finding(check, subject, level, "event", reason, xid.line or "an NVML event")
         self._verdicts.add("xids", finding, self.rules, now)
 
-    def saw_ports(self, ports: Sequence[Port], now: float) -> None:
+    def record_ports(self, ports: Sequence[PortReading], now: float) -> None:
         self._verdicts.report("ports", self._ports.judge(ports, self.rules, now), self.rules, now)
 
-    def checked(self, name: str, level: Severity, failure: str, output: str, now: float) -> None:
+    def record_check(
+        self, name: str, level: Severity, failure: str, output: str, now: float
+    ) -> None:
         """The result of an operator's command. `failure` is empty if it passed."""
         source = _COMMAND + name
         finding = Finding(source, HOST, level, "state", f"the check {name} {failure}", output)
         self._verdicts.report(source, [finding] if failure else [], self.rules, now)
 
-    def opened_kernel_log(self, error: str, now: float) -> None:
+    def record_kernel_log(self, error: str, now: float) -> None:
         reason = "the kernel log cannot be read, so Xids come from NVML alone"
         finding = self._of_all_gpus("kernel_log", "state", reason, error)
         self._verdicts.report("kernel log", [finding] if error else [], self.rules, now)
@@ -161,9 +165,9 @@ class HealthPolicy:
 
     # What follows
 
-    def unfit(self, gpus: Collection[str] | None) -> HealthVerdict | None:
+    def health_verdict(self, gpus: Collection[str] | None) -> HealthVerdict | None:
         """For a job that uses these GPUs. None stands for any."""
-        against = [v for v in self.verdicts if v.condemns and self._concerns(v, gpus)]
+        against = [v for v in self.verdicts if v.is_unhealthy and self._concerns(v, gpus)]
         if not against:
             return None
         level, reason = _summary(against)
@@ -177,17 +181,19 @@ class HealthPolicy:
 
     def health(self, now: float) -> HostHealth:
         verdicts = self.verdicts
-        against = [verdict for verdict in verdicts if verdict.condemns]
+        against = [verdict for verdict in verdicts if verdict.is_unhealthy]
         return HostHealth(
             *_summary(against),
             evidence=(*self._evidence(against), *_outlook(against, now)),
             warnings=tuple(
-                ": ".join((v.finding.reason, *v.evidence[-1:])) for v in verdicts if not v.condemns
+                ": ".join((v.finding.reason, *v.evidence[-1:]))
+                for v in verdicts
+                if not v.is_unhealthy
             ),
             gpus=tuple(self._status(subject, against) for subject in self._watches),
         )
 
-    def _judge_driver(self, survey: Survey) -> Iterator[Finding]:
+    def _judge_driver(self, survey: GpuSurvey) -> Iterator[Finding]:
         expected, detail = self.rules.expected_gpus, survey.detail
         if survey.trouble == "hung":
             yield self._of_all_gpus("driver_hung", "state", "the GPU driver is hung", detail)
@@ -218,7 +224,7 @@ class HealthPolicy:
                 return gpu
         return None
 
-    def _concerns(self, verdict: Verdict, gpus: Collection[str] | None) -> bool:
+    def _concerns(self, verdict: CheckVerdict, gpus: Collection[str] | None) -> bool:
         subject = verdict.finding.subject
         # Where the driver has gone, a job that needs GPUs sees none, like one that does not.
         if subject == HOST or gpus is None or self._driver_is_absent:
@@ -226,7 +232,7 @@ class HealthPolicy:
         # Without a GPU that has gone, the others' indices have shifted under every job.
         return subject in gpus or (bool(gpus) and subject not in self._listed)
 
-    def _evidence(self, against: Sequence[Verdict]) -> tuple[str, ...]:
+    def _evidence(self, against: Sequence[CheckVerdict]) -> tuple[str, ...]:
         lines = []
         for verdict in against:
             if verdict is not against[0]:
@@ -236,7 +242,7 @@ class HealthPolicy:
         lines += [identify(self._watches[s].baseline.gpu) for s in subjects if s in self._watches]
         return tuple(lines[:MAX_EVIDENCE_LINES])
 
-    def _status(self, subject: str, against: Sequence[Verdict]) -> GpuStatus:
+    def _status(self, subject: str, against: Sequence[CheckVerdict]) -> GpuStatus:
         gpu = self._watches[subject].baseline.gpu
         reading = self._readings.get(subject) or GpuReading(gpu)
         return GpuStatus(
@@ -254,14 +260,14 @@ class HealthPolicy:
         )
 
 
-def _summary(against: Sequence[Verdict]) -> tuple[Level, str]:
+def _summary(against: Sequence[CheckVerdict]) -> tuple[Level, str]:
     if not against:
         return "healthy", ""
     worst = against[0].finding
     return "failed" if worst.level == "failed" else "degraded", worst.reason
 
 
-def _outlook(against: Sequence[Verdict], now: float) -> Iterator[str]:
+def _outlook(against: Sequence[CheckVerdict], now: float) -> Iterator[str]:
     if any(verdict.finding.nature == "event" for verdict in against):
         yield "this stands, also after a reboot, until `ftd undrain`"
     elif against and all(verdict.until is not None for verdict in against):

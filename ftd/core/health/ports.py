@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ftd.core.health.findings import HOST, Finding, Growth, Nature
-from ftd.core.health.readings import Port
+from ftd.core.health.readings import PortReading
 from ftd.core.health.rules import Rules
 from ftd.text import duration
 
@@ -16,7 +16,7 @@ class PortWatch:
         self.best_rates = best_rates  # of each port that has been up in this boot
         self._counters: defaultdict[tuple[str, str], Growth] = defaultdict(Growth)
 
-    def judge(self, ports: Sequence[Port], rules: Rules, now: float) -> list[Finding]:
+    def judge(self, ports: Sequence[PortReading], rules: Rules, now: float) -> list[Finding]:
         seen = {port.name: port for port in ports}
         for port in ports:
             if port.state == ACTIVE:
@@ -26,12 +26,12 @@ class PortWatch:
             Finding(f"{check} {name}", HOST, rules.level(check), nature, f"port {name} {what}", why)
             for name in rules.expected_ports or self.best_rates
             for check, nature, what, why in self._signs(
-                seen.get(name) or Port(name, "missing"), rules, now
+                seen.get(name) or PortReading(name, "missing"), rules, now
             )
         ]
 
     def _signs(
-        self, port: Port, rules: Rules, now: float
+        self, port: PortReading, rules: Rules, now: float
     ) -> Iterator[tuple[str, Nature, str, str]]:
         if port.state != ACTIVE:
             yield "port_down", "passing", "is down", f"its InfiniBand state is {port.state}"

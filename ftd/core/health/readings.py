@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 # `forbidden` is a matter of configuration; `unreadable` is any other error.
-Trouble = Literal["lost", "reset_required", "forbidden", "unreadable"]
+ReadError = Literal["lost", "reset_required", "forbidden", "unreadable"]
 
 
 class Gpu(Struct, frozen=True, omit_defaults=True):
@@ -18,7 +18,7 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
 
 class GpuReading(Struct, omit_defaults=True):
     gpu: Gpu
-    troubles: dict[Trouble, str] = {}  # with the first call that met each
+    troubles: dict[ReadError, str] = {}  # with the first call that met each
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
     remap_pending: bool | None = None
@@ -42,7 +42,7 @@ class GpuReading(Struct, omit_defaults=True):
     fabric_status: int | None = None
 
 
-class Survey(Struct, frozen=True, tag=True):
+class GpuSurvey(Struct, frozen=True, tag="Survey"):
     """One poll of every GPU, or why there was none."""
 
     gpus: tuple[GpuReading, ...] = ()
@@ -63,7 +63,7 @@ class Xid(Struct, frozen=True, tag=True):
     recovery_action: int | None = None
 
 
-class Port(Struct, frozen=True):
+class PortReading(Struct, frozen=True):
     """Of an InfiniBand or RoCE adapter."""
 
     name: str  # such as mlx5_0:1

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ftd.core.health.findings import Finding
 from ftd.core.health.rules import Rules
 
-GRAVITY = {"ignore": 0, "warn": 1, "degraded": 2, "failed": 3}
+SEVERITY_ORDER = {"ignore": 0, "warn": 1, "degraded": 2, "failed": 3}
 MAX_WARNINGS = 64
 MAX_EVIDENCE = 4
 _MAX_DOUBLINGS = 32
@@ -16,7 +16,7 @@ _MAX_DOUBLINGS = 32
 _Key = tuple[str, str]
 
 
-class Verdict(Struct, frozen=True):
+class CheckVerdict(Struct, frozen=True):
     finding: Finding
     source: str  # the probe whose next report can end it
     since: float
@@ -24,7 +24,7 @@ class Verdict(Struct, frozen=True):
     until: float | None = None  # set once its cause has passed
 
     @property
-    def condemns(self) -> bool:
+    def is_unhealthy(self) -> bool:
         return self.finding.level in ("degraded", "failed")
 
 
@@ -33,10 +33,10 @@ class Offences(Struct, frozen=True):
     ended: float  # when the last verdict expired
 
 
-class Verdicts:
+class VerdictTable:
     """`changes` rises whenever one of them comes, goes or alters."""
 
-    def __init__(self, standing: Iterable[Verdict], offences: dict[str, Offences]) -> None:
+    def __init__(self, standing: Iterable[CheckVerdict], offences: dict[str, Offences]) -> None:
         self.standing = {_key(verdict.finding): verdict for verdict in standing}
         self.offences = offences  # by subject
         self.changes = 0
@@ -58,7 +58,7 @@ class Verdicts:
         for key, verdict in list(self.standing.items()):
             has_passed = verdict.source == source and key not in holding
             if has_passed and verdict.until is None and verdict.finding.nature != "event":
-                wait = self._cooldown(verdict.finding.subject, rules) if verdict.condemns else 0
+                wait = self._cooldown(verdict.finding.subject, rules) if verdict.is_unhealthy else 0
                 self._put(replace(verdict, until=now + wait))
         self.expire(rules, now)
 
@@ -67,10 +67,12 @@ class Verdicts:
         evidence = (finding.evidence,) if finding.evidence else ()
         is_event = finding.nature == "event"
         until = now + rules.window if is_event and finding.level == "warn" else None
-        if known is None or GRAVITY[finding.level] > GRAVITY[known.finding.level]:
-            warnings = sum(not verdict.condemns for verdict in self.standing.values())
-            if GRAVITY[finding.level] > 1 or (finding.level == "warn" and warnings < MAX_WARNINGS):
-                self._put(Verdict(finding, source, now, evidence, until))
+        if known is None or SEVERITY_ORDER[finding.level] > SEVERITY_ORDER[known.finding.level]:
+            warnings = sum(not verdict.is_unhealthy for verdict in self.standing.values())
+            if SEVERITY_ORDER[finding.level] > 1 or (
+                finding.level == "warn" and warnings < MAX_WARNINGS
+            ):
+                self._put(CheckVerdict(finding, source, now, evidence, until))
         elif not is_event:
             self._put(
                 replace(known, finding=replace(known.finding, level=finding.level), until=None)
@@ -88,14 +90,14 @@ class Verdicts:
             self.changes += 1
             subject = verdict.finding.subject
             # Heat shows in several checks at once, and is one offence.
-            if verdict.condemns and not self._is_condemned(subject):
+            if verdict.is_unhealthy and not self._is_condemned(subject):
                 self.offences[subject] = Offences(self._count(subject) + 1, verdict.until)
         for subject, record in list(self.offences.items()):
             if now - record.ended >= rules.forgive_after and not self._is_condemned(subject):
                 del self.offences[subject]
                 self.changes += 1
 
-    def drop(self, verdicts: Iterable[Verdict]) -> None:
+    def drop(self, verdicts: Iterable[CheckVerdict]) -> None:
         for verdict in list(verdicts):
             del self.standing[_key(verdict.finding)]
             self.changes += 1
@@ -129,9 +131,9 @@ class Verdicts:
         return self.offences[subject].count if subject in self.offences else 0
 
     def _is_condemned(self, subject: str) -> bool:
-        return any(v.condemns and v.finding.subject == subject for v in self.standing.values())
+        return any(v.is_unhealthy and v.finding.subject == subject for v in self.standing.values())
 
-    def _put(self, verdict: Verdict) -> None:
+    def _put(self, verdict: CheckVerdict) -> None:
         if self.standing.get(_key(verdict.finding)) != verdict:
             self.standing[_key(verdict.finding)] = verdict
             self.changes += 1

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from ftd.core.health.policy import HealthPolicy, Memory
-from ftd.core.health.readings import Gpu, GpuReading, Port, Survey, Xid
+from ftd.core.health.policy import HealthPolicy, HealthState
+from ftd.core.health.readings import Gpu, GpuReading, GpuSurvey, PortReading, Xid
 from ftd.core.health.rules import Rules
 from ftd.core.health.verdicts import MAX_WARNINGS
 
@@ -23,27 +23,27 @@ class Story:
         for _ in range(seconds // 2):
             self.now += 2
             survey = (GpuReading(g, **(readings if g.index == 2 else {})) for g in self.gpus)
-            self.policy.surveyed(Survey(tuple(survey)), self.now)
+            self.policy.record_survey(GpuSurvey(tuple(survey)), self.now)
         return self.level
 
     def trouble(self, trouble, seconds=2):
         for _ in range(seconds // 2):
             self.now += 2
-            self.policy.surveyed(Survey(trouble=trouble, detail="why"), self.now)
+            self.policy.record_survey(GpuSurvey(trouble=trouble, detail="why"), self.now)
         return self.level
 
     def ports(self, *ports, seconds=5):
         for _ in range(seconds // 5):
             self.now += 5
-            self.policy.saw_ports(ports, self.now)
+            self.policy.record_ports(ports, self.now)
         return self.level
 
     def xid(self, number, **fields):
-        self.policy.heard(Xid(number, **({"uuid": "GPU-2"} | fields)), self.now)
+        self.policy.record_xid(Xid(number, **({"uuid": "GPU-2"} | fields)), self.now)
         return self.level
 
     def restart(self, boot="boot", after=30):
-        stored = msgspec.json.decode(msgspec.json.encode(self.policy.memory), type=Memory)
+        stored = msgspec.json.decode(msgspec.json.encode(self.policy.state), type=HealthState)
         self.now += after
         self.policy = HealthPolicy(self.rules, boot, self.now, stored)
         return self.level
@@ -186,7 +186,7 @@ def test_an_undrain_clears_once_and_a_standing_fault_comes_back(story):
 def test_a_fault_concerns_the_jobs_that_use_what_is_faulty(story):
     def affected():
         jobs = {"cpu": (), "others": ("GPU-0", "GPU-1"), "user": ("GPU-2",), "unknown": None}
-        return {name for name, gpus in jobs.items() if story.policy.unfit(gpus)}
+        return {name for name, gpus in jobs.items() if story.policy.health_verdict(gpus)}
 
     story.poll(**HOT)
     assert "600 of 1980 MHz" in story.policy.symptoms(("GPU-2",))
@@ -194,13 +194,16 @@ def test_a_fault_concerns_the_jobs_that_use_what_is_faulty(story):
     story.poll(20, **HOT)
     story.xid(79)
     assert affected() == {"user", "unknown"}
-    unfit = story.policy.unfit(None)
-    assert (unfit.level, unfit.reason) == ("failed", "GPU 2 reported Xid 79 (fallen off the bus)")
-    assert "GPU 2 is held back by hardware thermal slowdown" in unfit.evidence
+    verdict = story.policy.health_verdict(None)
+    assert (verdict.level, verdict.reason) == (
+        "failed",
+        "GPU 2 reported Xid 79 (fallen off the bus)",
+    )
+    assert "GPU 2 is held back by hardware thermal slowdown" in verdict.evidence
     story.trouble("hung")
     assert affected() == {"others", "user", "unknown"}
-    story.policy.checked("disk", "degraded", "exited with 1", "", story.now)
-    assert len(affected()) == 4 and story.policy.unfit(()).level == "degraded"
+    story.policy.record_check("disk", "degraded", "exited with 1", "", story.now)
+    assert len(affected()) == 4 and story.policy.health_verdict(()).level == "degraded"
 
 
 @pytest.mark.parametrize("reboot", [False, True])
@@ -209,7 +212,7 @@ def test_a_gpu_that_has_gone_counts_against_every_gpu_job(story, reboot):
         story.xid(79)
         story.restart(boot="next")
     del story.gpus[2]
-    assert story.poll() == "failed" and story.policy.unfit(("GPU-0",))
+    assert story.poll() == "failed" and story.policy.health_verdict(("GPU-0",))
     story.policy.undrain(1)
     assert story.poll() == "healthy" and len(story.health.gpus) == 3
 
@@ -225,7 +228,7 @@ def test_a_missing_driver_is_a_fault_only_where_there_were_or_should_be_gpus(sto
     assert Story(expected_gpus=8).trouble("absent") == Story(expected_gpus=8).poll() == "failed"
     assert Story(expected_gpus=4).poll() == "healthy"
     assert story.trouble("absent", 10) == "healthy" and story.trouble("absent") == "degraded"
-    assert story.policy.unfit(()).level == "degraded"
+    assert story.policy.health_verdict(()).level == "degraded"
     assert Story().trouble("forbidden", 12) == "degraded"
 
 
@@ -248,9 +251,9 @@ def test_only_an_nvlink_that_was_up_can_go_down(story):
 
 def test_ports_are_judged_against_their_past_or_the_operators_list(story):
     def port(state="ACTIVE", rate=400, down=9):
-        return Port("ib0:1", state, rate, down, 0)
+        return PortReading("ib0:1", state, rate, down, 0)
 
-    spare = Port("ib1:1", "DOWN")
+    spare = PortReading("ib1:1", "DOWN")
     assert story.ports(port(), spare, seconds=60) == "healthy"
     assert story.ports(port(rate=100), spare, seconds=60) == "healthy"
     assert story.health.warnings == ("port ib0:1 runs at 100 of 400 Gb/s",)
@@ -263,11 +266,11 @@ def test_ports_are_judged_against_their_past_or_the_operators_list(story):
 
 def test_no_flood_of_harmless_xids_condemns_or_hides_a_fatal_one(story):
     for number in (8, 13, 31, 32, 43, 45, 63, 69, 92, 94, 149, 154, *range(1000, 3000)):
-        story.policy.heard(Xid(number, "GPU-2"), story.now)
+        story.policy.record_xid(Xid(number, "GPU-2"), story.now)
     assert story.level == "healthy" and len(story.health.warnings) == MAX_WARNINGS
     for repeat in range(100):
         assert story.xid(79, line=f"line {repeat}") == "failed"
-    assert len(story.policy.unfit(None).evidence) == 5
+    assert len(story.policy.health_verdict(None).evidence) == 5
     story.poll(600)
     assert not story.health.warnings
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ftd.core.health.policy import MEMORY_FORMAT, Memory
+from ftd.core.health.policy import STATE_FORMAT, HealthState
 from ftd.durable import load_versioned, replace_durably
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -22,9 +22,9 @@ def boot_id() -> str:
         return os.urandom(8).hex()  # so no baseline is carried over what may have been a reboot
 
 
-def load_memory(path: str) -> Memory | None:
-    return load_versioned(path, Memory, MEMORY_FORMAT, "this host's health verdicts")
+def load_health_state(path: str) -> HealthState | None:
+    return load_versioned(path, HealthState, STATE_FORMAT, "this host's health verdicts")
 
 
-def save_memory(path: str, memory: Memory) -> None:
-    replace_durably(path, lambda: msgspec.json.encode(memory))
+def save_health_state(path: str, state: HealthState) -> None:
+    replace_durably(path, lambda: msgspec.json.encode(state))
