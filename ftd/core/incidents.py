@@ -1,4 +1,7 @@
-"""The ledger in plain words."""
+"""Puts the ledger into plain words, for the console, `ftd history`, the report and alerts.
+
+An incident is a change of generation with its causes, and the steps and seconds that it cost.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -58,6 +61,8 @@ _FRAMES_SHOWN = 8
 
 
 class Incident(Struct):
+    """One recovery or resize, from its cause until training ran again."""
+
     time: float
     generation: int
     causes: tuple[Cause, ...]
@@ -131,7 +136,10 @@ def _incident(record: Record, generation: Generation) -> Incident:
 
 
 def counts_steps(generation: Generation) -> bool:
-    """If not, the script may have resumed from a checkpoint of its own, at any step."""
+    """Whether ftd knows the script's step.
+
+    If not, the script may have resumed from a checkpoint of its own, at any step.
+    """
     return bool(generation.restore or generation.reached or generation.step_s)
 
 
@@ -142,6 +150,7 @@ def source(generation: Generation) -> str:
 
 
 def describe(causes: Iterable[Cause]) -> str:
+    """Returns the causes as one sentence. A kind from a newer release is shown by its name."""
     phrases = [
         _PHRASES.get(cause.kind, "{who} {kind}{reason}").format(
             who=_who(cause),

@@ -26,15 +26,15 @@ HEALTH_CHECK_RETRY_S = 60.0
 
 # With the store
 
-POLL_S = 0.5
-CALM_POLL_S = 10.0
+POLL_S = 0.5  # between reads of the ledger
+CALM_POLL_S = 10.0  # while the coordinator pushes each record anyway
 
 # A minority's wait outlasts the time that a majority may need to miss it and to post a claim.
 CLAIM_WAIT_S = PING_SILENCE_S
 CLAIM_WAIT_REFUSED_S = 1.0  # refusals are seen at once by both sides
 CLAIM_AFTER_S = 0.2  # a majority posts a claim only if its recovery takes this long
 CLAIM_INTERVAL_S = 0.25
-CLAIM_LEASE_S = 5.0
+CLAIM_LEASE_S = 5.0  # a claim that is not renewed for this long is void
 
 HEARTBEAT_S = 1.0
 TAKEOVER_LEASE_S = 15.0
@@ -47,7 +47,7 @@ UPLOAD_RETRY_S = 2.0
 
 # The least of each wait that follows the job
 
-STALL_S = 0.4
+STALL_S = 0.4  # without a step, plus `STALL_STEPS` typical ones, until hosts are pinged
 STALL_STEPS = 1.5
 QUIET_STEP_S = 10.0
 JOIN_WINDOW_S = 2.0
@@ -58,11 +58,11 @@ HURRIED_RESCUE_S = 1.0
 HAND_OVER_S = 30.0
 OVERDUE_S = 10.0
 
-COOLDOWN_S = 2.0
+COOLDOWN_S = 2.0  # of a host that was lost
 BENCH_COOLDOWN_S = 10.0
 EJECTION_COOLDOWN_S = 300.0  # after hangs or slowness, which only training can show to be over
 MAX_COOLDOWN_S = 600.0
-COOLDOWN_RESET_S = 3600.0
+COOLDOWN_RESET_S = 3600.0  # without being dropped, until a cooldown stops doubling
 
 MARGIN = 3  # over what was measured
 QUIET_STEPS = 10
@@ -105,7 +105,7 @@ class Pace(NamedTuple):
 
     @property
     def quiet_step(self) -> float:
-        """A wrong verdict costs a restart, so a step without a sign of work gets as long."""
+        """The hang limit of a step with no sign of work: at least what a wrong verdict costs."""
         return max(QUIET_STEP_S, QUIET_STEPS * self.step_s, self.restart_s)
 
     @property
@@ -114,31 +114,31 @@ class Pace(NamedTuple):
         return max(JOIN_WINDOW_S, self.restart_s / 10)
 
     @property
-    def hold(self) -> float:
-        """For every rank to answer a halt. One may keep the GIL for all of a step."""
+    def barrier_timeout(self) -> float:
+        """How long ranks get to answer a step barrier. One may keep the GIL for a whole step."""
         return max(BARRIER_TIMEOUT_S, MARGIN * self.step_s)
 
     @property
     def flush(self) -> float:
-        """For start-up to end and for every rank to reach a boundary."""
+        """How long a planned change waits for start-up to end and for a boundary."""
         return FLUSH_S + MARGIN * max(self.step_s, self.longest_s, self.restart_s)
 
     def rescue(self, at_stake_s: float) -> float:
-        """For a survivor to finish its step. Giving up means doing `at_stake_s` of work again."""
+        """How long a survivor gets to finish its step, with `at_stake_s` of work to lose."""
         return max(QUIET_STEP_S, MARGIN * self.step_s, min(at_stake_s, self.flush))
 
     def holder(self, at_stake_s: float, resumed: bool) -> float:
-        """For a silent member that alone holds the newest state, or has yet to hand it over."""
+        """How long to wait for a silent member that alone holds the newest state."""
         return max(0 if resumed else HAND_OVER_S, min(at_stake_s, self.flush))
 
     def stop(self, rescue_s: float) -> float:
-        """For a host's trainers to be gone, after which it counts as lost."""
+        """How long a host's trainers get to exit, after which the host counts as lost."""
         return STOP_S + rescue_s + 10 * self.snapshot_s + MARGIN * self.exit_s
 
     def overdue(self, interval_s: float) -> float:
-        """From a checkpoint's falling due until it is overdue."""
+        """How long a checkpoint may be due before it is overdue."""
         return max(OVERDUE_S, interval_s / 2) + MARGIN * (self.step_s + self.snapshot_s)
 
     def cooldown(self, least: float) -> float:
-        """The first wait of a host that was put out."""
+        """The first wait of a host that was ejected or benched."""
         return max(least, RESTARTS_A_WAIT * self.restart_s)

@@ -83,6 +83,8 @@ class Holder(Struct, frozen=True):
 
 
 class Restore(Struct, frozen=True):
+    """The state that a generation starts from, and where its files are."""
+
     snapshot: SnapshotId
     folder: str = ""  # the committed copy, if there is one
     origin: str = ""  # the location of the job that holds `folder`, if it is another job
@@ -103,7 +105,7 @@ class Suspect(Struct, frozen=True):
 
 
 class RestartCounts(Struct, frozen=True):
-    """The job-wide count of trainer failures."""
+    """The job-wide count of trainer failures, for `ftd.core.coordinator.restart_policy`."""
 
     restarts: int = 0
     tries: int = 0  # failures of the streak that count against the script
@@ -122,6 +124,8 @@ class RestartCounts(Struct, frozen=True):
 
 
 class Ejection(Struct, frozen=True):
+    """A host that ftd took out of the job by itself."""
+
     host: str
     kind: str
     generation: int  # the last one that it was a member of
@@ -158,6 +162,8 @@ class Created(Struct, frozen=True, tag="created"):
 
 
 class Generation(Struct, frozen=True, tag="generation", rename=WIRE_NAMES):
+    """One set of members, with the state that they start from and why the last set ended."""
+
     number: int
     members: tuple[Member, ...]  # in rank order
     training: bool  # False while there are too few hosts
@@ -213,6 +219,8 @@ class Saving(Struct, frozen=True, tag="saving"):
 
 
 class Committed(Struct, frozen=True, tag="committed"):
+    """The upload's folder is now a checkpoint."""
+
     snapshot: SnapshotId
     folder: str
     size: int = 0
@@ -220,6 +228,8 @@ class Committed(Struct, frozen=True, tag="committed"):
 
 
 class Pruned(Struct, frozen=True, tag="pruned"):
+    """These folders may be deleted. No other folder ever is."""
+
     folders: tuple[str, ...]
     reason: str
 

@@ -60,7 +60,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
         completion.SnapshotRequest, "update", lambda *args: None
     ),
     "job-wide-age": _age_by_coordinator,
-    "overdue-warning": lambda: patch.object(UnsavedWork, "judge", lambda *args: None),
+    "overdue-warning": lambda: patch.object(UnsavedWork, "update_warning", lambda *args: None),
     "blaming-aborts": _blame_only(lambda fault: fault.failure.kind != "abort"),
     "blaming-several": _blame_only(lambda fault: len(fault.hosts) == 1),
 }

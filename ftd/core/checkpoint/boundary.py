@@ -1,6 +1,7 @@
 """A rank's rules at a step boundary: whether it takes a snapshot, and whether it may go on.
 
-The hooks and the simulator both call these.
+A boundary is the moment between two steps, and the only one at which the state is consistent. The
+hooks and the simulator both call these rules, so the simulator tests the real ones.
 """
 
 import enum
@@ -17,13 +18,19 @@ TAKEN_LISTED = 4  # one more than a rank has slots
 
 
 class BoundaryAction(enum.Enum):
+    """What a rank does at a boundary: go on, take a final snapshot, or end its loop."""
+
     GO = enum.auto()
     FLUSH = enum.auto()
     END_LOOP = enum.auto()
 
 
 class BarrierHold:
-    """A rank's side of a halt."""
+    """Holds a rank at a boundary while a step barrier is up.
+
+    The coordinator's side is `BarrierDriver`. A rank that loses its daemon is released after a
+    while, since a daemon's death must not stop training.
+    """
 
     def __init__(self, step: int, now: float) -> None:
         self.boundary = step  # the first that this rank has not passed
@@ -33,21 +40,25 @@ class BarrierHold:
         self._orphaned_at: float | None = now  # since when there have been no orders
 
     def obey(self, barrier: StepBarrier | None) -> bool:
-        """Returns whether the halt is new, and so is to be answered with `boundary`."""
+        """Returns whether the barrier is new, and so is to be answered with `boundary`."""
         is_new = barrier is not None and barrier.id != (self._barrier and self._barrier.id)
         self._barrier, self._orphaned_at = barrier, None
         self._put_off = 0 if is_new else self._put_off
         return is_new
 
     def orphan(self, now: float) -> None:
-        """The daemon has gone."""
+        """Notes that the connection to the daemon is lost."""
         if self._orphaned_at is None:
             self._orphaned_at = now
 
     def arrive(
         self, step: int, flushed: bool, now: float, savable: bool = True
     ) -> BoundaryAction | None:
-        """None for as long as the rank is held. All ranks must agree on what is `savable`."""
+        """Returns what to do at this boundary, or None for as long as the rank is held.
+
+        If the state is not `savable`, the flush moves to the next boundary. All ranks must agree on
+        that.
+        """
         action = self._action(step, flushed, now)
         if action is BoundaryAction.FLUSH and not savable:
             action, self._put_off = BoundaryAction.GO, step + 1
@@ -72,16 +83,17 @@ class BarrierHold:
 
 
 class SnapshotNeed(enum.Enum):
-    """How long a snapshot waits for a slot."""
+    """How much a snapshot matters, and so how long it waits for a free slot."""
 
     IF_FREE = enum.auto()
     SOON = enum.auto()
     MUST = enum.auto()
 
     def patience(self, size: int, longest_step_s: float, outgrown: bool) -> float:
-        """Slots come free once the latest rank has reached an earlier boundary.
+        """Returns the seconds to wait for a slot.
 
-        `outgrown` is whether one is free but too small, so that a new one only has to be made.
+        Slots come free once the slowest rank has reached an earlier boundary. `outgrown` is whether
+        one is free but too small, so that a new one only has to be made.
         """
         if self is SnapshotNeed.IF_FREE and not outgrown:
             return 0
@@ -90,7 +102,11 @@ class SnapshotNeed(enum.Enum):
 
 
 class SnapshotSchedule:
-    """Which boundaries of one generation a rank snapshots at, and which it did."""
+    """Chooses the boundaries at which a rank takes a snapshot, and lists the last ones taken.
+
+    The choice depends only on the step and on the coordinator's orders, so ranks agree on it
+    without a collective.
+    """
 
     def __init__(self, start: int, snapshot_every: int | None, persist_every: int | None) -> None:
         self.taken: tuple[SnapshotId, ...] = ()
@@ -102,7 +118,10 @@ class SnapshotSchedule:
     def need(
         self, step: int, orders: TrainerOrders, ends_loop: bool = False, savable: bool = True
     ) -> SnapshotNeed | None:
-        """A snapshot that falls due where nothing can be saved is taken at the next chance."""
+        """Returns how much a snapshot is needed at this boundary, or None if none is due.
+
+        One that falls due where nothing can be saved is taken at the next chance.
+        """
         needs = filter(None, (self._owed, self._due(step, orders, ends_loop)))
         need = max(needs, key=lambda need: need.value, default=None)
         self._owed = None if savable else need

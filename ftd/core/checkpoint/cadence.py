@@ -1,4 +1,4 @@
-"""How often to snapshot."""
+"""How often to snapshot, given what a step and a snapshot cost."""
 
 import math
 

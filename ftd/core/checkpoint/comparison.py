@@ -1,4 +1,8 @@
-"""Compares the ranks' digests of one snapshot, and finds stand-ins for ranks that were lost."""
+"""Compares the ranks' digests of one snapshot, and finds stand-ins for ranks that were lost.
+
+A rescue has no file from the rank that died. It is exact only if some survivor is known to hold the
+same values as that rank did, so every doubt here ends in a refusal with its reason.
+"""
 
 from collections.abc import Collection, Iterable, Set
 
@@ -12,6 +16,7 @@ Classes = dict[Section, dict[int, set[int]]]
 
 
 def classify(digests: Iterable[Digest]) -> Classes:
+    """Groups the ranks by digest, for each section of the state."""
     classes: Classes = {}
     for digest in digests:
         by_value = classes.setdefault(digest.section, {})
@@ -20,7 +25,7 @@ def classify(digests: Iterable[Digest]) -> Classes:
 
 
 def find_differences(classes: Classes, ranks: int) -> list[Difference]:
-    """One for each entry and kind. `ranks` is how many have given their digests."""
+    """Returns one difference for each entry and kind. `ranks` is how many gave their digests."""
     found: dict[Section, Difference] = {}
     for section, by_value in sorted(classes.items()):
         firsts = sorted(map(min, by_value.values()))
@@ -79,6 +84,7 @@ def _is_only_rank_0s(
 def _random_twins(
     section: Section, now: Classes, equal: list[set[int]], lost: list[int], present: Set[int]
 ) -> dict[tuple[str, int], int]:
+    """Pairs each lost rank with one whose generator was equal to it, and has moved alike."""
     twins: dict[tuple[str, int], int] = {}
     for ranks in equal:
         survivors = ranks & present

@@ -1,4 +1,10 @@
-"""The coordinator's account of which memory snapshots are complete, and which never will be."""
+"""Which snapshots in memory are complete, and which never will be.
+
+A snapshot is complete once it would survive the loss of any one host. Until then, hosts must keep
+the one before it too. They have only a few slots, so a snapshot that cannot complete has to be
+declared void, which frees its slot. A slow rank may take any time to reach its boundary, so only
+evidence voids a snapshot: a rank has passed it, or its copying has stopped.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -28,7 +34,7 @@ def has_missed(progress: Progress, snapshot: SnapshotId) -> bool:
 
 
 class SnapshotCompletion:
-    """For one generation."""
+    """Tracks the newest complete snapshot and the newest void one, for one generation."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
@@ -38,7 +44,7 @@ class SnapshotCompletion:
         self._given_up = 0
 
     def adopt(self, retentions: Iterable[Retention]) -> None:
-        """Hosts have acted on what an earlier coordinator told them."""
+        """Takes over what earlier coordinators declared, since hosts have acted on it."""
         for retention, _ in groupby(retentions):  # nearly all are equal
             self.complete = newest(self.complete, retention.complete)
             self.void_through = newest(self.void_through, retention.void_through)
@@ -56,7 +62,10 @@ class SnapshotCompletion:
         may_void: bool,
         hurry: bool,
     ) -> None:
-        """`hurry` is for when ranks are waiting for a slot for a snapshot that matters more."""
+        """Declares pending snapshots complete or void.
+
+        `hurry` is for when ranks are waiting for a slot for a snapshot that matters more.
+        """
         grew, members = {}, len(self._generation.members)
         for snapshot in sorted(filter(self.is_pending, inventory)):
             copies = inventory[snapshot]
@@ -77,7 +86,10 @@ class SnapshotCompletion:
         return (COPYING_S + size / SLOWEST_TRANSFER) * 2.0 ** min(self._given_up, MAX_DOUBLINGS)
 
     def savable(self, inventory: dict[SnapshotId, SnapshotCopies]) -> SnapshotCopies | None:
-        """The newest that all hosts keep and that has every file. An upload needs no replicas."""
+        """Returns the newest snapshot that can be uploaded.
+
+        It must have every file, and all hosts must be keeping it. It needs no replicas.
+        """
         members = len(self._generation.members)
         for snapshot in sorted(filter(self.is_pending, inventory), reverse=True):
             if inventory[snapshot].shared_copies >= members and inventory[snapshot].whole:
@@ -87,20 +99,25 @@ class SnapshotCompletion:
 
 
 def _is_only_copying(copies: SnapshotCopies, hosts: Sequence[Progress], members: int) -> bool:
+    """Whether every rank has had its chance at the snapshot, so that only copying is left."""
     # Ranks train on past a final snapshot only if its flush was called off.
     passed = sum(progress.step > copies.snapshot.step for progress in hosts) == members
     return passed or (copies.whole and not copies.snapshot.final)
 
 
 class SnapshotRequest:
-    """The step at which all ranks are to take the snapshot that a checkpoint waits for."""
+    """Chooses the step at which all ranks take the snapshot that a due checkpoint waits for.
+
+    The step must be far enough ahead for every rank to hear of it. After each miss, the notice
+    doubles.
+    """
 
     def __init__(self) -> None:
         self.step: int | None = None
         self._misses = 0
 
     def update(self, wanted: bool, reached: int, step_s: float, idle_s: float) -> None:
-        """`wanted` is whether a checkpoint is due and no snapshot for it is on its way."""
+        """Sets `step`. `wanted` is whether a checkpoint is due with no snapshot on its way."""
         if not wanted or step_s <= 0:
             return
         if self.step is not None and reached <= self.step:

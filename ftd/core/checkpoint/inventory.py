@@ -19,7 +19,11 @@ from ftd.protocol.snapshots import Layout, SnapshotId
 
 @dataclass
 class SnapshotCopies:
-    """One snapshot, across hosts."""
+    """The files of one snapshot, across the memory of all hosts.
+
+    It is `whole` if it has every rank's file. It may be `usable` with fewer, if survivors can stand
+    in for the missing ranks.
+    """
 
     snapshot: SnapshotId
     layout: Layout
@@ -35,7 +39,7 @@ class SnapshotCopies:
 
     @cached_property
     def rank_copies(self) -> dict[int, int]:
-        """Of each rank's file. Counted on demand, as most turns ask it of no snapshot."""
+        """The copies of each rank's file. Counted on demand, as most turns never ask."""
         return Counter(chain.from_iterable([holding.ranks for _, holding in self.holders]))
 
     @property
@@ -44,6 +48,7 @@ class SnapshotCopies:
 
     @cached_property
     def assumed(self) -> Classes:
+        """The ranks by digest, in the sections that they took to be equal and saved once."""
         return classify(d for _, holding in self.holders for d in holding.digests.assumed)
 
     @cached_property
@@ -73,7 +78,11 @@ class SnapshotCopies:
 
     @cached_property
     def comparison(self) -> Comparison | str | None:
-        """A text says why the ranks that it lacks cannot be done without."""
+        """How the ranks differ, and who stands in for a missing one.
+
+        A string says why the missing ranks cannot be done without. None means that there are no
+        digests.
+        """
         if self.has_every_rank:
             return Comparison(tuple(self.differences)) if self.classes else None
         known, given = self.known, self.given
@@ -104,6 +113,7 @@ class SnapshotCopies:
         return replace(self.layout, comparison=self.comparison)
 
     def survives_any_host(self, hosts: int) -> bool:
+        """Whether every host has the shared files, and two hosts have each rank's file."""
         return (
             self.shared_copies >= hosts
             and self.whole
@@ -112,6 +122,7 @@ class SnapshotCopies:
 
 
 def take_inventory(view: View, reports: Iterable[Report]) -> dict[SnapshotId, SnapshotCopies]:
+    """Indexes what the hosts hold by snapshot, leaving out histories that the job has left."""
     inventory: dict[SnapshotId, SnapshotCopies] = {}
     for report in reports:
         for holding in report.facts.holdings:
@@ -142,7 +153,10 @@ def choose_restore(
     checkpoints: Iterable[Checkpoint],
     before: SnapshotId | None = None,
 ) -> Restore | None:
-    """The newest state that all ranks can get, from memory or the store."""
+    """Returns the newest state that all ranks can get, from memory or the store.
+
+    With `before`, only older states count. None means that the job starts from scratch.
+    """
     current = view.generation.restore if view.generation else None
     stored = {c.snapshot: Restore(c.snapshot, c.folder) for c in checkpoints}
     if current and current.folder and not any(snapshot > current.snapshot for snapshot in stored):

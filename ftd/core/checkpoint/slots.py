@@ -19,7 +19,10 @@ def newest(*snapshots: SnapshotId | None) -> SnapshotId | None:
 
 
 def must_keep(snapshot: SnapshotId, retention: Retention, generation: int) -> bool:
-    """A replica may be of a generation that its launcher has yet to see."""
+    """Whether the snapshot is complete, is being uploaded, or may yet complete.
+
+    A replica may be of a generation that its launcher has yet to see.
+    """
     if snapshot in (retention.complete, retention.saving):
         return True
     settled = newest(retention.complete, retention.void_through)
@@ -58,7 +61,7 @@ def to_recycle(
 
 
 def capacity(current: int, size: int, last_size: int) -> int:
-    """The slot to ask for next. State that grows gets room to grow, as new slots are slow."""
+    """Returns the size of the next slot. New slots are slow, so growing state gets headroom."""
     growth = max(size - last_size, 0) if last_size else 0
     if size + growth <= current:
         return current

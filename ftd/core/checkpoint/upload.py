@@ -1,4 +1,9 @@
-"""Taking a snapshot from memory to a committed checkpoint, across changes of generation."""
+"""Takes a snapshot from memory to a committed checkpoint.
+
+A `Saving` record names a new folder, the hosts write its files, and a `Committed` record makes it a
+checkpoint. As the upload is in the ledger from its start, the next coordinator or generation
+carries it on. A job that restarts more often than an upload takes therefore still commits.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,7 +24,7 @@ def file_names(saving: Saving) -> list[str]:
 
 
 class CheckpointUpload:
-    """Who writes which file into one folder."""
+    """Assigns each file of one checkpoint to a host, and again if that host fails."""
 
     def __init__(self, saving: Saving, now: float) -> None:
         self.saving = saving
@@ -87,6 +92,7 @@ class CheckpointUpload:
         return self._orders
 
     def _assign(self, reports: Mapping[str, Report], copies: SnapshotCopies | None) -> bool:
+        """Gives each orphaned file to its least loaded holder. Returns False if one has none."""
         orphans = [
             name
             for name in self._unstored
@@ -112,6 +118,8 @@ class CheckpointUpload:
 
 
 class UploadDriver:
+    """Drafts the records of uploads and of pruning, with one upload at a time."""
+
     def __init__(self, now: float) -> None:
         self.upload: CheckpointUpload | None = None
         self.pinned: SnapshotId | None = None  # being uploaded, or about to be
@@ -120,13 +128,14 @@ class UploadDriver:
         self._retry_at = now
 
     def notice_commit(self, view: View) -> None:
+        """Forgets the last problem once a new checkpoint is committed."""
         checkpoints = view.state.checkpoints
         newest_folder = checkpoints[-1].folder if checkpoints else ""
         if self._newest_folder not in (None, newest_folder):
             self.problem = ""
         self._newest_folder = newest_folder
 
-    def step(
+    def next_record(
         self,
         view: View,
         reports: Mapping[str, Report],

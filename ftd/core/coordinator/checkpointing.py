@@ -1,4 +1,9 @@
-"""The coordinator's care that work reaches the store: cadence, due checkpoints, and late ones."""
+"""Sees to it that work reaches the store.
+
+It sets the cadence of snapshots, asks for one when a checkpoint is due, and finds the reason when a
+checkpoint is late. Without that request, a tight snapshot budget could put a checkpoint off for
+ever.
+"""
 
 from collections.abc import Sequence
 
@@ -17,6 +22,8 @@ RANKS_NAMED = 64
 
 
 class Checkpointing:
+    """Updates the snapshot period, the due checkpoint and the overdue warning on each turn."""
+
     def __init__(self, ledger_writer: LedgerWriter, unsaved: UnsavedWork, view: View) -> None:
         self.period: int | None = None
         self.due: Due | None = None
@@ -37,7 +44,7 @@ class Checkpointing:
                 self.period,
                 max(progress.step_s for progress in hosts),
                 max(progress.snapshot_s for progress in hosts),
-                roll.view.state.settings.snapshot_budget,
+                roll.settings.snapshot_budget,
             )
         self.completion.adopt(report.retention for report in roll.present)
         hurry = (
@@ -52,11 +59,14 @@ class Checkpointing:
             wanted = not self._is_on_its_way(roll, hosts, due)
             self.request.update(wanted, roll.reached, roll.step_s, roll.idle_s)
         before = self._unsaved.warning
-        self._unsaved.judge(due, lambda: self._why_late(roll, hosts, silent, stopping), now)
+        self._unsaved.update_warning(
+            due, lambda: self._why_late(roll, hosts, silent, stopping), now
+        )
         if self._unsaved.warning and self._unsaved.warning != before:
             self._ledger_writer.warn(self._unsaved.warning)
 
     def _is_on_its_way(self, roll: RollCall, hosts: Sequence[Progress], due: Due) -> bool:
+        """Whether a snapshot that serves the due checkpoint exists, or is being completed."""
         completion = self.completion
         if (copies := completion.savable(roll.inventory)) and copies.snapshot.step >= due.step:
             return True
@@ -66,6 +76,7 @@ class Checkpointing:
     def _why_late(
         self, roll: RollCall, hosts: Sequence[Progress], silent: Sequence[Report], stopping: bool
     ) -> str:
+        """Returns the likeliest reason that the checkpoint is overdue."""
         if self._ledger_writer.problem:
             return f"cannot save: {self._ledger_writer.problem}"
         heard = {r.member.name for r in roll.present} - {r.member.name for r in silent}

@@ -230,7 +230,7 @@ class Coordinator:
         """Returns the job's end, if it has met something that no restart can mend."""
         if self._consistency.failure:
             return self._consistency.failure
-        limit = roll.view.state.settings.max_checkpoint_age
+        limit = roll.settings.max_checkpoint_age
         left = self._local.progress and self._local.progress.left
         if limit is not None and not left and self._unsaved.age(now) > limit:
             return Ended("failed", f"no checkpoint was committed for {limit:g} s")
@@ -280,7 +280,7 @@ class Coordinator:
         """Returns the record that closes the generation, when it is due."""
         if not roll.is_complete:
             return None
-        settings, hosts = roll.view.state.settings, [*roll.present, *roll.spares]
+        settings, hosts = roll.settings, [*roll.present, *roll.spares]
         self._arrivals.update(hosts, now)
         size = len(roll.next_members())
         # Short of the maximum, more hosts may be about to arrive, and each resize is a restart.

@@ -1,4 +1,9 @@
-"""From the first failure of a trainer until the others are stopped."""
+"""The back-off between a trainer's failure and the order to stop the others.
+
+A first failure stops them at once. After a repeated one the coordinator waits, for two reasons: a
+script that always fails must not spin, and whether the other hosts fail too is what tells a bad
+script from a bad host.
+"""
 
 from ftd.core.coordinator.restart_policy import back_off
 from ftd.core.membership.roll_call import RollCall
@@ -8,7 +13,7 @@ START_UP_SKEW = 0.25  # the share of a start-up by which hosts may differ
 
 
 class FailureWatch:
-    """Notes when each host's trainers failed, and decides when to stop the rest."""
+    """Notes when each host's trainers failed. It is true while any have."""
 
     def __init__(self) -> None:
         self._failed_at: dict[str, float] = {}  # by host name
@@ -18,6 +23,7 @@ class FailureWatch:
 
     @property
     def late(self) -> set[str]:
+        """The hosts that failed so long after the first that they may only be echoing it."""
         first = min(self._failed_at.values(), default=0)
         return {host for host, at in self._failed_at.items() if at - first > ECHO_AFTER_S}
 
@@ -30,7 +36,7 @@ class FailureWatch:
         }
 
     def has_waited(self, roll: RollCall, now: float) -> bool:
-        """A repeated failure gives the others time to fail too, which tells script from host."""
+        """Whether a trainer has failed and the back-off is over."""
         if not self._failed_at:
             return False
         counts, waited_s = roll.generation.restart_counts, now - min(self._failed_at.values())

@@ -1,4 +1,8 @@
-"""The hosts that hold the state to go on from, and how long a decision waits for them."""
+"""Delays a decision for hosts that hold state which the job would otherwise lose.
+
+Waiting costs time, and not waiting costs the steps that only those hosts hold. So the wait is about
+as long as the work at stake.
+"""
 
 from msgspec.structs import replace
 
@@ -15,7 +19,10 @@ from ftd.protocol.snapshots import SnapshotId
 
 
 def without_recyclable(report: Report) -> Report:
-    """Without what the host may yet recycle, which is no restore point to count on."""
+    """Returns the report without the snapshots whose slots the host may yet reuse.
+
+    Those could be gone by the time that the next generation reads them.
+    """
     facts = report.facts
     if facts.trainers != "running":
         return report
@@ -24,7 +31,7 @@ def without_recyclable(report: Report) -> Report:
 
 
 class HolderWait:
-    """For one generation, or since a pause."""
+    """Times that wait, within one generation and since the last pause of this host."""
 
     def __init__(self, liveness: Liveness, now: float) -> None:
         self.note = ""
@@ -38,12 +45,12 @@ class HolderWait:
         record: Generation | Ended | None,
         now: float,
     ) -> bool:
-        """Whether `record`, the record that would end the generation, has to wait."""
+        """Whether `record`, which would close the generation, has to wait."""
         self.note = self._await_silent(roll, complete, record, now)
         return bool(self.note) or self._are_unheard(roll, complete, now)
 
     def _are_unheard(self, roll: RollCall, complete: SnapshotId | None, now: float) -> bool:
-        """Hosts that left with part of the restore point need a moment to find the coordinator."""
+        """Whether hosts that left with part of the restore point may still be about to report."""
         restore = roll.generation.restore
         if restore is None or restore.snapshot != complete:
             return False
@@ -61,7 +68,10 @@ class HolderWait:
         record: Generation | Ended | None,
         now: float,
     ) -> str:
-        """A silent member may only have stalled, and what it alone holds is worth a wait."""
+        """Returns a note while it waits for a silent member with newer state, and otherwise "".
+
+        A member whose port does not refuse may only be paused.
+        """
         silent, steps = [m.name for m in roll.lost if not self._liveness.refused(m)], 0
         if silent and complete and isinstance(record, Generation) and not record.rolls_back:
             steps = complete.step - record.start_step

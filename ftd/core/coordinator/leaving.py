@@ -12,7 +12,7 @@ SHUTDOWN_S = 15.0  # half of what Slurm and Kubernetes allow by default
 
 
 def stop_signal(present: Sequence[Report]) -> str:
-    """What all trainers without hooks get on a planned stop, so that they can save together."""
+    """Returns the signal for trainers without hooks. All get the same, so they save together."""
     warnings = (report.facts.signal for report in present if report.facts.signal)
     return next((name for name in warnings if name not in _ENDING_SIGNALS), "SIGTERM")
 
@@ -59,7 +59,11 @@ class Finishers:
             self._bits |= int.from_bytes(directive.finished)
 
     def update(self, roll: RollCall) -> None:
-        """Until the last state is committed, a host that holds part of it is still needed."""
+        """Adds the members that are done.
+
+        Until the last state is committed, a host that holds part of it is still needed, so none is
+        added.
+        """
         newest = [checkpoint.snapshot for checkpoint in roll.view.state.checkpoints[-1:]]
         if roll.hooked and not any(s.final and s.generation == self._number for s in newest):
             return

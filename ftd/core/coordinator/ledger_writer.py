@@ -21,6 +21,12 @@ NOTICES_A_RECORD = 8
 
 
 class LedgerWriter:
+    """Appends the coordinator's records, one at a time.
+
+    It keeps no queue of records. Each turn drafts the most urgent one anew from the ledger's head,
+    so a failed write or a lost race leaves nothing stale behind.
+    """
+
     def __init__(self, local: LocalTrainers, now: float) -> None:
         self.uploads = UploadDriver(now)
         self.notice: Noticed | None = None  # until the ledger shows it
@@ -43,11 +49,11 @@ class LedgerWriter:
         return self._store_error[0] if self._store_error else self.uploads.problem
 
     def warn(self, warning: Cause) -> None:
-        """It is recorded even if it is over by the time that the store takes records again."""
+        """Has the warning recorded, even if it is over by the time that the store works again."""
         self._warning = warning
 
     def notify(self, notice: Cause) -> None:
-        """It is recorded once in a run, and before the job ends."""
+        """Has the notice recorded: once in a run, and before the job ends."""
         self._notices.append(notice)
 
     def _unrecorded(self, roll: RollCall) -> tuple[Cause, ...]:
@@ -58,7 +64,7 @@ class LedgerWriter:
         notices = dict.fromkeys((*self._notices, *told))
         return tuple(n for n in notices if not is_noticed(state, n))[:NOTICES_A_RECORD]
 
-    def storeless_for(self, now: float) -> float:
+    def store_down_for(self, now: float) -> float:
         if self._store_error:
             return now - self._store_error[1]
         return self._store_down.elapsed(now)
@@ -76,22 +82,22 @@ class LedgerWriter:
     def write(
         self,
         roll: RollCall,
-        closing_record: Generation | Ended | None,
+        closing: Generation | Ended | None,
         savable: SnapshotCopies | None,
         due: Due | None,
         now: float,
     ) -> list[Append]:
-        """`closing_record` is what should end the generation, once it is time for one."""
+        """Returns the record to append now, if any. `closing` would end the generation."""
         head = roll.view.head.body
         if isinstance(head, Noticed) and self._warning in head.causes:
             self._warning = None
         append = self._next_record(
-            roll, closing_record, self._worth_saving(roll, closing_record, savable, due), now
+            roll, closing, self._worth_saving(roll, closing, savable, due), now
         )
         error = self._store_error[0] if self._store_error else ""
         if self.problem:
             self.note = f"cannot save: {self.problem}"
-        self.needs_store(error if closing_record is not None else "", roll.view, now)
+        self.needs_store(error if closing is not None else "", roll.view, now)
         if append is None or self._appending or now < self._append_at:
             return []
         self._appending = True
@@ -100,49 +106,58 @@ class LedgerWriter:
     def _next_record(
         self,
         roll: RollCall,
-        closing_record: Generation | Ended | None,
+        closing: Generation | Ended | None,
         wanted: SnapshotCopies | None,
         now: float,
     ) -> Append | None:
         view, seq = roll.view, roll.view.head.seq
         reports = {r.member.nonce: r for r in (*roll.present, *roll.behind, *roll.spares)}
-        saving = self.uploads.step(view, reports, roll.inventory, wanted, self._appending, now)
-        if isinstance(closing_record, Generation):
-            return Append(seq, closing_record)
+        saving = self.uploads.next_record(
+            view, reports, roll.inventory, wanted, self._appending, now
+        )
+        # A recovery waits for no upload: the next generation adopts it.
+        if isinstance(closing, Generation):
+            return Append(seq, closing)
         if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
             return Append(seq, Resumed(after_s, after_s + roll.generation.exit_s))
-        self._ending.update(closing_record is not None, now)
+        self._ending.update(closing is not None, now)
         if self._warning:
             return Append(seq, Noticed((self._warning,)))
         if saving is None and (notices := self._unrecorded(roll)):
             return Append(seq, Noticed(notices))
-        if closing_record is None:
+        if closing is None:
             return saving or (Append(seq, self.notice) if self.notice else None)
-        closing_record = replace(closing_record, reached=roll.reached, idle_s=roll.idle_s)
+        closing = replace(closing, reached=roll.reached, idle_s=roll.idle_s)
+        # The end does wait for the upload, as nothing is saved after it.
         unsaved = wanted is not None and not is_committed(view.state, wanted.snapshot)
         if not (unsaved or saving or view.state.saving):
-            return Append(seq, self._checked(roll, closing_record))
-        failed = closing_record.outcome == "failed"
+            return Append(seq, self._checked(roll, closing))
+        failed = closing.outcome == "failed"
         patience = view.state.settings.store_timeout
         if failed and self.uploads.problem:
             patience = min(patience, LAST_SAVE_OF_FAILED_JOB_S)
         if self._ending.elapsed(now) > patience and (self.uploads.problem or failed):
             reason = f"the last checkpoint could not be saved: {self.uploads.problem}"
-            return Append(seq, closing_record if failed else Ended("failed", reason))
+            return Append(seq, closing if failed else Ended("failed", reason))
         return saving
 
     def _worth_saving(
         self,
         roll: RollCall,
-        closing_record: Generation | Ended | None,
+        closing: Generation | Ended | None,
         savable: SnapshotCopies | None,
         due: Due | None,
     ) -> SnapshotCopies | None:
+        """Returns the snapshot to upload now, if any.
+
+        A job that ends or waits for hosts saves the newest that it has. One that trains saves when
+        a checkpoint is due or asked for.
+        """
         state = roll.view.state
-        if isinstance(closing_record, Ended) or not roll.generation.training:
+        if isinstance(closing, Ended) or not roll.generation.training:
             # A job that fell back and failed again must not bury the checkpoints it passed over.
             floor = max((c.snapshot.step for c in state.passed_over), default=-1)
-            failed = isinstance(closing_record, Ended) and closing_record.outcome == "failed"
+            failed = isinstance(closing, Ended) and closing.outcome == "failed"
             usable = [
                 copies
                 for copies in roll.inventory.values()
@@ -152,15 +167,14 @@ class LedgerWriter:
         if savable is None:
             return None
         steps, progress = [due.step] if due else [], self._local.progress
-        if self.wanted_step is not None and not is_committed(
-            state, SnapshotId(self.wanted_step, -1)
-        ):
-            steps.append(self.wanted_step)
+        asked = self.wanted_step
+        if asked is not None and not is_committed(state, SnapshotId(asked, -1)):
+            steps.append(asked)
         is_last = progress is not None and progress.left and savable.snapshot.final
         return savable if is_last or any(savable.snapshot.step >= s for s in steps) else None
 
     def _checked(self, roll: RollCall, end: Ended) -> Ended:
-        """A job has finished only if the state that its script left with is the one committed."""
+        """Turns `finished` into `failed` if the script's last state is not the one committed."""
         saved = [s for s in roll.inventory if s.final and s.generation == roll.generation.number]
         if end.outcome != "finished" or not saved or is_committed(roll.view.state, max(saved)):
             return end
@@ -168,6 +182,7 @@ class LedgerWriter:
         return Ended("failed", "the last state was not saved", (Cause("uneven", detail=detail),))
 
     def needs_store(self, error: str, view: View, now: float) -> None:
+        """Notes an error that holds up a decision, and aborts the job after `--store-timeout`."""
         limit = view.state.settings.store_timeout
         if error:
             self.note = f"waiting for the store, with buffers kept: {error}"

@@ -1,4 +1,8 @@
-"""What follows a generation whose trainers have stopped: the next one, or the job's end."""
+"""Drafts the record that follows a generation whose trainers have stopped.
+
+That is the next generation, with its members, its restore point and the causes of the change, or
+else the job's failure.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -21,9 +25,10 @@ def next_generation(
     late: Collection[str],
     found: Sequence[Cause],
 ) -> Generation | Ended:
-    """`late` names the hosts whose trainers failed well after the first.
+    """Returns the next generation, or the job's end if a restart would not help.
 
-    `found` is what the comparison of the ranks has against going on.
+    `late` names the hosts whose trainers failed well after the first. `found` is what the
+    consistency check has against going on from the newest state.
     """
     generation = roll.generation
     decision = decide_restart(roll, find_fault(roll, hang, late))
@@ -49,7 +54,8 @@ def next_generation(
         first = decision.causes[0]
         causes.append(Cause("skipped", first.host, first.ranks, f"step {decision.unfinished}"))
 
-    causes += _why_not_rescued(roll, restore.snapshot.step if restore else 0)
+    start = restore.snapshot.step if restore else 0
+    causes += _why_not_rescued(roll, start)
     chosen = members or _standby_members(roll)
     causes += [
         replace(report.leave, ranks=tuple(ranks[report.member.nonce]))
@@ -61,14 +67,10 @@ def next_generation(
     elif members:
         causes += [Cause("joined", m.name) for m in members if m.nonce not in ranks]
     ports = {r.member.nonce: r.facts.master_port for r in (*roll.present, *roll.spares)}
-    start = restore.snapshot.step if restore else 0
-    stops = [generation.stop_at, *(r.progress.stop_at for r in roll.present if r.progress)]
-    # A loop that `break` ended would otherwise go on, after a fault in what follows the block.
-    left_at = {r.progress.left_at and r.progress.left_at[0] for r in roll.present if r.progress}
-    stops += [start] * (left_at == {start} and restore is not None and restore.snapshot.final)
     useful_s = (start - generation.start_step) * roll.step_s
     wasted_s = roll.starting_s + roll.idle_s + max(roll.reached - start, 0) * roll.step_s
     names = {member.name for member in members}
+    still_out = tuple(ejection for ejection in carried.ejected if ejection.host not in names)
     return Generation(
         number=generation.number + 1,
         members=tuple(chosen),
@@ -79,25 +81,36 @@ def next_generation(
         rolls_back=rolls_back,
         # Steps lost with a host are new ground again.
         restart_counts=replace(decision.counts, high_water=start) if roll.lost else decision.counts,
-        stop_at=min((step for step in stops if step is not None), default=None),
+        stop_at=_stop_at(roll, restore),
         reached=max(roll.reached, start),
         step_s=roll.step_s,
         idle_s=roll.idle_s,
-        detector_state=replace(
-            carried, ejected=tuple(e for e in carried.ejected if e.host not in names)
-        ),
+        detector_state=replace(carried, ejected=still_out),
         useful_s=max(generation.useful_s + useful_s, 0),
         wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,
     )
 
 
+def _stop_at(roll: RollCall, restore: Restore | None) -> int | None:
+    """Returns the step at which the next generation's loop ends, if the script has asked to."""
+    hosts = [report.progress for report in roll.present if report.progress]
+    stops = [roll.generation.stop_at, *(progress.stop_at for progress in hosts)]
+    # A loop that `break` ended would otherwise go on, after a fault in what follows the block.
+    left_at = {progress.left_at and progress.left_at[0] for progress in hosts}
+    if restore and restore.snapshot.final and left_at == {restore.snapshot.step}:
+        stops.append(restore.snapshot.step)
+    return min((step for step in stops if step is not None), default=None)
+
+
 def _why_not_rescued(roll: RollCall, start: int) -> list[Cause]:
+    """Returns why a rescued snapshot newer than `start` is not used, if there is one."""
     rescued = (copies for s, copies in roll.inventory.items() if s.final and s.step > start)
     reasons = (s.comparison for s in rescued if s.shared_copies and not s.layout.sharded)
     return [Cause("unrescued", detail=why) for why in reasons if isinstance(why, str)][:1]
 
 
 def _restore_point(roll: RollCall, decision: RestartDecision) -> tuple[Restore | None, bool]:
+    """Returns the state to go on from, and whether that rolls back on purpose."""
     view, current = roll.view, roll.generation.restore
     checkpoints = view.state.checkpoints
     if decision.distrust_restore and current is not None:
@@ -117,11 +130,15 @@ def _restore_point(roll: RollCall, decision: RestartDecision) -> tuple[Restore |
 
 
 def _standby_members(roll: RollCall) -> list[Member]:
-    """Who keeps the ledger while there are too few hosts to train."""
+    """Returns the members of a generation that has too few hosts to train.
+
+    Only a member may append to the ledger, so there must always be one, even if it wants to leave.
+    """
     willing = [r.member for r in roll.candidates if r.eligible and r.leave is None]
     remaining = [r.member for r in roll.present if not r.facts.exiting]
     return roll.staying() or willing[:1] or remaining or [r.member for r in roll.present]
 
 
 def needs_new_standby(roll: RollCall) -> bool:
+    """Whether a waiting generation has to hand the ledger to other hosts."""
     return set(_standby_members(roll)) != set(roll.generation.members)

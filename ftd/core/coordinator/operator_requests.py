@@ -11,6 +11,11 @@ MAX_GROUPS = 256
 
 
 class OperatorRequests:
+    """Carries out the requests in the hosts' reports, and keeps a reply for each.
+
+    A host repeats its request until it has the reply, so a request outlives a coordinator.
+    """
+
     def __init__(self) -> None:
         self.replies: dict[str, RequestReply] = {}  # by the nonce of the host that asked
         self.dismissed = self.wants_snapshot = False
@@ -36,6 +41,7 @@ class OperatorRequests:
     def _pursue(
         self, request: OperatorRequest, roll: RollCall, complete: SnapshotId | None, now: float
     ) -> RequestReply | None:
+        """Returns the reply once the request is done, and until then sets what it needs."""
         step, since = self._begun[request.id]
         if request.kind == "stop":
             self.dismissed = True

@@ -1,4 +1,8 @@
-"""When trainers that work are stopped for a planned change: a host that leaves or joins."""
+"""Stops working trainers for a host that leaves or joins, without losing a step.
+
+A step barrier brings all ranks to one boundary, where they flush a snapshot. Only when every host
+holds that snapshot are the trainers told to quit.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +17,7 @@ from ftd.protocol.job.progress import StepBarrier
 
 
 class PlannedChanges:
-    """For one generation."""
+    """Raises the step barrier when one is wanted, and times each wait, for one generation."""
 
     def __init__(self, me: str, arrivals: Arrivals, now: float) -> None:
         self.note = ""
@@ -29,6 +33,7 @@ class PlannedChanges:
 
     @property
     def awaits_members(self) -> bool:
+        """Whether a change is held up until every member has answered."""
         return self._leaving.running or self._flushed.running
 
     def paused(self) -> None:
@@ -38,7 +43,7 @@ class PlannedChanges:
     def update(
         self, roll: RollCall, leaving: Sequence[Report], wants_snapshot: bool, now: float
     ) -> Trigger | None:
-        """Returns how the trainers are to stop, once they are."""
+        """Returns the trigger that stops the trainers, or None while they go on."""
         members, number = roll.generation.members, roll.generation.number
         changing = self._is_growing(roll, now) or bool(leaving)
         if self._awaits_start_up(roll, leaving, changing, now):
@@ -49,7 +54,7 @@ class PlannedChanges:
         self._barrier_driver.update(
             (changing or wants_snapshot) and not finishing,
             [progress.get(member.nonce) for member in members],
-            roll.pace.hold,
+            roll.pace.barrier_timeout,
             now,
         )
         barrier, flushed = self.barrier, None
@@ -70,11 +75,12 @@ class PlannedChanges:
         return Trigger.NO_BOUNDARY if is_late else None
 
     def _is_growing(self, roll: RollCall, now: float) -> bool:
+        """Whether spares would make the job larger, and no more are about to arrive."""
         self._arrivals.update(roll.spares, now)
         members = len(roll.generation.members)
         size = len(roll.next_members()) if roll.spares and len(roll.present) == members else 0
         return size > members and (
-            size == roll.view.state.settings.nnodes[1]
+            size == roll.settings.nnodes[1]
             or self._arrivals.settled(roll.pace.join_window, now)
             or self.barrier is not None
         )
@@ -82,7 +88,10 @@ class PlannedChanges:
     def _awaits_start_up(
         self, roll: RollCall, leaving: Sequence[Report], changing: bool, now: float
     ) -> bool:
-        """A join also waits for the first step, so that joins alone never keep a job from one."""
+        """Whether the change waits for the script's start-up, which a kill may leave half done.
+
+        A join also waits for the first step, so that joins alone never keep a job from training.
+        """
         facts = [report.facts for report in roll.present]
         if leaving:
             starting = not all(f.attached and f.generation == roll.generation.number for f in facts)

@@ -1,4 +1,15 @@
-"""Whether a failure counts against its hosts or against the script, and whether to try again."""
+"""Whether a failure counts against its hosts or against the script, and whether to try again.
+
+A bad host must never fail a job that can do without it, and a bad script must not run for ever. One
+failure cannot tell them apart, so the policy experiments: it benches the host where failures begin
+(`ftd.core.membership.suspects`). If the job then gets further, it was the host. If the failure
+comes again elsewhere, it was the script.
+
+Against the script, only failures in a row with no new step between them count. The third makes the
+job try an older checkpoint, in case the state is what crashes it. The fourth fails the job. A
+script that has trained before gets `OUTAGE_S` first, since its data or network may be down for a
+while.
+"""
 
 import hashlib
 import re
@@ -29,19 +40,20 @@ SAME_AGE = 0.35  # the share by which two of its lifetimes may differ
 class RestartDecision(NamedTuple):
     counts: RestartCounts
     causes: tuple[Cause, ...] = ()
-    give_up: str = ""
-    distrust_restore: bool = False
+    give_up: str = ""  # the reason, if the job fails
+    distrust_restore: bool = False  # go back to an older state than the last restore point
     # The step in which a rank raised. The others may have finished it, and be rescued after it.
     unfinished: int | None = None
     redo: bool = False  # that step, as skipping it has not ended the error
 
 
 def back_off(counts: RestartCounts) -> float:
-    """Before a restart that follows others which got no further."""
+    """Returns the seconds to wait before a restart, after others that got no further."""
     return min(0.5 * 2.0 ** min(max(counts.tries, counts.streak - 6, 1), 32), MAX_BACK_OFF_S)
 
 
 def decide_restart(roll: RollCall, fault: Fault | None) -> RestartDecision:
+    """Counts the fault, if there is one, and decides whether and from where to go on."""
     before = roll.generation.restart_counts
     counts = replace(before, suspects=roll.suspects)
     if roll.progressed:
@@ -87,15 +99,19 @@ def decide_restart(roll: RollCall, fault: Fault | None) -> RestartDecision:
 
 
 def _tries(counts: RestartCounts) -> int:
-    """A failure that turns up on one host after another is the script's."""
+    """Returns the failures in a row that count against the script, on whichever hosts."""
     return max(counts.tries, counts.moves - 1)
 
 
 def _blame(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> RestartCounts:
-    """Counts the failure against its hosts, the script, or both. `same` is if it is as the last."""
+    """Counts the failure against its hosts, the script, or both.
+
+    `same` is whether it is the same error as the last one.
+    """
     hosts, members = set(fault.hosts), {member.name for member in roll.generation.members}
     out = set(suspects.benched(counts.suspects)) - members
     can_spare = bool(hosts) and _can_do_without(roll, hosts | out)
+    # No host stands out, so it is the script's, and perhaps the earlier failures were too.
     if not hosts or (hosts == members and not can_spare and len(members) > 1):
         tried_others = any(suspect.fresh and suspect.benched for suspect in counts.suspects)
         # The failures before were the same one, on whichever host met it first.
@@ -103,8 +119,9 @@ def _blame(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> R
         acquitted = suspects.acquit(counts.suspects) if hosts or tried_others else counts.suspects
         return _count(roll, replace(counts, suspects=acquitted), tries)
 
+    # The less the job can afford another failure, the fewer strikes bench a host.
     known = {suspect.host: suspect for suspect in counts.suspects}
-    limit = roll.view.state.settings.max_restarts
+    limit = roll.settings.max_restarts
     enough = suspects.STRIKES_TO_BENCH
     carried = roll.generation.detector_state
     # A hang may be a long wait, until its step has had its second chance on any host.
@@ -115,9 +132,10 @@ def _blame(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> R
         enough = 1
     elif counts.streak > 1 or (limit is not None and counts.restarts - counts.excused > limit):
         enough = 2
-    counts = replace(
-        counts, suspects=suspects.strike(counts.suspects, fault.hosts, members, enough)
-    )
+    struck = suspects.strike(counts.suspects, fault.hosts, members, enough)
+    counts = replace(counts, suspects=struck)
+
+    # What a bad host did is free of --max-restarts. What follows the job to other hosts is not.
     following = {member.name for member in roll.next_members(counts.suspects)}
     goes = bool(following) and hosts.isdisjoint(following)
     if all(host in known and known[host].proven for host in hosts):
@@ -134,22 +152,26 @@ def _blame(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> R
 
 
 def _count(roll: RollCall, counts: RestartCounts, tries: int) -> RestartCounts:
+    """Counts a failure against the script. One after very little training is also a crawl."""
     cost_s = roll.pace.restart_s + roll.idle_s
     crawls = counts.crawls + (counts.streak == 1) if roll.trained_s < CRAWL_SHARE * cost_s else 0
     return replace(counts, tries=tries, crawls=crawls if roll.hooked else 0)
 
 
 def _can_do_without(roll: RollCall, hosts: set[str]) -> bool:
-    """Also if it will be able to, once the spares that are here have imported torch."""
+    """Whether the job meets its minimum without them, or will once its spares are warm."""
     if roll.members_without(hosts):
         return True
     spares = [r for r in roll.spares if r.leave is None and r.member.name not in hosts]
     here = len(roll.staying(hosts)) + sum(r.eligible or not r.facts.warm for r in spares)
-    return here >= roll.view.state.settings.nnodes[0] and not all(r.facts.warm for r in spares)
+    return here >= roll.settings.nnodes[0] and not all(r.facts.warm for r in spares)
 
 
 def _strike_lost(roll: RollCall, counts: RestartCounts) -> RestartCounts:
-    """A host that dies as it starts comes back as a new launcher, which remembers nothing."""
+    """Gives a strike to each host that was lost before the generation trained.
+
+    Such a host comes back as a new launcher, which remembers no cooldown.
+    """
     if not roll.lost or not roll.generation.training or roll.trained_s:
         return counts
     hosts = [member.name for member in roll.lost]
@@ -159,7 +181,7 @@ def _strike_lost(roll: RollCall, counts: RestartCounts) -> RestartCounts:
 
 
 def _patience(roll: RollCall, failure: Failure, counts: RestartCounts) -> float:
-    """A script that has worked may be failing for a reason outside it, which will pass."""
+    """Returns how long to keep trying, in case the cause is an outage that will pass."""
     if failure.kind == "hang":
         return 0  # each has been given longer than the one before
     # Without steps to count, the script has worked if it used to last much longer.
@@ -173,7 +195,8 @@ def _patience(roll: RollCall, failure: Failure, counts: RestartCounts) -> float:
 
 
 def _why_give_up(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool) -> str:
-    settings, failure = roll.view.state.settings, fault.failure
+    """Returns the reason that the job fails, or "" to try again."""
+    settings, failure = roll.settings, fault.failure
     limit = settings.max_restarts
     if limit is not None and counts.restarts - counts.excused > limit:
         free = f" (and {counts.excused} more on bad hosts)" if counts.excused else ""
@@ -198,15 +221,18 @@ def _why_give_up(roll: RollCall, fault: Fault, counts: RestartCounts, same: bool
 
 
 def _has_no_host_left(roll: RollCall, counts: RestartCounts) -> bool:
-    """Known bad hosts stand in for missing ones for as long as the job would wait for hosts."""
+    """Whether the job has needed known bad hosts for as long as it would wait for good ones."""
     needs_them = not roll.members_without(suspects.benched(counts.suspects))
-    return needs_them and counts.failing_s > roll.view.state.settings.join_timeout
+    return needs_them and counts.failing_s > roll.settings.join_timeout
 
 
 def seems_to_progress(
     settings: Settings, counts: RestartCounts, failures: Iterable[Failure], lasted_s: float
 ) -> bool:
-    """For a script that counts no steps. The same error again outweighs having lasted a while."""
+    """Guesses from its lifetime whether a script that counts no steps got further.
+
+    The same error again outweighs having lasted a while.
+    """
     if lasted_s <= UNHOOKED_PROGRESS_S:
         return False
     if lasted_s >= SURELY_PROGRESS_S or settings.max_restarts:
@@ -217,7 +243,7 @@ def seems_to_progress(
 
 
 def _signature(failure: Failure) -> str:
-    """Equal for the same error from the same lines, whatever rank or step its message names."""
+    """Returns a digest of where the error was raised, whatever rank or step its message names."""
     places = re.findall(r'File "[^"]*", line \d+', failure.traceback)
     text = "\n".join(places[-3:]) if failure.traceback else failure.summary
     return hashlib.sha256(text.encode()).hexdigest()[:16]

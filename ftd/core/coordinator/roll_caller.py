@@ -153,7 +153,7 @@ class RollCaller:
         """Drops the evidence against cleared hosts, and counts this generation's training."""
         cleared = {*(r.member.name for r in spares if r.cooldown_cleared), *self._detectors.cleared}
         known = tuple(s for s in self._generation.restart_counts.suspects if s.host not in cleared)
-        known = suspects.serve(known, self._names, trained_s, progressed, pace)
+        known = suspects.after_training(known, self._names, trained_s, progressed, pace)
         out = suspects.benched(known)
         self.benched = {r.member.nonce for r in spares if r.member.name in out and not r.leave}
         return known

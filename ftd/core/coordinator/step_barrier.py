@@ -1,4 +1,9 @@
-"""The coordinator's side of bringing every rank to one step boundary."""
+"""Brings every rank to one step boundary, without adding a collective to the step.
+
+It takes two rounds. First each rank reports the next boundary that it has not passed, and holds
+there. Then all are told the highest of those, and train on to it. No rank can be past that step, so
+none is left alone in a collective. A rank's side is `ftd.core.checkpoint.boundary.BarrierHold`.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +11,7 @@ from ftd.protocol.job.progress import Progress, StepBarrier
 
 
 class BarrierDriver:
-    """For one generation."""
+    """Runs the two rounds, for one generation."""
 
     def __init__(self, me: str, now: float) -> None:
         self.barrier: StepBarrier | None = None
@@ -15,8 +20,13 @@ class BarrierDriver:
         self._since = self._retry_at = now
 
     def update(
-        self, wanted: bool, hosts: Sequence[Progress | None], hold_s: float, now: float
+        self, wanted: bool, hosts: Sequence[Progress | None], timeout_s: float, now: float
     ) -> None:
+        """Raises, advances or drops `barrier`.
+
+        `hosts` has each member's progress, if known. A first round that times out is dropped for as
+        long again, so that one silent rank cannot hold the others for good.
+        """
         stop_wanted = any(progress and progress.stop_at is not None for progress in hosts)
         # Once a rank has left its block, the job is about to finish, and is best left to.
         left = any(progress and progress.left for progress in hosts)
@@ -33,5 +43,5 @@ class BarrierDriver:
             self.not_started = True
         elif len(boundaries) == len(hosts):
             self.barrier = StepBarrier(self.barrier.id, max(boundaries), ends_loop=stop_wanted)
-        elif self.barrier.at is None and now - self._since > hold_s:
-            self.barrier, self._retry_at = None, now + hold_s
+        elif self.barrier.at is None and now - self._since > timeout_s:
+            self.barrier, self._retry_at = None, now + timeout_s

@@ -1,4 +1,10 @@
-"""The coordinator's check that what the ranks take to be equal is equal."""
+"""Checks that what the ranks take to be equal is equal.
+
+Each host saves replicated state only once, so a difference between ranks would be restored wrongly,
+and silently. Every snapshot therefore carries digests. A difference that the script makes is named
+once, and is from then on saved for each rank. Replicas that used to agree and now differ are
+corrupt (`divergence.py`), and the job goes back to their last agreement.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -29,7 +35,7 @@ class _Finding(NamedTuple):
 
 
 class ConsistencyCheck:
-    """For one generation."""
+    """Examines each snapshot of one generation once, and names the keys that differ."""
 
     def __init__(self, generation: Generation, notify: Callable[[Cause], None]) -> None:
         self.known = KnownDifferences(generation.detector_state.differing)
@@ -44,6 +50,7 @@ class ConsistencyCheck:
 
     @property
     def audit(self) -> Audit | None:
+        """The open request to two hosts for their digests key by key."""
         return next((Audit(f.snapshot, f.differences[:NAMED]) for f in self._findings), None)
 
     @property
@@ -86,7 +93,7 @@ class ConsistencyCheck:
         return any(copies.flawed for copies in self._unexamined(roll))
 
     def eject_culprits(self, eject: Callable[[Cause], str]) -> None:
-        """`eject` returns what keeps a host in, if anything does."""
+        """Ejects the outvoted hosts. `eject` returns what keeps a host in, if anything does."""
         while self._culprits:
             if objection := eject(cause := self._culprits.pop(0)):
                 detail = f"has a wrong copy of {cause.detail}; it stays, as {objection}"
@@ -136,10 +143,11 @@ class ConsistencyCheck:
             return "they have differed from the start"
         if any(holding.digests.edited for _, holding in copies.holders):
             return "the script changed them after its last step"
-        is_off = roll.view.state.settings.corruption_action == "warn"
+        is_off = roll.settings.corruption_action == "warn"
         return "--corruption-action is warn" if is_off else ""
 
     def _name_keys(self, roll: RollCall, now: float) -> None:
+        """Concludes the oldest finding, once its audit is answered or has timed out."""
         if (audit := self.audit) is None:
             return
         answers = (r.facts.audited for r in roll.present if r.facts.audit == audit)

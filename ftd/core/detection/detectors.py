@@ -1,4 +1,13 @@
-"""The coordinator's verdicts on hosts that answer: hung, slow or in bad health."""
+"""Judges the hosts that answer: whether the job has hung, and who is slow or unhealthy.
+
+The measuring is in `hangs.py` and `stragglers.py`, and each host brings its own health verdict.
+This module turns those into two things: `Detectors.hang`, which restarts the job, and ejections.
+
+An ejection is an entry in `Detectors._ejected`. It marks the host's report as leaving, so the host
+then takes the same path as a drained one. Every `_eject_*` method asks the `EjectionBudget` first,
+and returns an alert if the host has to stay. A new cause of ejection is one more such method,
+called from `_run_detectors`.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -17,7 +26,7 @@ from ftd.protocol.job.peers import Findings, Report
 from ftd.protocol.records import Cause, DetectorState, Ejection, Noticed, View
 
 INSPECT_EARLY_S = 1.5  # so that the stacks are in by the time the limit is reached
-LOOK_EVERY_S = 0.2
+INTERVAL_S = 0.2
 RENOTICE_S = 600.0
 MAX_ALERTS = 8
 HUNG_HOSTS_KEPT = 16
@@ -37,25 +46,26 @@ class _Alert(NamedTuple):
 
 
 class Detectors:
-    """For one generation."""
+    """Runs the detectors of one generation, and holds their verdicts and alerts."""
 
     def __init__(self, me: str, view: View, now: float) -> None:
         assert view.generation is not None
-        self.hang: Cause | None = None
-        self.inspection = self.note = ""
+        self.hang: Cause | None = None  # once the job has hung
+        self.inspection = ""  # the id of the request for stacks that is under way
+        self.note = ""
         self.findings = Findings()
         self.distrusted: set[str] = set()  # hosts that are to take no part in a rescue
         self._me, self._hung_before = me, view.generation.detector_state.hung_hosts
         self._watch = HangWatch(view.generation, view.state, now)
         self._stragglers = Stragglers(now)
         self._ejected: dict[str, Cause] = {}  # by nonce
-        self._broken: dict[str, Cause] = {}
+        self._broken: dict[str, Cause] = {}  # ejected whatever the budget says
         self._stalled: Cause | None = None
         self._told_of_stall = False
         self._alerts: dict[str, _Alert] = {}  # by host name, as first worded
         self._noted: list[Cause] = []
         self._noticed: dict[tuple[str, str], float] = {}
-        self._listening_since = self._inspected_at = self._looked_at = self._now = now
+        self._listening_since = self._inspected_at = self._ran_at = self._now = now
 
     @property
     def longest_s(self) -> float:
@@ -76,12 +86,12 @@ class Detectors:
     def review(self, roll: RollCall, in_touch: bool, stopping: bool, now: float) -> RollCall:
         """Returns the roll with ejected hosts marked as leaving, like drained ones."""
         self._now = now
-        unfit = [r for r in roll.present if r.health and r.leave is None]
+        unhealthy = [r for r in roll.present if r.health and r.leave is None]
         if roll.generation.training:
-            due = now - self._looked_at >= LOOK_EVERY_S or self.inspection
-            if not stopping and (due or any(self._is_news(report) for report in unfit)):
-                self._looked_at = now
-                self._look(roll, unfit, in_touch, now)
+            due = now - self._ran_at >= INTERVAL_S or self.inspection
+            if not stopping and (due or any(self._is_news(report) for report in unhealthy)):
+                self._ran_at = now
+                self._run_detectors(roll, unhealthy, in_touch, now)
             failed = [r for r in roll.present if r.health and r.health.level == "failed"]
             self.distrusted.update(report.member.nonce for report in failed)
             self._broken = broken_hosts(roll, failed, self.hang) if failed else {}
@@ -90,7 +100,7 @@ class Detectors:
         return dataclasses.replace(roll, present=[self._marked(r) for r in roll.present])
 
     def eject(self, roll: RollCall, cause: Cause) -> str:
-        """Takes another's verdict on a member. Returns what keeps the host in, if anything."""
+        """Ejects a member on a verdict from outside. Returns what keeps it in, if anything does."""
         budget = EjectionBudget(roll, self._heard_all, self._ejected)
         nonces = [m.nonce for m in roll.generation.members if m.name == cause.host]
         if not (objection := budget.objection(nonces)):
@@ -106,8 +116,11 @@ class Detectors:
             return report
         return replace(report, leave=cause, hurry=cause.kind == "unhealthy")
 
-    def _look(self, roll: RollCall, unfit: list[Report], in_touch: bool, now: float) -> None:
+    def _run_detectors(
+        self, roll: RollCall, unhealthy: list[Report], in_touch: bool, now: float
+    ) -> None:
         whole = len(roll.present) == len(roll.generation.members)
+        # While a host is out of touch, a stall is for the roll call to explain, and is no hang.
         if whole and in_touch:
             self._watch_for_hang(roll, now)
             timings = {
@@ -121,11 +134,11 @@ class Detectors:
             self._watch.restart(now)
             self.inspection = ""
         alerts = [_Alert(self._stalled)] if self._stalled else []
-        if whole and (unfit or self._stragglers.named or self.hang):
+        if whole and (unhealthy or self._stragglers.named or self.hang):
             budget = EjectionBudget(roll, self._heard_all, self._ejected)
             alerts += self._eject_for_hang(roll, budget)
-            alerts += self._eject_unfit(unfit, budget) + self._eject_slow(roll, budget)
-        self._alert(alerts)
+            alerts += self._eject_unhealthy(unhealthy, budget) + self._eject_slow(roll, budget)
+        self._set_alerts(alerts)
         spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
         before = self.findings.alerts
         shown = tuple(alert.worded for alert in self._alerts.values())[:MAX_ALERTS]
@@ -137,9 +150,10 @@ class Detectors:
 
     @property
     def _heard_all(self) -> bool:
+        """Whether this coordinator has listened long enough for every spare to have reported."""
         return self._now - self._listening_since >= timing.REPORT_STALE_S
 
-    def _alert(self, alerts: list[_Alert]) -> None:
+    def _set_alerts(self, alerts: list[_Alert]) -> None:
         """Sets the alerts. Each keeps its words until its reason changes, so logs show it once."""
         known, self._alerts = self._alerts, {}
         for alert in alerts:
@@ -149,6 +163,7 @@ class Detectors:
             self._alerts.setdefault(alert.cause.host, alert)
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
+        """Declares the hang once its limit has passed and the stacks are in."""
         left_s = self._watch.update(roll.present, roll.pace, now)
         if left_s > min(INSPECT_EARLY_S, self._watch.limits.quiet_s / 4):
             self._watch_first_start(roll, now)
@@ -157,12 +172,10 @@ class Detectors:
             self._distrust_silent(roll)
 
     def _watch_first_start(self, roll: RollCall, now: float) -> None:
-        """Nothing tells how long it may take, so one that stands still is only reported."""
+        """Reports a run's first start-up if it stands still. Nothing tells how long it may take."""
         quiet_s = self._watch.quiet_for(now)
         is_first = self._watch.stage == "start" and not roll.generation.step_s
-        is_watched = (
-            roll.idle_s < FIRST_START_WATCHED_S and roll.view.state.settings.hang_timeout != 0
-        )
+        is_watched = roll.idle_s < FIRST_START_WATCHED_S and roll.settings.hang_timeout != 0
         if not (is_first and is_watched and quiet_s >= STALLED_START_S):
             self.inspection, self._stalled = "", None
         elif not self._told_of_stall and self._has_stacks(roll, now):
@@ -170,20 +183,24 @@ class Detectors:
             self.inspection, self._told_of_stall = "", True
 
     def _has_stacks(self, roll: RollCall, now: float) -> bool:
-        """Asks for them, if it has not yet."""
+        """Asks the hosts for their stacks, once. Returns whether all have answered or timed out."""
         if not self.inspection:
             self.inspection, self._inspected_at = f"{self._me}@{now:.6f}", now
         answered = all(has_answered(report, self.inspection) for report in roll.present)
         return answered or now - self._inspected_at > timing.INSPECT_S
 
     def _distrust_silent(self, roll: RollCall) -> None:
-        """A rescue would only wait for a rank that runs no thread, where others can do it."""
+        """Leaves hosts with a rank that runs no thread out of the rescue, if others can do it.
+
+        The rescue would only wait for them.
+        """
         seen, spans = stall_samples(roll), roll.generation.ranks()
         silent = {nonce for nonce, ranks in spans.items() if any(r not in seen for r in ranks)}
         if len(silent) < len(spans):
             self.distrusted |= silent
 
     def _eject_for_hang(self, roll: RollCall, budget: EjectionBudget) -> list[_Alert]:
+        """Ejects the host that is blamed for the hang, if it has hung before."""
         hang = self.hang
         if hang is None or hang.host not in self._hung_lately(roll):
             return []
@@ -199,9 +216,10 @@ class Detectors:
         self._ejected[nonces[0]] = Cause("hung_again", hang.host)
         return []
 
-    def _eject_unfit(self, unfit: list[Report], budget: EjectionBudget) -> list[_Alert]:
+    def _eject_unhealthy(self, unhealthy: list[Report], budget: EjectionBudget) -> list[_Alert]:
+        """Ejects hosts with a health verdict: the failed ones first, and then the degraded."""
         alerts = []
-        causes = {report.member.nonce: health_cause(report) for report in unfit}
+        causes = {report.member.nonce: health_cause(report) for report in unhealthy}
         for nonce, cause in sorted(causes.items(), key=lambda pair: pair[1].kind != "unhealthy"):
             objection = "" if nonce in self._ejected else budget.objection([nonce])
             if objection:
@@ -214,6 +232,7 @@ class Detectors:
         return alerts
 
     def _eject_slow(self, roll: RollCall, budget: EjectionBudget) -> list[_Alert]:
+        """Ejects the persistent stragglers that the job would be faster without."""
         staying = (r for r in roll.present if not r.leave and r.member.nonce not in self._ejected)
         reports = {report.member.name: report for report in staying}
         named = [s for s in self._stragglers.named if s.host in reports]
@@ -251,19 +270,17 @@ class Detectors:
         return alerts
 
     def _why_keep(self, roll: RollCall, straggler: Straggler, report: Report) -> str | None:
-        """Empty while it is too early to tell, and None if nothing speaks for the host."""
+        """Returns why a straggler stays: "" if it is too early to tell, and None if it may go."""
         carried = roll.generation.detector_state
-        if roll.view.state.settings.straggler_action == "warn":
+        if roll.settings.straggler_action == "warn":
             return "--straggler-action is warn"
-        same_rank = (
-            straggler.timing.rank == carried.slow_rank and straggler.host != carried.slow_host
-        )
-        if same_rank and straggler.from_the_start:
+        same_rank = straggler.timing.rank == carried.slow_rank
+        if same_rank and straggler.host != carried.slow_host and straggler.from_the_start:
             return "this rank was slow on another host too, so the script gives it more to do"
         return None if straggler.is_persistent(bool(report.symptoms), roll.pace.restart_s) else ""
 
     def notice(self, view: View, now: float) -> Noticed | None:
-        """The alerts that the ledger has yet to hold."""
+        """Returns the record for the alerts that the ledger has yet to hold."""
         if isinstance(view.head.body, Noticed):
             for cause in view.head.body.causes:
                 self._noticed[cause.host, cause.kind] = now
@@ -275,7 +292,7 @@ class Detectors:
         return Noticed(fresh) if fresh else None
 
     def carry_over(self, roll: RollCall) -> DetectorState:
-        """What the next generation inherits."""
+        """Returns what the next generation inherits."""
         number, carried = roll.generation.number, roll.generation.detector_state
         causes = (self._ejected | self._broken).values()
         new = [Ejection(cause.host, cause.kind, number) for cause in causes]
@@ -296,8 +313,8 @@ class Detectors:
         )
 
     def _hung_lately(self, roll: RollCall) -> tuple[str, ...]:
-        if (
-            roll.reached - roll.generation.detector_state.hang_step
-        ) * roll.step_s >= FORGET_HANGS_S:
+        """Returns the hosts that were blamed for recent hangs, and have not been cleared."""
+        steps = roll.reached - roll.generation.detector_state.hang_step
+        if steps * roll.step_s >= FORGET_HANGS_S:
             return ()
         return tuple(host for host in self._hung_before if host not in self.cleared)

@@ -11,6 +11,8 @@ MAX_RETURNS = 2
 
 
 class Divergence(NamedTuple):
+    """The verdict on replicas that differ."""
+
     action: Literal["go back", "accept", "fail"]
     why: str  # it is accepted, or the job fails
     hosts: tuple[str, ...]  # the minority, or without a majority all that take part
@@ -22,7 +24,11 @@ class Divergence(NamedTuple):
 def judge_divergence(
     roll: RollCall, carried: DetectorState, equal: list[set[int]], excuse: str
 ) -> Divergence:
-    """`equal` are the sets of ranks that agree with each other."""
+    """Decides whether to go back, to accept the difference as the script's doing, or to fail.
+
+    `equal` are the sets of ranks that agree with each other. An `excuse` is a known reason to
+    accept.
+    """
     most, *others = sorted(equal, key=lambda ranks: (-len(ranks), min(ranks)))
     odd = set[int]().union(*others)
     everybody, minority = hosts_of(roll, most | odd), hosts_of(roll, odd)

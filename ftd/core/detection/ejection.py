@@ -1,4 +1,9 @@
-"""Which hosts that still work a job may do without."""
+"""The limits on ejecting hosts that still work.
+
+A detector can be wrong, and one cause, such as a hot machine room, can make every host look bad at
+once. So automatic ejections are capped, never take a job below its minimum, and can be paused by an
+operator.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -19,7 +24,10 @@ def health_cause(report: Report) -> Cause:
 
 
 def broken_hosts(roll: RollCall, failed: Sequence[Report], hang: Cause | None) -> dict[str, Cause]:
-    """Failed hosts that no longer work, so that neither the cap nor the minimum can keep them."""
+    """Returns the failed hosts whose trainers have also crashed or hung, by nonce.
+
+    They no longer work, so neither the cap nor the minimum keeps them.
+    """
     kinds = {
         report.member.nonce: report.facts.failure.kind
         for report in roll.present
@@ -44,7 +52,7 @@ def still_out(roll: RollCall, heard_all: bool) -> list[Ejection]:
 
 
 class EjectionBudget:
-    """Hands out one turn's ejections."""
+    """Says whether more hosts may be ejected in this turn."""
 
     def __init__(self, roll: RollCall, heard_all: bool, taken: Collection[str]) -> None:
         self._roll = roll
@@ -69,9 +77,10 @@ class EjectionBudget:
         roll, without = self._roll, {*self._taken, *nonces}
         staying = [member for member in roll.staying() if member.nonce not in without]
         fit = [report for report in roll.candidates if not is_resting(report)]
-        return sum(member.nproc for member in pick(roll.view.state.settings, staying, fit))
+        return sum(member.nproc for member in pick(roll.settings, staying, fit))
 
     def objection(self, nonces: Sequence[str]) -> str:
+        """Returns why these hosts may not be ejected, or "" if they may."""
         if self._paused:
             return "automatic ejection is paused"
         if len(nonces) > self.room:

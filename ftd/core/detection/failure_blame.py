@@ -1,4 +1,8 @@
-"""Which of a generation's failures began it all, and on which hosts."""
+"""Which of a generation's failures began it all, and on which hosts.
+
+When one rank dies, every other rank soon fails in a collective. Those failures say nothing about
+their hosts or the script, so only the root cause is passed on to the restart policy.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, get_args
@@ -16,6 +20,8 @@ _ROOTS = (("fatal", "corrupt", "host", "hang", "exception", "signal"), ("exit",)
 
 
 class Fault(NamedTuple):
+    """The root cause of a generation's failures."""
+
     failure: Failure  # the one most to blame
     cause: Cause
     hosts: tuple[str, ...] = ()  # on which it began
@@ -26,13 +32,16 @@ def blame_order(failure: Failure) -> int:
 
 
 def is_excused(facts: HostFacts) -> bool:
-    """A signal that asks a host to leave may reach its trainers, which then end in any way."""
+    """Whether the host's failure is no fault, because the host was asked to leave.
+
+    The signal may have reached its trainers too, which then end in any way.
+    """
     about_the_state = facts.failure is not None and facts.failure.kind in ("fatal", "corrupt")
     return bool(facts.exiting) and not about_the_state
 
 
 def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fault | None:
-    """None if no trainer failed, other than by what befell another host."""
+    """Returns the root cause, or None if trainers failed only because a host went away."""
     current = [r for r in roll.present if r.facts.generation == roll.generation.number]
     # What fails on broken hardware says nothing about the script.
     failures = [
@@ -66,7 +75,7 @@ def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fau
 
 
 def _hung_hosts(roll: RollCall, hang: Cause) -> tuple[str, ...]:
-    """A hang that has a rank on every host of several singles out none of them."""
+    """Returns the hosts to blame for a hang. If it has a rank on every host, there are none."""
     hosts = hosts_of(roll, set(hang.ranks))
     return hosts if hang.host or len(hosts) < len(roll.generation.members) else ()
 
@@ -74,6 +83,7 @@ def _hung_hosts(roll: RollCall, hang: Cause) -> tuple[str, ...]:
 def _origins(
     roll: RollCall, roots: Sequence[tuple[Member, Failure]], failed: int, late: Collection[str]
 ) -> tuple[str, ...]:
+    """Returns the hosts on which the failure began."""
     hosts = tuple(member.name for member, _ in roots)
     if roots[0][1].kind != "abort":
         return hosts
@@ -84,7 +94,7 @@ def _origins(
 
 
 def _left_early(roll: RollCall) -> Cause | None:
-    """A rank that left the block at a step which others have gone on from."""
+    """Finds a rank that left its loop at a step which others have gone on from."""
     hosts = [(r.member.name, r.progress) for r in roll.present if r.progress]
     leavers = [(*progress.left_at, name) for name, progress in hosts if progress.left_at]
     if not leavers:
@@ -96,7 +106,7 @@ def _left_early(roll: RollCall) -> Cause | None:
 
 
 def _early_exit(reports: Sequence[Report], hang: Cause | None) -> Cause | None:
-    """A rank that ended well by its own lights, and so left the others without their peer."""
+    """Finds a rank that exited with code 0, and so left the others without their peer."""
     gone = [r for r in reports if r.facts.exited]
     if not gone:
         return None
@@ -106,7 +116,7 @@ def _early_exit(reports: Sequence[Report], hang: Cause | None) -> Cause | None:
 
 
 def _joiners(roll: RollCall) -> tuple[str, ...]:
-    """If collectives have not worked since a host joined, that host is the thing to take away."""
+    """Returns the host that joined last, if no collective has worked since it did."""
     if roll.reached > roll.generation.start_step:
         return ()
     return tuple(cause.host for cause in roll.generation.causes if cause.kind == "joined")[-1:]

@@ -1,4 +1,9 @@
-"""Naming the rank behind a hang, from stacks and counts of collectives."""
+"""Names the rank behind a hang, from stacks and counts of collectives.
+
+In a hang every rank stands still, but most are only waiting for one. That one runs no thread at
+all, or has begun fewer collectives than the others, or has a stack unlike theirs. If no rank stands
+out, no host is blamed.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +26,7 @@ _STAGE_WORDS = {
 
 
 def merge_stacks(groups: Iterable[StackGroup]) -> list[StackGroup]:
-    """The odd ones out come first."""
+    """Merges equal stacks into one group each. The smallest groups come first."""
     ranks: dict[tuple[tuple[str, ...], str], list[int]] = {}
     for group in groups:
         ranks.setdefault((group.frames, group.note), []).extend(group.ranks)
@@ -49,6 +54,7 @@ def hosts_of(roll: RollCall, ranks: set[int]) -> tuple[str, ...]:
 
 
 def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> Cause:
+    """Returns the cause to record: `hung` if one host is to blame, and otherwise `stuck`."""
     groups, seen = gathered_stacks(roll.present, inspection), stall_samples(roll)
     exited = {rank for report in roll.present for rank in report.facts.exited}
     ranks = [rank for rank in range(roll.generation.world_size) if rank not in exited]
@@ -76,6 +82,7 @@ def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> 
 
 
 def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:
+    """Returns the notice for a first start-up that stands still."""
     groups = gathered_stacks(roll.present, inspection)[:MAX_GROUPS]
     detail = f"has shown no sign of work for {quiet_s:.0f} s, and has not entered supervise()"
     if groups and (place := own_frame(groups[0].frames)):
@@ -86,6 +93,7 @@ def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:
 def _suspects(
     ranks: Sequence[int], seen: dict[int, StallSample], groups: Sequence[StackGroup]
 ) -> tuple[set[int], str]:
+    """Returns the ranks to blame, and the evidence."""
     silent = {rank for rank in ranks if rank not in seen}
     if seen and silent:
         return silent, (
@@ -103,7 +111,7 @@ def _suspects(
 
 
 def _laggards(seen: Iterable[StallSample]) -> tuple[set[int], str]:
-    """Ranks that are behind in a process group. One that is ahead in another is itself waiting."""
+    """Returns the ranks that are behind in one process group and ahead in none, and why."""
     counts: dict[str, dict[int, int]] = {}
     for sample in seen:
         for group, count in sample.collectives:

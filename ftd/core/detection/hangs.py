@@ -1,4 +1,14 @@
-"""When a job that finishes no step has hung, by limits for each stage that it learns."""
+"""Decides when a job that finishes no step has hung.
+
+A long wait looks the same as a hang, and a wrong verdict costs a restart. So no limit is fixed.
+Each stage of the script (a step, the first step, start-up, saving, a phase) has its own, learnt
+from the longest that the stage has taken and still ended. There are two limits: a short one while
+no rank shows a sign of work, and a long one while some rank does. Each hang at the same step raises
+them, so a wait that is merely long gets through in the end.
+
+`HangWatch.update` says how much time is left. `Detectors._watch_for_hang` declares the hang when
+none is, and `hang_blame.py` names the rank.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -20,14 +30,18 @@ STALLED_START_S = 30.0
 
 
 class HangLimits(NamedTuple):
+    """How long a stage may go without a finished step."""
+
     quiet_s: float  # with no sign of work on any rank
     working_s: float
 
 
 class _Rule(NamedTuple):
+    """A stage's limits before it has learnt any, and the least that it can learn."""
+
     unlearnt_s: float
     least_s: float
-    margin: float  # over the longest quiet spell so far
+    margin: float  # over the longest quiet time so far
     working_s: float
 
 
@@ -41,12 +55,15 @@ _RULES: dict[Stage, _Rule] = {
 
 
 def most_patient(stages: Iterable[Stage]) -> Stage:
-    """Ranks wait for each other, so one's slow stage is everybody's. Who has left holds nobody."""
+    """Returns the stage with the longest limit, ignoring ranks that have left the block.
+
+    Ranks wait for each other, so one rank's slow stage holds up all of them.
+    """
     return max((s for s in stages if s != "left"), key=STAGES.index, default="left")
 
 
 class HangWatch:
-    """For one generation."""
+    """Times the present stall against its limits, and learns them, for one generation."""
 
     def __init__(self, generation: Generation, state: JobState, now: float) -> None:
         self._generation, self._settings = generation, state.settings
@@ -57,7 +74,7 @@ class HangWatch:
         self._starting = {} if state.resumed else {s: StageDuration(s, 0, 0) for s in _STARTING}
         self.stage: Stage = "start"
         self.limits = HangLimits(float("inf"), float("inf"))
-        self._floor = self._reached = generation.start_step
+        self._floor = self._reached = generation.start_step  # the slowest and the fastest host
         self._work = 0
         self._counts_steps, self._first_start_s = generation.step_s > 0, 0.0
         self.outlasted = False  # what was last taken for a hang has come again, and has ended
@@ -72,11 +89,12 @@ class HangWatch:
         return max((duration.total_s for duration in self._durations.values()), default=0)
 
     def adopt(self, durations: Iterable[StageDuration]) -> None:
+        """Takes in durations, and keeps the longest of each stage."""
         for duration in durations:
             self._durations[duration.stage] = _longer(duration, self._durations.get(duration.stage))
 
     def restart(self, now: float) -> None:
-        """What went unobserved neither counts as a hang nor teaches a limit."""
+        """Starts timing anew. Time that went unobserved is no hang, and teaches no limit."""
         self._began_at = self._worked_at = now
         self._longest_quiet = 0.0
 
@@ -113,6 +131,7 @@ class HangWatch:
         )
 
     def _learn(self, floor: int, pace: Pace, now: float) -> None:
+        """Records the duration of the stage that has just ended by itself."""
         duration = StageDuration(
             self.stage, round(self._longest_quiet), round(self.stalled_for(now))
         )
@@ -165,6 +184,7 @@ def _longer(duration: StageDuration, known: StageDuration | None) -> StageDurati
 
 
 def _stage(report: Report) -> Stage:
+    """Returns the stage that a host's trainers are in."""
     if report.facts.is_done(report.generation):
         return "left"
     # The launcher has it from the training thread, so also from a rank that holds the GIL.

@@ -1,6 +1,7 @@
 """How long a job's work has gone unsaved, when a checkpoint is due, and the warning if it is late.
 
-Every host keeps this account, so it outlives any coordinator.
+Every host keeps this account. If only the coordinator did, each new one would start the clock
+again, and a job that often changes coordinator would never save.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,8 @@ RECENT_S = 1.0
 
 
 class Due(NamedTuple):
+    """A checkpoint that is due. It is overdue once `late_s` exceeds `grace_s`."""
+
     step: int  # the least that a snapshot must have
     late_s: float
     grace_s: float
@@ -31,6 +34,8 @@ def saved_step(view: View) -> int:
 
 
 class UnsavedWork:
+    """Tracks the steps since the last checkpoint, and their age."""
+
     def __init__(self, local: LocalTrainers, memo: UnsavedSince | None, epoch: float) -> None:
         """`epoch` is when the launcher started: its memo is on that clock, which outlives ours."""
         self.steps = 0  # at risk
@@ -42,11 +47,11 @@ class UnsavedWork:
         self._passed: tuple[int, float] | None = None  # the step that is due by cadence, and when
 
     def age(self, now: float) -> float:
-        """Since the last commit, or since the first step after it if that came later."""
+        """Returns the seconds since the last commit, or since the first step after it."""
         return now - self._epoch - self.memo.at if self.memo and self.steps else 0
 
     def enter(self, view: View, now: float) -> None:
-        """For a generation that this host has just heard of."""
+        """Takes the age from a new generation, if that is older than this host knew."""
         self.update(view, now)
         if not self.steps:
             self.memo = None
@@ -67,6 +72,7 @@ class UnsavedWork:
             self._passed = step, now
 
     def due(self, view: View, pace: Pace, now: float) -> Due | None:
+        """Returns the most pressing checkpoint that is due, by time or by steps."""
         if not self.steps:
             return None
         settings, every, reached = view.state.settings, self._local.persist_every, self._local.step
@@ -89,8 +95,11 @@ class UnsavedWork:
             dues.append(Due(step, late_s, grace_s))
         return max(dues, key=lambda due: due.late_s - due.grace_s, default=None)
 
-    def judge(self, due: Due | None, why: Callable[[], str], now: float) -> None:
-        """The warning keeps its words until the age has doubled, so that it is not said anew."""
+    def update_warning(self, due: Due | None, why: Callable[[], str], now: float) -> None:
+        """Raises or drops the overdue warning.
+
+        It keeps its words until the age has doubled, since each new wording is printed.
+        """
         age = self.age(now)
         # The grace follows the pace, and its wavering must not end a warning that still holds.
         stands = self.warning is not None and age >= self._warned_at
@@ -103,7 +112,7 @@ class UnsavedWork:
             )
             self.warning, self._warned_at = Cause("overdue", detail=detail), age
 
-    def follow(self, warning: Cause | None, now: float) -> None:
-        """Takes the coordinator's word for it."""
+    def adopt_warning(self, warning: Cause | None, now: float) -> None:
+        """Takes the coordinator's warning as this host's."""
         if warning != self.warning:
             self.warning, self._warned_at = warning, self.age(now)

@@ -1,4 +1,4 @@
-"""The trainers on this host, as one."""
+"""Sums up the progress of this host's trainers, so that the coordinator hears one report a host."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,11 @@ from ftd.protocol.snapshots import SnapshotId
 
 
 class LocalTrainers:
+    """Holds each local rank's last `Progress`, and times the steps.
+
+    In synchronous training all ranks step together, so this host's steps stand for the whole job's.
+    """
+
     def __init__(self, nproc: int, now: float) -> None:
         self._nproc = nproc
         self.step_s = self.snapshot_s = 0.0
@@ -69,9 +74,11 @@ class LocalTrainers:
         return timing.STALL_S + timing.STALL_STEPS * self.step_s - self.idle_for(now)
 
     def is_stalled(self, now: float) -> bool:
+        """Whether the next step is late, or the first one has yet to finish."""
         return self.first_step_after is None or self.stalls_in(now) < 0
 
     def update(self, facts: HostFacts, barrier: StepBarrier | None) -> None:
+        """Works out `progress`. It answers a barrier only once every local rank has."""
         if self._summed_for == (facts, barrier):
             return
         self._summed_for = facts, barrier
@@ -119,7 +126,7 @@ class LocalTrainers:
         return [facts.stage or "start"] * (len(self._ranks) < self._nproc)
 
     def _slowest(self) -> Timing | None:
-        """Renewed once every rank has timed a new window."""
+        """Returns the slowest rank's timing, renewed once every rank has timed a new window."""
         timings = [p.timing for p in self._ranks.values() if p.timing]
         if len(timings) == self._nproc:
             serial = min(timing.serial for timing in timings)

@@ -27,6 +27,8 @@ _PARTS = ("input", "forward", "backward", "other")
 
 
 class Straggler(NamedTuple):
+    """A host that is slower than the others, with the figures that show it."""
+
     host: str
     ratio: float
     at_least: float  # the ratio that three rounds in four exceeded
@@ -53,7 +55,11 @@ class Straggler(NamedTuple):
         return lines
 
     def is_persistent(self, corroborated: bool, restart_s: float = 0) -> bool:
-        """It may pass by itself, so it must first have cost as much as a restart would."""
+        """Whether it has been slow for long enough to be ejected.
+
+        Slowness may pass by itself, so it must first have cost as much as a restart would.
+        `corroborated` is whether its GPUs show a cause.
+        """
         patience = CORROBORATED_PATIENCE_S if corroborated else PATIENCE_S
         if math.log(self.at_least) >= GROSS:
             patience = GROSS_PATIENCE_S
@@ -73,7 +79,7 @@ class _Streak:
 
 
 class Stragglers:
-    """For one generation."""
+    """Compares the hosts round by round, for one generation."""
 
     def __init__(self, now: float) -> None:
         self.named: list[Straggler] = []  # the slowest first
@@ -84,6 +90,7 @@ class Stragglers:
         self._rounds, self._round_at = 0, now
 
     def update(self, timings: Mapping[str, Timing], now: float) -> None:
+        """Takes a round, once every host has a new timing."""
         known = self._timings
         if len(timings) < 2 or any(
             h in known and known[h].serial == timings[h].serial for h in timings
@@ -114,7 +121,7 @@ class Stragglers:
         self._timings, self._round_at = timings, now
 
     def _measure_noise(self, timings: Mapping[str, Timing]) -> None:
-        """From each host's change since the last round, less what all have in common."""
+        """Estimates noise from each host's change since the last round, less the common change."""
         known = self._timings
         changes = [_log(t.own_s) - _log(known[h].own_s) for h, t in timings.items() if h in known]
         if changes:
@@ -122,6 +129,7 @@ class Stragglers:
             self._noises.append(1.05 * median(abs(change - common) for change in changes))
 
     def _extend(self, host: str, ratio: float, round_s: float) -> _Streak | None:
+        """Adds the round to the host's streak. Two normal rounds in a row end it."""
         streak = self._streaks.get(host)
         if streak is None:
             if ratio <= SUSPECT:
@@ -139,6 +147,7 @@ class Stragglers:
     def _judge(
         self, host: str, streak: _Streak, timing: Timing, typical: Timing
     ) -> Straggler | None:
+        """Names the host a straggler if its median excess stands out from the noise."""
         if streak.rounds < ROUNDS_TO_NAME:
             return None
         excesses = sorted(streak.excesses)
@@ -162,7 +171,10 @@ class Stragglers:
     def worth_ejecting(
         self, able: Sequence[Straggler], ranks: int, ranks_without: Callable[[list[str]], int]
     ) -> list[Straggler]:
-        """The slowest few of `able`, if the step gets shorter without them; the fewest that do."""
+        """Returns the fewest of the slowest hosts whose ejection would shorten the step, or none.
+
+        The others have to share their work, unless spares take their places.
+        """
         for count in range(1, len(able) + 1):
             chosen = list(able[:count])
             hosts = [straggler.host for straggler in chosen]
@@ -179,7 +191,10 @@ class Stragglers:
 
 
 def _log_ratio(timing: Timing, typical: Timing) -> float:
-    """A host that was given more to do may take longer, but less to do convicts nobody."""
+    """Returns the logarithm of a host's time over the typical one.
+
+    A larger batch excuses a longer time, but a smaller batch is not held against a host.
+    """
     more_work = _log(timing.load) - _log(typical.load) if timing.load and typical.load else 0
     return _log(timing.own_s) - _log(typical.own_s) - max(more_work, 0)
 

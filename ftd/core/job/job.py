@@ -25,7 +25,7 @@ from ftd.core.job.readmission import Readmission
 from ftd.core.job.spare import Cooldown, TakeoverLease, config_conflict, opening, restore_holders
 from ftd.core.ledger import is_committed
 from ftd.core.membership.peers import Peers
-from ftd.core.membership.suspects import BENCHED_NOTE
+from ftd.core.membership.suspects import BENCHED_NOTE, benched
 from ftd.core.timing import ConditionTimer
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
 from ftd.protocol.job.facts import HostFacts, UploadOrder
@@ -154,6 +154,7 @@ class Job:
         self._store_error = error
 
     def _enter(self, generation: Generation | None, now: float) -> None:
+        """Moves on to a new generation. A host that was dropped from it starts a cooldown."""
         if generation is None:
             return
         was_member, self.is_member = self.is_member, self.me in generation.members
@@ -169,6 +170,7 @@ class Job:
         self._lost_touch = False
 
     def _notice_pause(self, now: float) -> None:
+        """Starts all waits again if this host has not been running, as under SIGSTOP."""
         if now - self.turned_at > timing.PAUSE_S:
             self.peers.paused(now)
             self._lease.restart()
@@ -180,6 +182,7 @@ class Job:
     # What it does about it
 
     def take_turn(self, now: float) -> list[Effect]:
+        """Returns what has to change, and sets `tick` to when the next turn is due."""
         self._notice_pause(now)
         effects: list[Effect] = []
         self.tick = CALM_TICK_S
@@ -216,6 +219,7 @@ class Job:
         return effects
 
     def _take_part(self, now: float) -> list[Effect]:
+        """Runs the coordinator if this host has the role, and otherwise reports to it."""
         effects: list[Effect] = []
         alert = self._is_alert(now)
         elected, directive = self.peers.elect(now, alert), self.directive
@@ -228,8 +232,8 @@ class Job:
             effects += self.coordinator.take_turn(self.view, self.peers.reports, now)
             common, special = self.coordinator.directives(self._gossip)
             self.directive = special.get(self.me.nonce, common)
-            effects += self.peers.direct(common, special, now)
-            if self.coordinator.ledger_writer.storeless_for(now) > timing.RESIGN_S:
+            effects += self.peers.messenger.direct(self.peers.contacts(), common, special, now)
+            if self.coordinator.ledger_writer.store_down_for(now) > timing.RESIGN_S:
                 self.peers.resign(now)
         else:
             effects += self.peers.resignations(now)
@@ -237,11 +241,11 @@ class Job:
             self.directive = self.peers.directive() or self.directive
             if not self.peers.hears_coordinator(now):
                 due = self.unsaved.due(self.view, self.local.pace(self.view), now)
-                self.unsaved.judge(due, lambda: "no coordinator answers this host", now)
+                self.unsaved.update_warning(due, lambda: "no coordinator answers this host", now)
             elif self.directive is not None:
-                self.unsaved.follow(self.directive.overdue, now)
+                self.unsaved.adopt_warning(self.directive.overdue, now)
             if elected is not None:
-                effects += self.peers.send(elected, self._report(now), now)
+                effects += self.peers.messenger.report(elected, self._report(now), now)
         if pinged := self.peers.due_pings(now, alert, self.is_member):
             effects += [Send(member, LauncherPing()) for member in pinged]
             effects += map(ProbeHost, self.peers.to_probe(pinged, now))
@@ -267,21 +271,29 @@ class Job:
         )
 
     def _leave(self) -> Cause | None:
+        """Returns why this host wants to leave the job, if it does."""
         if self.facts.exiting:
             return Cause("signalled", self.me.name, detail=self.facts.exiting)
-        return self._drain.cause or self._ban()
+        return self._drain.cause or self._failed_health()
 
-    def _ban(self) -> Cause | None:
-        """While this host trains, the coordinator weighs its verdict against the cap."""
-        unfit, generation = self._health.verdict or self._readmission.verdict, self.view.generation
+    def _failed_health(self) -> Cause | None:
+        """Returns a failed health verdict as a reason to stay out.
+
+        While this host trains, the coordinator decides instead, within its ejection budget.
+        """
+        verdict, generation = (
+            self._health.verdict or self._readmission.verdict,
+            self.view.generation,
+        )
         trains = self.is_member and generation is not None and generation.training
-        if unfit is None or unfit.level != "failed" or trains:
+        if verdict is None or verdict.level != "failed" or trains:
             return None
-        return Cause("unhealthy", self.me.name, (), unfit.reason, evidence=unfit.evidence)
+        return Cause("unhealthy", self.me.name, (), verdict.reason, evidence=verdict.evidence)
 
     def _report(self, now: float) -> Report:
         self.local.update(self.facts, self.directive.barrier if self.directive else None)
         agrees = self.invocation.settings == self.view.state.settings
+        is_reachable = self.peers.has_heard_a_coordinator(now)
         return Report(
             member=self.me,
             seq=self.view.head.seq,
@@ -290,9 +302,7 @@ class Job:
             progress=self.local.progress if self.is_member else None,
             retention=self._retention(),
             leave=self._leave(),
-            eligible=agrees
-            and self.peers.has_heard_a_coordinator(now)
-            and not self._readmission.pending,
+            eligible=agrees and is_reachable and not self._readmission.pending,
             reads_store=not self._store_error,
             cooling=now < self._cooldown.until,
             unreachable=() if self.is_member else self.peers.unreachable(now),
@@ -307,6 +317,7 @@ class Job:
         )
 
     def _retention(self) -> Retention:
+        """Returns the snapshots to keep: by the directive, the last orders, or else the ledger."""
         state, generation = self.view.state, self.view.generation
         if self.directive is not None:
             return self.directive.retention
@@ -317,6 +328,7 @@ class Job:
         return Retention(restore.snapshot if restore else None, saving)
 
     def _consult_store(self, now: float) -> list[Effect]:
+        """Opens or takes over the job if this host may, and otherwise polls the ledger."""
         if self._opening:
             return []
         if self._may_open(now) and now >= self._opened_at:
@@ -330,6 +342,7 @@ class Job:
         return [Poll(heartbeat=not self.is_member)]
 
     def _may_open(self, now: float) -> bool:
+        """Whether the job is not open, or its members have all gone for longer than the lease."""
         if self.facts.exiting and not self.is_needed:
             return False
         if self.view.state.status != "open":
@@ -338,11 +351,13 @@ class Job:
             return False
         refused = all(map(self.peers.liveness.refused, self.view.generation.members))
         first = restore_holders(self.view)
+        # A host that holds unsaved state goes first, or that state would be lost.
         defers = bool(first) and self.me.nonce not in first
         return self._lease.has_lapsed(self.view.head.seq, refused, defers)
 
     def _orders(self, leaving: Exit | None, now: float) -> Orders:
-        generation, directive = self.view.generation, self.directive
+        generation = self.view.generation
+        directive = self.directive or Directive(self.view.state.generation)
         orders = Orders(
             generation=self.view.state.generation,
             retention=self._retention(),
@@ -350,34 +365,36 @@ class Job:
             coordinating=self.coordinator is not None,
             note=self._note(now),
             exit=leaving,
-            stop_signal=directive.stop_signal if directive else "",
+            stop_signal=directive.stop_signal,
             health_check=self._readmission.number,
-            inspect=directive.inspect if directive and self.is_member else "",
-            dismissed=self.orders.dismissed or bool(directive and directive.dismissed),
-            rescue_s=directive.rescue_s if directive else 0,
+            inspect=directive.inspect if self.is_member else "",
+            dismissed=self.orders.dismissed or directive.dismissed,
+            rescue_s=directive.rescue_s,
             overdue=self.unsaved.warning,
             unsaved=self.unsaved.memo,
-            saving=bool(directive and directive.saving),
-            audit=directive.audit if directive and self.is_member else None,
+            saving=directive.saving,
+            audit=directive.audit if self.is_member else None,
         )
         active = self.view.state.status == "open" and self.is_member and leaving is None
         if not (active and generation and generation.training):
             return orders
         if self.orders.generation == generation.number and self.orders.trainers != "run":
+            # Stopped trainers stay stopped, although a new coordinator may not yet say so.
             return replace(orders, trainers=self.orders.trainers)
         idle_s = self.local.idle_for(now)
         counts_steps = self.facts.attached or generation.step_s > 0
         watch = idle_s > timing.WATCH_AFTER_S and (counts_steps or idle_s < FIRST_START_WATCHED_S)
-        return replace(orders, trainers=(directive and directive.stop) or "run", watch=watch)
+        return replace(orders, trainers=directive.stop or "run", watch=watch)
 
     def _upload(self) -> UploadOrder | None:
-        """An upload runs on through a change of generation or of coordinator."""
+        """Returns this host's part of an upload, which outlives a generation or a coordinator."""
         if self.directive is not None and self.directive.upload is not None:
             return self.directive.upload
         saving, order = self.view.state.saving, self.orders.upload
         return order if saving and order and order.folder == saving.folder else None
 
     def _note(self, now: float) -> str:
+        """Returns what the console and `ftd status` say that this host is waiting for."""
         if self._store_error:
             return f"cannot read the store: {self._store_error}"
         if self.view.state.status != "open":
@@ -386,8 +403,8 @@ class Job:
             return problem
         if self.is_drained and not self.is_member:
             return "this host is drained; `ftd undrain` brings it back"
-        if (unfit := self._health.verdict or self._readmission.verdict) and not self.is_member:
-            return f"this host sits out as {unfit.level}: {unfit.reason}"
+        if (verdict := self._health.verdict or self._readmission.verdict) and not self.is_member:
+            return f"this host sits out as {verdict.level}: {verdict.reason}"
         if self._has_finished_early():
             return "waiting for the other hosts to finish"
         if self.directive is not None and self.directive.note:
@@ -397,10 +414,8 @@ class Job:
             return ""
         if now < self._cooldown.until:
             return "cooling down after being put out; `ftd undrain` ends the wait"
-        if self.directive is None and any(
-            suspect.benched and suspect.host == self.me.name
-            for suspect in generation.restart_counts.suspects
-        ):
+        suspects = generation.restart_counts.suspects
+        if self.directive is None and self.me.name in benched(suspects):
             return BENCHED_NOTE  # until the coordinator says whether the wait is over
         return "waiting as a spare" if self.facts.warm else ""
 
@@ -442,6 +457,7 @@ class Job:
         return self.me in finishers and not finishers.everybody
 
     def _exit(self, now: float) -> Exit | None:
+        """Returns how `ftd run` is to exit, once it is time."""
         head, settings = self.view.head, self.invocation.settings
         if self.orders.exit is not None:
             return self.orders.exit
@@ -457,9 +473,8 @@ class Job:
             self._exiting.update(True, now)
             has_duties = is_open and self.is_member and not self._has_finished_early()
             if not self.is_needed and not has_duties:
-                return Exit(
-                    DISMISSED if self.orders.dismissed else STOPPED, f"left on {self.facts.exiting}"
-                )
+                code = DISMISSED if self.orders.dismissed else STOPPED
+                return Exit(code, f"left on {self.facts.exiting}")
             patience = self.local.pace(self.view).flush + settings.store_timeout
             patience += self.facts.shutdown_timeout or 0
             if self._exiting.elapsed(now) > patience:

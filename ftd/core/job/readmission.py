@@ -12,6 +12,11 @@ _BY_THE_JOB = ("straggler", "hung_again", "corrupted")
 
 
 class Readmission:
+    """Starts the cooldown of an ejected host, and has its launcher check the hardware.
+
+    The host offers to rejoin only when no check is `pending`, and a failed check keeps it out.
+    """
+
     def __init__(self, host: str, number: int) -> None:
         self.number = number  # of the last check that the launcher was asked for
         self.pending = False

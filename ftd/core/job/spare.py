@@ -1,4 +1,8 @@
-"""A host that is no member: when it may start the job, take it over, or come back."""
+"""The rules for a host that is no member: when it may start the job, take it over, or come back.
+
+A spare cannot tell a dead job from one that it merely cannot reach. So it takes over only when the
+store, too, has shown no sign of a coordinator for a whole lease.
+"""
 
 from msgspec.structs import asdict
 
@@ -13,7 +17,7 @@ from ftd.protocol.snapshots import SnapshotId
 
 
 class TakeoverLease:
-    """For how long the store has shown no sign of a coordinator."""
+    """Times for how long neither the ledger nor the heartbeat has changed."""
 
     def __init__(self) -> None:
         self._sign: tuple[int, bytes | None] | None = None
@@ -30,6 +34,10 @@ class TakeoverLease:
         self._read_at = asked_at
 
     def has_lapsed(self, seq: int, all_refused: bool, defers: bool) -> bool:
+        """Whether a read that began a whole lease after the last change has shown no other.
+
+        A host that `defers` waits a little longer, so that a better placed one goes first.
+        """
         lease = (
             timing.TAKEOVER_LEASE_REFUSED_S if all_refused else timing.TAKEOVER_LEASE_S
         ) + defers * timing.REPORT_STALE_S
@@ -37,7 +45,10 @@ class TakeoverLease:
 
 
 class Cooldown:
-    """Doubles each time that this host is put out."""
+    """The wait before this host may rejoin. It doubles each time that the host is dropped.
+
+    Each return costs the job a restart, so a flapping host must come back ever more rarely.
+    """
 
     def __init__(self) -> None:
         self._strikes = 0
@@ -51,7 +62,7 @@ class Cooldown:
 
 
 def restore_holders(view: View) -> set[str]:
-    """The nonces of the hosts that left with an unsaved restore point, and so take over first."""
+    """Returns the nonces of the hosts that left with an unsaved restore point."""
     generation = view.generation
     restore = generation.restore if generation and view.state.status == "open" else None
     if generation is None or restore is None or is_committed(view.state, restore.snapshot):
@@ -60,7 +71,7 @@ def restore_holders(view: View) -> set[str]:
 
 
 def opening(view: View, invocation: Invocation, own: Report) -> Generation:
-    """The generation with which one host starts, resumes or takes over the job."""
+    """Returns the generation with which one host starts, resumes or takes over the job."""
     state, start = view.state, invocation.start_from
     inventory = take_inventory(view, [own])
     restore = choose_restore(view, inventory, state.checkpoints + state.passed_over)
@@ -69,7 +80,7 @@ def opening(view: View, invocation: Invocation, own: Report) -> Generation:
         current and own.member.nonce in restore_holders(view) and current.snapshot in inventory
     )
     if current and holds_part and (restore is None or restore.snapshot < current.snapshot):
-        restore = current  # the other heirs may bring the rest
+        restore = current  # the other holders may bring the rest
     # A requeued job repeats its command line, and must not roll back each time.
     rolls_back = start is not None and invocation.settings.resume_from != state.settings.resume_from
     if start is not None and rolls_back:
@@ -89,8 +100,11 @@ def opening(view: View, invocation: Invocation, own: Report) -> Generation:
 
 
 def config_conflict(invocation: Invocation, view: View, peers: Peers, now: float) -> str:
-    """Only a job that is alive can be disagreed with; an abandoned one is taken over."""
-    me, twin = invocation.member, peers.twin
+    """Returns why this host's command does not fit the running job, or "" if it does.
+
+    Only a job that is alive can be disagreed with. An abandoned one is taken over.
+    """
+    me, namesake = invocation.member, peers.namesake
     # Hosts that only answer pings may be those of the job that this one is a copy of.
     if not peers.hears_coordinator(now):
         return ""
@@ -106,9 +120,9 @@ def config_conflict(invocation: Invocation, view: View, peers: Peers, now: float
             f"job {view.state.name} is running with other arguments and another endpoint "
             f"({view.state.launch.endpoint}); give this job another --rdzv-id"
         )
-    if twin is not None and peers.liveness.answers(twin, now):
+    if namesake is not None and peers.liveness.answers(namesake, now):
         return (
-            f"the job already has a host named {twin.name}, at {twin.address[0]}; "
+            f"the job already has a host named {namesake.name}, at {namesake.address[0]}; "
             "give each `ftd run` its own --node-name"
         )
     differences = disagreement(invocation.settings, view.state.settings)
@@ -116,7 +130,11 @@ def config_conflict(invocation: Invocation, view: View, peers: Peers, now: float
 
 
 def _is_other_experiment(mine: Launch, theirs: Launch) -> bool:
-    """Hosts of one job may have their own arguments, and its first may call itself localhost."""
+    """Whether both the arguments and the endpoint differ.
+
+    Either alone proves nothing: hosts may have their own arguments, and the first may call itself
+    localhost.
+    """
     if mine.arguments == theirs.arguments or not (mine.endpoint and theirs.endpoint):
         return False
     (host, _, port), (their_host, _, their_port) = (
@@ -127,6 +145,8 @@ def _is_other_experiment(mine: Launch, theirs: Launch) -> bool:
 
 
 def disagreement(mine: Settings, theirs: Settings) -> str:
+    """Lists the options that differ between two commands."""
+
     def shown(value: object) -> str:
         if isinstance(value, tuple):
             return ":".join(map(str, value)) or "unset"

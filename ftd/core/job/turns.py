@@ -28,7 +28,7 @@ _EACH_STEP = {
 
 
 def origin(event: Event) -> tuple[Hashable, object]:
-    """Who says it, and what. Each source's message replaces its last."""
+    """Returns an event's source and its message. Each source's message replaces its last."""
     if isinstance(event, Received):
         return (hash(event.sender), type(event.message)), event.message
     if isinstance(event, TrainerReported):
@@ -37,6 +37,8 @@ def origin(event: Event) -> tuple[Hashable, object]:
 
 
 class Turns:
+    """Keeps `due`, the time of the job's next turn."""
+
     def __init__(self, job: Job, now: float) -> None:
         self.due = now
         self._job = job
@@ -55,6 +57,7 @@ class Turns:
         self.due = -math.inf
 
     def heard(self, source: Hashable, message: object, now: float) -> None:
+        """Brings the turn forward: at once for news, and a little for routine."""
         if isinstance(message, LedgerSeen):
             self._stable.clear()  # of hosts that have gone
         stable = _stable_fields(message)
@@ -77,7 +80,7 @@ class Turns:
 
 
 def _stable_fields(message: object) -> object:
-    """Without what every step changes. None for a message that is always news."""
+    """Returns the message without what every step changes, or None if it is always news."""
     match message:
         case Progress():
             return replace(message, **_EACH_STEP)

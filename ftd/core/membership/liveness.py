@@ -1,4 +1,9 @@
-"""Whether other launchers answer, by direct pings."""
+"""Whether other launchers answer, by direct pings.
+
+Launchers answer pings themselves, so a host whose daemon is restarting still counts as alive. A
+refused connection is proof of death. Silence is not, so it takes a wait, which is shorter if gossip
+suspects the host too.
+"""
 
 from collections.abc import Iterable, Set
 
@@ -7,6 +12,8 @@ from ftd.protocol.records import Member
 
 
 class Liveness:
+    """Schedules pings, and times the silence of each host that is watched."""
+
     def __init__(self) -> None:
         self.suspects: Set[str] = frozenset()  # host names that gossip doubts
         self.unanswered_since: dict[str, float] = {}  # by nonce; nobody else can be gone
@@ -54,7 +61,7 @@ class Liveness:
         return alive != before or now - since >= timing.SUSPECT_SILENCE_S
 
     def forget(self) -> None:
-        """Silence proves nothing if this host was not listening."""
+        """Drops all that it knew. Silence proves nothing if this host was not listening."""
         self.watch((), 0, 0, 0)
 
     def silence(self, member: Member, now: float) -> float:

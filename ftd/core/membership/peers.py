@@ -1,54 +1,51 @@
-"""One host's dealings with the others: who leads, whom to ping, and what to send again."""
+"""What one host knows of the others: who the coordinator is, and whom to ping.
+
+There is no vote. Every host takes the first member that it can reach to be the coordinator, so
+hosts that see the same members agree. Hosts that do not may choose differently for a while. The
+ledger makes that safe, and `quorum.py` makes the larger side win.
+"""
 
 from collections.abc import Mapping
 from zlib import crc32
 
-from msgspec.structs import replace
-
-from ftd.core import timing
 from ftd.core.membership.liveness import Liveness
+from ftd.core.membership.messenger import Messenger
 from ftd.core.membership.pacing import MAX_PROBES, ping_rest, ping_retry
-from ftd.core.membership.record_relay import IN_FLIGHT_S, Relay
+from ftd.core.membership.record_relay import IN_FLIGHT_S, RecordRelay
+from ftd.core.timing import DAEMON_SILENCE_S, POLL_S, REFRESH_S, REPORT_STALE_S
 from ftd.protocol.job.launcher import Send
 from ftd.protocol.job.peers import Directive, Report
 from ftd.protocol.records import Generation, Member, View
 
 REACHABILITY_SAMPLE = 4  # of each end of the member list, pinged by a spare
-_FLEETING = {
-    **dict.fromkeys(("step", "step_s", "begun", "work"), 0),
-    "phase": "",
-    "stage": "step",
-    "stall_samples": (),
-    "taken": None,
-}
 
 # By nonce, each host's last report and when it came.
 LastReports = Mapping[str, tuple[Report, float]]
 
 
 class Peers:
+    """Holds the last message from each host, and elects the coordinator from those."""
+
     def __init__(self, me: Member, now: float) -> None:
         self.liveness = Liveness()
+        self.messenger = Messenger()
         self.reports: dict[str, tuple[Report, float]] = {}
         self.coordinator: Member | None = None
-        self.twin: Member | None = None  # a member with this host's name
+        self.namesake: Member | None = None  # a member with this host's name
         self._me = me
         self._number = self._highest_seq = -1
         self._members: tuple[Member, ...] = ()
         self._former: tuple[Member, ...] = ()
         self._directives: dict[str, tuple[Directive, float]] = {}
         self._others: dict[str, Member] = {}  # the members but for this host
-        self._reported: tuple[Report, float] | None = None
-        self._directed: dict[str, tuple[Directive, float]] = {}
-        self._common = Directive(-1)
-        self._relay = Relay(me)
+        self._relay = RecordRelay(me)
         self._expired_at, self._behind_since = now, float("inf")
         self._unchecked: dict[str, None] = {}  # senders of reports that may be behind
-        self._mute: set[str] = set()
+        self._silent: set[str] = set()  # coordinators whose launcher answers, but not their daemon
         self._resigned: set[str] = set()
-        self._place = 0  # of the leader among the members
+        self._place = 0  # of the coordinator among the members
         self._coordinator_since = now
-        self._led_at = self._disputed_at = float("-inf")
+        self._directed_at = self._disputed_at = float("-inf")
 
     def enter(self, generation: Generation, now: float) -> None:
         self._former, self._members = self._members, generation.members
@@ -57,27 +54,23 @@ class Peers:
         for member in self._former:
             if member.name in lost:
                 self.reports.pop(member.nonce, None)
-        self._mute.clear()
+        self._silent.clear()
         self._resigned.clear()
         self._others, self._behind_since = {}, float("inf")
-        self._forget_sent()
+        self.messenger.reset()
         self._coordinator_since = now
-        twins = (m for m in self._members if m.name == self._me.name and m != self._me)
-        self.twin = next(twins, None)
-
-    def _forget_sent(self) -> None:
-        self._reported = None
-        self._directed.clear()
+        namesakes = (m for m in self._members if m.name == self._me.name and m != self._me)
+        self.namesake = next(namesakes, None)
 
     def paused(self, now: float) -> None:
         self.liveness.forget()
         self._coordinator_since = now
 
     def received(self, sender: str, message: Report | Directive, now: float) -> bool:
-        """Returns whether this is news, as a timely repeat is not."""
-        self._mute.discard(sender)
+        """Stores a message. Returns whether it is news, as a timely repeat is not."""
+        self._silent.discard(sender)
         last = (self.reports if isinstance(message, Report) else self._directives).get(sender)
-        is_news = last is None or now - last[1] >= timing.REPORT_STALE_S or last[0] != message
+        is_news = last is None or now - last[1] >= REPORT_STALE_S or last[0] != message
         if isinstance(message, Report):
             self.reports[sender] = (message, now)
             self._unchecked[sender] = None
@@ -93,97 +86,100 @@ class Peers:
             if message.generation > self._number:
                 self._behind_since = min(self._behind_since, now)
             expected = self.coordinator is not None and sender == self.coordinator.nonce
-            self._led_at = now
+            self._directed_at = now
         if not expected and message.generation == self._number:
             self._disputed_at = now
         return is_news or not expected
 
     def elect(self, now: float, alert: bool) -> Member | None:
-        """The first member that is neither gone nor silent in the role."""
+        """Returns the first member that is not gone, resigned, or silent in the role.
+
+        Unless this host is `alert`, training goes well, and a silent coordinator is left alone.
+        """
         coordinator = self.coordinator
         if alert and coordinator is not None and coordinator != self._me:
             heard_at = self._directives.get(coordinator.nonce, (None, self._coordinator_since))[1]
-            if (
-                now - max(heard_at, self._coordinator_since) > timing.DAEMON_SILENCE_S
-                and self._me in self._members
-            ):
-                self._mute.add(coordinator.nonce)
+            silent_s = now - max(heard_at, self._coordinator_since)
+            if silent_s > DAEMON_SILENCE_S and self._me in self._members:
+                self._silent.add(coordinator.nonce)
         self._place, self.coordinator = self._first_able(now)
         if self.coordinator is None and self._resigned:
             self._resigned.clear()  # the role has gone all the way round
             self._place, self.coordinator = self._first_able(now)
         if self.coordinator != coordinator:
             self._coordinator_since = now
-            self._forget_sent()
-        if now - self._expired_at >= timing.REFRESH_S:
+            self.messenger.reset()
+        if now - self._expired_at >= REFRESH_S:
             self._expire(now)
         return self.coordinator
 
     def _first_able(self, now: float) -> tuple[int, Member | None]:
-        passed_over = self._mute | self._resigned
+        passed_over = self._silent | self._resigned
         for place, member in enumerate(self._members):
             if member.nonce not in passed_over and not self.liveness.is_gone(member, now):
                 return place, member
         return len(self._members), None
 
     def resign(self, now: float) -> None:
-        """Only in favour of a member that is in touch, and has no trouble with the store."""
+        """Gives up the role, if a later member is in touch and can use the store."""
         reports = (self.reports.get(member.nonce) for member in self._members[self._place + 1 :])
-        if any(r and now - r[1] < timing.REPORT_STALE_S and r[0].reads_store for r in reports):
+        if any(r and now - r[1] < REPORT_STALE_S and r[0].reads_store for r in reports):
             self._resigned.add(self._me.nonce)
 
     def resignations(self, now: float) -> list[Send]:
         if self._me.nonce not in self._resigned:
             return []
-        return self.direct(Directive(self._number, resigned=True), {}, now)
+        return self.messenger.direct(
+            self.contacts(), Directive(self._number, resigned=True), {}, now
+        )
 
     def _expire(self, now: float) -> None:
         self._expired_at = now
-        stale = [n for n, (_, at) in self.reports.items() if now - at > timing.DAEMON_SILENCE_S]
+        stale = [n for n, (_, at) in self.reports.items() if now - at > DAEMON_SILENCE_S]
         members = {member.nonce for member in self._members} if stale else set()
         for nonce in stale:
             if nonce not in members:
                 del self.reports[nonce]
-                self._directed.pop(nonce, None)
+                self.messenger.forget(nonce)
                 self._relay.forget(nonce)
-        for nonce in [
-            n for n, (_, at) in self._directives.items() if now - at > 2 * timing.DAEMON_SILENCE_S
-        ]:
-            del self._directives[nonce]
+        kept_s, heard = 2 * DAEMON_SILENCE_S, self._directives.items()
+        self._directives = {nonce: last for nonce, last in heard if now - last[1] <= kept_s}
+
+    def _last_directive(self) -> tuple[Directive, float] | None:
+        return self._directives.get(self.coordinator.nonce) if self.coordinator else None
 
     def directive(self) -> Directive | None:
-        known = self._directives.get(self.coordinator.nonce) if self.coordinator else None
+        known = self._last_directive()
         return known[0] if known and known[0].generation == self._number else None
 
     def hears_coordinator(self, now: float) -> bool:
-        known = self._directives.get(self.coordinator.nonce) if self.coordinator else None
-        return self.coordinator == self._me or bool(
-            known and now - known[1] < timing.REPORT_STALE_S
-        )
+        known = self._last_directive()
+        return self.coordinator == self._me or bool(known and now - known[1] < REPORT_STALE_S)
 
     def has_heard_a_coordinator(self, now: float) -> bool:
-        """A spare has then shown that others can connect to it."""
-        return now - self._led_at < timing.DAEMON_SILENCE_S
+        """Whether a directive came lately, which shows that others can connect to this host."""
+        return now - self._directed_at < DAEMON_SILENCE_S
 
     def is_disputed(self, now: float) -> bool:
         """Whether another host takes somebody else to be the coordinator."""
-        return now - self._disputed_at < timing.REPORT_STALE_S
+        return now - self._disputed_at < REPORT_STALE_S
 
     def is_calm(self, seq: int, now: float) -> bool:
         """Whether news of the ledger can be left to the coordinator's pushes."""
         # A successor may lead a minority, so it reads the store for those who follow it.
         if not self.hears_coordinator(now) or (self._place and self.coordinator == self._me):
             return False
-        known = self._directives.get(self.coordinator.nonce) if self.coordinator else None
+        known = self._last_directive()
         if known is not None and known[0].generation > self._number:
             return now - self._behind_since < IN_FLIGHT_S  # a directive can overtake its record
         silent = self.liveness.unanswered_since.items()
         return self.coordinator != self._me or not (
             self._highest_seq > seq
-            or any(now - since > timing.POLL_S and nonce in self._others for nonce, since in silent)
+            or any(now - since > POLL_S and nonce in self._others for nonce, since in silent)
         )
 
     def contacts(self) -> list[Member]:
+        """Returns the other members, and the spares that report to this host."""
         me = self._me.nonce
         # Built on first use, since only a coordinator needs it.
         others = self._others = self._others or {m.nonce: m for m in self._members if m.nonce != me}
@@ -191,6 +187,7 @@ class Peers:
         return [*others.values(), *spares]
 
     def due_pings(self, now: float, alert: bool, is_member: bool) -> list[Member]:
+        """Returns whom to ping now. While training goes well, a member pings nobody."""
         targets: list[Member] = []
         if alert and self.coordinator == self._me:
             targets = self.contacts()
@@ -200,13 +197,16 @@ class Peers:
         if not is_member:
             targets += self._sample()
         if not alert:
-            return self.liveness.watch(targets, now, timing.REFRESH_S, timing.REFRESH_S)
+            return self.liveness.watch(targets, now, REFRESH_S, REFRESH_S)
         hosts = max(len(self._members), len(targets))
         retry = ping_retry(len(self.liveness.unanswered_since))
         return self.liveness.watch(targets, now, retry, ping_rest(hosts))
 
     def to_probe(self, pinged: list[Member], now: float) -> list[str]:
-        """Whom gossip should look at. Of many, each host takes its own few, and rumour the rest."""
+        """Returns the silent hosts that gossip should probe out of turn.
+
+        If there are many, each host takes its own few, and rumour covers the rest.
+        """
         liveness = self.liveness
         silent = [
             m.name for m in pinged if liveness.silence(m, now) and not liveness.is_gone(m, now)
@@ -218,7 +218,7 @@ class Peers:
 
     def _sample(self) -> list[Member]:
         ends = self._members[:REACHABILITY_SAMPLE] + self._members[-REACHABILITY_SAMPLE:]
-        return list(dict.fromkeys([*ends, *([self.twin] if self.twin else [])]))
+        return list(dict.fromkeys([*ends, *([self.namesake] if self.namesake else [])]))
 
     def unreachable(self, now: float) -> tuple[str, ...]:
         return tuple(m.nonce for m in self._sample() if not self.liveness.answers(m, now))
@@ -228,40 +228,14 @@ class Peers:
         if self.coordinator is None:
             return "no host of the job answers; taking it over if its heartbeat has stopped"
         for member in self._sample():
-            if self.liveness.silence(member, now) > timing.DAEMON_SILENCE_S:
+            if self.liveness.silence(member, now) > DAEMON_SILENCE_S:
                 return f"{self._me.name} cannot reach {member.name} at {member.address[0]}"
-        if now - max(self._led_at, self._coordinator_since) > timing.DAEMON_SILENCE_S:
+        if now - max(self._directed_at, self._coordinator_since) > DAEMON_SILENCE_S:
             return (
                 f"{self.coordinator.name} does not reach {self._me.name} at {self._me.address[0]}; "
                 "if that address is wrong, set --local-addr"
             )
         return ""
-
-    def send(self, coordinator: Member, report: Report, now: float) -> list[Send]:
-        """Sends news at once, and anything else at a fixed rate."""
-        last, sent_at = self._reported or (None, 0.0)
-        is_recent = last is not None and now - sent_at < timing.REFRESH_S
-        if (
-            last is not None
-            and is_recent
-            and (last == report or _stable_fields(last) == _stable_fields(report))
-        ):
-            return []
-        self._reported = report, now
-        return [Send(coordinator, report)]
-
-    def direct(self, common: Directive, special: Mapping[str, Directive], now: float) -> list[Send]:
-        """Like `send`, to every contact. Most get the one directive, which is compared once."""
-        if common == self._common:
-            common = self._common
-        self._common, sends, sent, due = common, [], self._directed, now - timing.REFRESH_S
-        for contact in self.contacts():
-            directive = special.get(contact.nonce, common)
-            last, sent_at = sent.get(contact.nonce, (None, 0.0))
-            if sent_at <= due or (last is not directive and last != directive):
-                sent[contact.nonce] = directive, now
-                sends.append(Send(contact, directive))
-        return sends
 
     def pushes(self, view: View, is_author: bool, now: float) -> list[Send]:
         """Passes a new record on, and takes the newest to those who are behind."""
@@ -276,12 +250,3 @@ class Peers:
                 sends += self._relay.catch_up(view, heard[0], now)
         self._unchecked.clear()
         return sends
-
-
-def _stable_fields(message: Report) -> Report:
-    """Leaves out what changes with every step."""
-    if message.progress and message.facts.trainers == "running":
-        timed = float(message.progress.snapshot_s > 0)  # the first timing sets the cadence
-        steady = replace(message.progress, snapshot_s=timed, **_FLEETING)
-        return replace(message, progress=steady)
-    return message

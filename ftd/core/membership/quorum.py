@@ -1,4 +1,10 @@
-"""When a coordinator that has lost sight of some members may decide without them."""
+"""When a coordinator that has lost sight of some members may decide without them.
+
+The ledger alone rules out two histories, but the first to write would win, even if that is one
+isolated host. So a majority decides at once, while a smaller side first posts a claim with its size
+in the store, waits, and yields to any larger claim that is still being renewed. Unlike a strict
+majority rule, that lets a job go on after losing half of its hosts.
+"""
 
 from ftd.core import timing
 from ftd.protocol.job.launcher import ClaimsRead, PostClaim
@@ -6,7 +12,7 @@ from ftd.protocol.records import Claim
 
 
 class Quorum:
-    """For one generation. The ledger keeps histories apart; this keeps the larger side running."""
+    """Posts this side's claim and reads its rivals', for one generation."""
 
     def __init__(self, generation: int, me: str, electorate: int, now: float) -> None:
         self._generation, self._me, self._electorate = generation, me, electorate
@@ -50,6 +56,7 @@ class Quorum:
                 self._rivals[claim.claimant] = (claim, now)
 
     def put_off(self) -> None:
+        """Starts the minority's wait again, from its next claim."""
         self._posted_at = None
 
     @property
@@ -64,6 +71,7 @@ class Quorum:
         self._rivals.clear()
 
     def permits(self, size: int, all_refused: bool) -> bool:
+        """Whether a side of this size may now decide. `all_refused` shortens the wait."""
         # Of a pair, neither can be outnumbered.
         if self._is_majority(size) or self._electorate == 2:
             return True

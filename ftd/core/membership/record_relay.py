@@ -16,7 +16,9 @@ FAN_OUT = 8
 IN_FLIGHT_S = 0.5  # a report this soon after a push may have crossed it
 
 
-class Relay:
+class RecordRelay:
+    """Pushes each new record to this host's children in the tree, and to hosts that lag."""
+
     def __init__(self, me: Member) -> None:
         self._me = me
         self._seq: int | None = None
@@ -27,7 +29,7 @@ class Relay:
         return view.head.seq != self._seq
 
     def spread(self, view: View, others: Iterable[Member] | None, now: float) -> list[Send]:
-        """For each new record. Its author gives `others`: the hosts that are to hear of it."""
+        """Returns the pushes of a new record. Only its author gives `others`, the audience."""
         push = _push(view, self._generation)
         is_first, self._seq, self._generation = (
             self._seq is None,
@@ -49,7 +51,7 @@ class Relay:
         return [Send(member, push) for member in targets if member != self._me]
 
     def catch_up(self, view: View, report: Report, now: float) -> list[Send]:
-        """For a report that shows its sender to be behind."""
+        """Returns the push for a host whose report shows it to be behind."""
         nonce = report.member.nonce
         if nonce in self._pushed_at and now - self._pushed_at[nonce] < IN_FLIGHT_S:
             return []

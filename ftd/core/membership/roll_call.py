@@ -8,29 +8,35 @@ from ftd.core.membership.selection import launch_order, pick
 from ftd.core.membership.suspects import Suspects, benched
 from ftd.core.timing import Pace
 from ftd.protocol.job.peers import Report
-from ftd.protocol.records import Generation, Member, View
+from ftd.protocol.records import Generation, Member, Settings, View
 from ftd.protocol.snapshots import SnapshotId
 
 
 @dataclass(frozen=True)
 class RollCall:
+    """The input of every rule of the coordinator. `RollCaller` builds it anew on each turn."""
+
     view: View
     generation: Generation
-    present: Sequence[Report]  # members, in rank order
+    present: Sequence[Report]  # members that report from this generation, in rank order
     behind: Sequence[Report]  # members that have yet to see this generation
     lost: Mapping[Member, str]  # with the evidence
-    spares: Sequence[Report]
-    inventory: dict[SnapshotId, SnapshotCopies]
-    reached: int
-    progressed: bool
-    hooked: bool  # otherwise `progressed` only says that the trainers lasted a while
+    spares: Sequence[Report]  # hosts that report, and are no members
+    inventory: dict[SnapshotId, SnapshotCopies]  # what all of those hold in memory
+    reached: int  # the most steps that any host has finished
+    progressed: bool  # the job has got further than ever before
+    hooked: bool  # the script counts steps; if not, `progressed` only says that it lasted a while
     planned: bool  # the trainers were stopped for a change, not for a failure
-    step_s: float
-    idle_s: float
+    step_s: float  # a typical step
+    idle_s: float  # since the last finished step, or else since the generation began
     starting_s: float  # what the first step took beyond a typical one
     trained_s: float  # in this generation
     pace: Pace
     suspects: Suspects  # with this generation's training counted
+
+    @property
+    def settings(self) -> Settings:
+        return self.view.state.settings
 
     @property
     def is_complete(self) -> bool:
@@ -48,20 +54,24 @@ class RollCall:
 
     @property
     def candidates(self) -> list[Report]:
-        """A host that was put out must know it before its offer to join counts."""
+        """The spares that have seen this generation, and so know if it dropped them."""
         return [r for r in self.spares if r.generation == self.generation.number]
 
     def staying(self, without: Collection[str] = ()) -> list[Member]:
         return [r.member for r in self.present if r.leave is None and r.member.name not in without]
 
     def next_members(self, suspects: Suspects | None = None) -> list[Member]:
-        """Benched hosts are taken only to reach the minimum, the least suspect first."""
+        """Returns who would train in the next generation, or nobody if they are too few.
+
+        Benched hosts are taken only to reach the minimum, the least suspect first.
+        """
         out = benched(self.suspects if suspects is None else suspects)
         choices = (self.members_without(out[:count]) for count in range(len(out), -1, -1))
         return next(filter(None, choices), [])
 
     def members_without(self, hosts: Collection[str]) -> list[Member]:
-        settings, staying = self.view.state.settings, self.staying(hosts)
+        """Returns who would train in the next generation if these hosts were left out."""
+        settings, staying = self.settings, self.staying(hosts)
         candidates = [r for r in self.candidates if r.member.name not in hosts]
         if self.generation.training:
             return pick(settings, staying, candidates)

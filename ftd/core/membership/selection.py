@@ -22,11 +22,12 @@ def can_join(spare: Report) -> bool:
 
 
 def is_resting(spare: Report) -> bool:
+    """Whether the spare is cooling down or has a health verdict, and so is a last resort."""
     return spare.cooling or spare.health is not None
 
 
 def pick(settings: Settings, staying: Sequence[Member], spares: Iterable[Report]) -> list[Member]:
-    """The hosts that can train together, or none. Those that stay keep their order."""
+    """Returns the hosts that can train together, or none. Those that stay keep their order."""
     chosen = list(staying)
     names = {member.name for member in chosen}
     nonces = {member.nonce for member in chosen}
@@ -48,6 +49,7 @@ def pick(settings: Settings, staying: Sequence[Member], spares: Iterable[Report]
 
 
 def _trim(settings: Settings, members: list[Member]) -> list[Member]:
+    """Drops hosts from the end until the ranks are a multiple of `--world-multiple`."""
     count, world_size = len(members), sum(member.nproc for member in members)
     while world_size % settings.world_multiple:
         count -= 1
@@ -73,6 +75,7 @@ class Arrivals:
         self._seen = seen
 
     def settled(self, window_s: float, now: float) -> bool:
+        """Whether no host has arrived or become warm for a whole window."""
         return all(
             now - since >= (window_s if warm else max(timing.WARM_UP_S, window_s))
             for warm, since in self._seen.values()

@@ -1,4 +1,10 @@
-"""The evidence against hosts whose trainers fail while others' do not, and who sits out for it."""
+"""The evidence against hosts whose trainers fail while others' do not.
+
+A host gets a strike each time that a failure begins on it. With enough strikes it is benched: it
+sits out while the others train, if the job can do without it. If they then get further, it is
+proven bad, and its later failures cost the script nothing. If they fail too, it is acquitted. The
+evidence is in each generation's record, so it outlives any launcher.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -23,22 +29,22 @@ Suspects = tuple[Suspect, ...]
 
 
 def wait_s(suspect: Suspect, pace: Pace) -> float:
-    """How long the others are to train before it returns."""
+    """Returns how long the others must train before a benched host returns."""
     known = pace if pace.restart_s else Pace(restart_s=UNSEEN_RESTART_S)
     first = known.cooldown(timing.BENCH_COOLDOWN_S)
     return min(first * 2.0 ** min(suspect.benchings - 1, 32), FORGET_S)
 
 
 def benched(suspects: Iterable[Suspect]) -> list[str]:
-    """The most suspect first. Of equals, the one that failed last."""
+    """Returns the benched hosts, the most suspect first. Of equals, the one that failed last."""
     out = [suspect for suspect in suspects if suspect.benched]
     return [suspect.host for suspect in sorted(out, key=lambda s: s.strikes)][::-1]
 
 
-def serve(
+def after_training(
     suspects: Suspects, members: Collection[str], trained_s: float, progressed: bool, pace: Pace
 ) -> Suspects:
-    """After the members have trained for so long."""
+    """Returns the evidence as it stands once the members have trained for `trained_s`."""
     after = []
     for suspect in suspects:
         served_s = suspect.served_s + trained_s
@@ -60,7 +66,10 @@ def serve(
 def strike(
     suspects: Suspects, hosts: Sequence[str], members: Collection[str], enough: int
 ) -> Suspects:
-    """A host sits out once it has `enough` strikes more than the member with the fewest."""
+    """Gives each of the hosts a strike.
+
+    A host is benched once it has `enough` more than the member with the fewest.
+    """
     known = {suspect.host: suspect for suspect in suspects}
     others = [name for name in members if name not in hosts]
     fewest = min((known[name].strikes if name in known else 0 for name in others), default=0)
@@ -79,7 +88,7 @@ def strike(
 
 
 def acquit(suspects: Suspects) -> Suspects:
-    """The job fails without these hosts too, so their latest failures were not their own."""
+    """Takes back the latest strikes, since the job has failed without those hosts too."""
     after = [
         suspect
         if suspect.proven

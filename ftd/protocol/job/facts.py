@@ -22,6 +22,8 @@ FailureKind = Literal[
 
 
 class Failure(Struct, frozen=True):
+    """How one of this host's trainers ended badly."""
+
     kind: FailureKind
     rank: int
     summary: str
@@ -31,6 +33,8 @@ class Failure(Struct, frozen=True):
 
 
 class Holding(Struct, frozen=True):
+    """The files of one snapshot that are in this host's memory."""
+
     snapshot: SnapshotId
     layout: Layout
     shared: bool  # has every shared file
@@ -69,14 +73,14 @@ class UploadProgress(Struct, frozen=True, rename=WIRE_NAMES):
 
 
 class HealthCheckResult(Struct, frozen=True):
-    """The result of the quick check that `Orders.checkup` asked for."""
+    """The result of the quick check that `Orders.health_check` asked for."""
 
     number: int
     problem: str = ""
 
 
 class StackDump(Struct, frozen=True):
-    """Answers the inspection or the errand with this id."""
+    """The stacks of a host's trainers, for the inspection with this id."""
 
     id: str
     groups: tuple[StackGroup, ...] = ()

@@ -56,17 +56,23 @@ class Orders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
 
 
 class Send(Struct, frozen=True, tag=True):
+    """Pass this message to another host."""
+
     to: Member
     message: PeerMessage
 
 
 class Append(Struct, frozen=True, tag=True):
+    """Write this record after the one numbered `after`."""
+
     after: int
     body: Body
     files: tuple[StoredFile, ...] = ()  # of a commit, whose manifest is written first
 
 
 class Poll(Struct, frozen=True, tag=True):
+    """Read the ledger's newest record, and with `heartbeat` the coordinator's heartbeat too."""
+
     heartbeat: bool
 
 
@@ -77,11 +83,15 @@ class PostClaim(Struct, frozen=True, tag="Contest"):
 
 
 class Received(Struct, frozen=True, tag=True):
+    """A message from another host, whose nonce is `sender`."""
+
     sender: str
     message: Report | Directive
 
 
 class Probed(Struct, frozen=True, tag=True):
+    """The outcome of a ping."""
+
     nonce: str
     alive: bool  # False if the connection was refused; silence is no event
 
@@ -104,6 +114,8 @@ class ClaimsRead(Struct, frozen=True, tag="Contested"):
 
 
 class LedgerSeen(Struct, frozen=True, tag=True):
+    """A newer record, from the store or pushed by a peer."""
+
     view: View
 
 

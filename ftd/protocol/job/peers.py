@@ -89,7 +89,7 @@ class Report(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     ejection_paused: bool = False
     request: OperatorRequest | None = None
     lost_touch: bool = False  # as any coordinator of this generation has said
-    cooldown_cleared: bool = False  # an operator has undrained it since it was put out
+    cooldown_cleared: bool = False  # an operator has undrained it since it was dropped
 
 
 class Directive(Struct, frozen=True, tag=True, rename=WIRE_NAMES):

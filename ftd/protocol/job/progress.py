@@ -45,7 +45,7 @@ class Timing(Struct, frozen=True):
 
 
 class StallSample(Struct, frozen=True):
-    """A stalled rank, as a thread of its own sees it."""
+    """Where a stalled rank is, as a side thread of its own sees it."""
 
     rank: int
     collectives: tuple[tuple[str, int], ...]  # how many it has begun, by process group
@@ -53,7 +53,7 @@ class StallSample(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True, rename=WIRE_NAMES):
-    """Of one trainer, or of all on a host."""
+    """Where one trainer is, or all the trainers of a host."""
 
     step: int = 0
     step_s: float = 0
@@ -75,6 +75,8 @@ class Progress(Struct, frozen=True, rename=WIRE_NAMES):
 
 
 class TrainerOrders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
+    """What a trainer is to do at its coming step boundaries."""
+
     period: int | None = None
     barrier: StepBarrier | None = None
     snapshot_at: int | None = None

@@ -197,7 +197,7 @@ def test_a_host_whose_daemon_dies_before_it_starts_its_trainers_is_put_out():
 @each_host
 def test_a_host_that_returns_to_find_its_peers_stopped_costs_no_restart(victim):
     cluster = Cluster.training(script=Script(step_s=0.05), max_restarts=0)
-    cluster.store_down = True  # so that it cannot be put out
+    cluster.store_down = True  # so that it cannot be dropped
     cluster[victim].freeze()
     cluster.run(3)
     cluster[victim].thaw()
