@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from ftd.protocol.signals import absorb, survived, trainer_notices
+from ftd.protocol.signals import absorb_signals, survived_signals, trainer_stop_signals
 from trainer_hooks.fetching import SeededFetcher
 
 _NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -23,7 +23,7 @@ _NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal
 
 def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     """Start the loader's workers, immune to the signals that this process handles or ignores."""
-    harmless = survived({*_NOTICES, *trainer_notices()})
+    harmless = survived_signals({*_NOTICES, *trainer_stop_signals()})
     loader.worker_init_fn = _WorkerSetup(loader.worker_init_fn, harmless, os.getpid())
     start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
     if start_method == "forkserver":
@@ -49,11 +49,11 @@ def _blocked(signals: frozenset[signal.Signals]) -> Iterator[None]:
 @dataclass(frozen=True)
 class _WorkerSetup:
     user_setup: Callable[[int], None] | None
-    survived: frozenset[signal.Signals]
+    survived_signals: frozenset[signal.Signals]
     trainer_pid: int
 
     def __call__(self, worker_id: int) -> None:
-        absorb(self.survived, self.trainer_pid)
+        absorb_signals(self.survived_signals, self.trainer_pid)
         info = get_worker_info()
         assert info is not None and isinstance(info.dataset, SeededFetcher)
         # User code reaches its dataset through this frozen record, to open files per worker.

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ftd.protocol.console import outlive_console
-from ftd.protocol.signals import child_set_ups, shield_loader_workers, trainer_notices
+from ftd.protocol.signals import after_fork_in_child, shield_loader_workers, trainer_stop_signals
 
 # A scheduler signals processes one by one. After this long, the signal was for this one alone.
 LAUNCHER_HEARS_WITHIN_S = 5.0
@@ -31,8 +31,8 @@ class SignalShield:
             return  # Python lets no other thread set a handler
         shield_loader_workers()
         # A forked child, such as a pool's worker, must still die when it is told to.
-        child_set_ups.append(self.close)
-        for number in trainer_notices():
+        after_fork_in_child.append(self.close)
+        for number in trainer_stop_signals():
             if signal.getsignal(number) is not None:  # else C code's, and beyond putting back
                 self._previous[number] = signal.signal(number, self._hear)
                 signal.siginterrupt(number, False)  # not every library retries on EINTR

@@ -7,12 +7,12 @@ from contextlib import suppress
 from types import FrameType
 
 from ftd.exit_codes import STOPPED
-from ftd.protocol.signals import notices
+from ftd.protocol.signals import stop_signals
 
 
 def exit_on_signals(names: Iterable[str]) -> None:
     """Until `hear_signals` takes over, there is nothing to save or to hand on."""
-    for number in notices(names):
+    for number in stop_signals(names):
         signal.signal(number, _exit)
 
 

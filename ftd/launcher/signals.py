@@ -7,7 +7,7 @@ from types import FrameType
 import trio
 
 from ftd.launcher.context import Host
-from ftd.protocol.signals import notices
+from ftd.protocol.signals import stop_signals
 
 
 async def hear_signals(host: Host, launcher: trio.CancelScope) -> None:
@@ -25,7 +25,7 @@ async def hear_signals(host: Host, launcher: trio.CancelScope) -> None:
 
     # trio's own receiver would put the old handlers back, and a late signal would then replace
     # the exit code that the job has earned.
-    token, heard = trio.lowlevel.current_trio_token(), notices(host.signals)
+    token, heard = trio.lowlevel.current_trio_token(), stop_signals(host.signals)
     host.note(shutdown_timeout=host.shutdown_timeout)
     for number in heard:
         signal.signal(number, hear)

@@ -1,24 +1,27 @@
-"""Which signals ask a host to leave, and how a trainer's loader workers outlive them.
+"""Which signals ask a host to leave, and how a trainer's DataLoader workers outlive them.
 
-A scheduler signals every process of a job. If a DataLoader worker dies of that, torch raises in
-the trainer, which then never finishes the step that was to be saved.
+A scheduler signals every process of a job. If a DataLoader worker dies of that, torch raises in the
+trainer, which then never finishes the step that was to be saved. So a worker is born with those
+signals blocked, and `absorb_signals` discards them. `shield_loader_workers` arranges that for every
+DataLoader that forks. ElasticLoader also does it for its own workers, which may be spawned.
 """
 
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from ftd.protocol.internals import is_dataloader_forking
+
 SIGNALS_VARIABLE = "TORCHELASTIC_SIGNALS_TO_HANDLE"
 
 
-def notices(names: Iterable[str]) -> set[signal.Signals]:
-    """The named signals and SIGTERM. Under nohup, a hang-up is meant to change nothing."""
+def stop_signals(names: Iterable[str]) -> set[signal.Signals]:
+    """Returns the named signals and SIGTERM, but not SIGHUP under nohup, which ignores it."""
     wanted = {signal.SIGTERM}
     for name in names:
         with suppress(KeyError):  # `ftd run` has checked its option, but not a script's variables
@@ -28,24 +31,32 @@ def notices(names: Iterable[str]) -> set[signal.Signals]:
     return wanted
 
 
-def trainer_notices() -> set[signal.Signals]:
-    return notices(os.environ.get(SIGNALS_VARIABLE, "").split(","))
+def trainer_stop_signals() -> set[signal.Signals]:
+    """Returns the stop signals that the launcher has named in a trainer's environment."""
+    return stop_signals(os.environ.get(SIGNALS_VARIABLE, "").split(","))
 
 
 def leave_signals_to_the_launcher() -> None:
-    """For its helpers: a scheduler signals them too, and the job needs them to save its state."""
+    """Ignores the usual stop signals, in a process that helps a launcher.
+
+    A scheduler signals that process too, and the job needs it to save its state.
+    """
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         signal.signal(signal.Signals[name], signal.SIG_IGN)
 
 
-def survived(signals: Iterable[signal.Signals]) -> frozenset[signal.Signals]:
-    """Those that this process handles or ignores."""
+def survived_signals(signals: Iterable[signal.Signals]) -> frozenset[signal.Signals]:
+    """Returns those of `signals` that this process handles or ignores."""
     fatal = (signal.SIG_DFL, signal.default_int_handler)
     return frozenset(number for number in signals if signal.getsignal(number) not in fatal)
 
 
-def absorb(signals: Set[signal.Signals], trainer_pid: int) -> None:
-    """In a worker. A handler would not do: torch replaces it, and it cannot tell the sender."""
+def absorb_signals(signals: Set[signal.Signals], trainer_pid: int) -> None:
+    """In a worker: discards `signals` from now on, except a SIGTERM from its own trainer.
+
+    A thread waits for them, because torch would replace a handler, and a handler cannot tell who
+    sent a signal.
+    """
 
     def wait() -> None:
         while True:
@@ -61,7 +72,10 @@ def absorb(signals: Set[signal.Signals], trainer_pid: int) -> None:
 
 
 def _keep_children_stoppable(blocked: Set[signal.Signals]) -> None:
-    """A program that a dataset starts inherits the mask, and would ignore `terminate()`."""
+    """Makes `Popen` send SIGKILL in place of a blocked signal.
+
+    A program that a dataset starts inherits the mask, and would ignore `terminate()`.
+    """
     send = subprocess.Popen.send_signal
 
     def send_signal(process: Any, number: int) -> None:
@@ -70,26 +84,28 @@ def _keep_children_stoppable(blocked: Set[signal.Signals]) -> None:
     subprocess.Popen.send_signal = send_signal  # type: ignore[method-assign,assignment]
 
 
-class _Fork(threading.local):
+class _ForkState(threading.local):
+    """What the handler before a fork leaves for the two after it."""
+
     absorbed: frozenset[signal.Signals] = frozenset()
     mask: Set[int] = frozenset()
     trainer_pid = 0
 
 
-_fork = _Fork()
+_fork = _ForkState()
 # Run in every forked child, before any signal can reach it.
-child_set_ups: list[Callable[[], None]] = []
+after_fork_in_child: list[Callable[[], None]] = []
 
 
 @cache  # once is enough
 def shield_loader_workers() -> None:
     """From now on, each worker that a DataLoader forks survives what its trainer survives."""
-    os.register_at_fork(before=_before, after_in_parent=_in_trainer, after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_trainer, after_in_child=_in_child)
 
 
-def _before() -> None:
-    handled = survived(trainer_notices())
-    _fork.absorbed = handled if _is_loader_forking() else frozenset()
+def _before_fork() -> None:
+    handled = survived_signals(trainer_stop_signals())
+    _fork.absorbed = handled if is_dataloader_forking() else frozenset()
     _fork.trainer_pid = os.getpid()
     # The inherited mask covers the child from birth.
     _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
@@ -100,16 +116,7 @@ def _in_trainer() -> None:
 
 
 def _in_child() -> None:
-    for set_up in child_set_ups:
-        set_up()
+    for callback in after_fork_in_child:
+        callback()
     signal.pthread_sigmask(signal.SIG_SETMASK, {*_fork.mask, *_fork.absorbed})
-    absorb(_fork.absorbed, _fork.trainer_pid)
-
-
-def _is_loader_forking() -> bool:
-    frame = sys._getframe().f_back
-    while frame is not None and frame.f_code.co_name != "_worker_loop":  # a worker's own fork
-        if frame.f_code.co_qualname.endswith("MultiProcessingDataLoaderIter.__init__"):
-            return True
-        frame = frame.f_back
-    return False
+    absorb_signals(_fork.absorbed, _fork.trainer_pid)

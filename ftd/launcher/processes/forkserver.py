@@ -33,7 +33,7 @@ from ftd.launcher.processes.preload import Preloaded, has_started_cuda
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.records import Address
-from ftd.protocol.signals import trainer_notices
+from ftd.protocol.signals import trainer_stop_signals
 from ftd.protocol.warm import Cold, Exited, Kill, Killed, Prepare, Spawn, Started, Warm
 
 # A scheduler sends these to every process of a job; what follows is the launcher's business.
@@ -43,7 +43,7 @@ REASON_BYTES = 4096
 
 class WarmParent:
     def __init__(self, channel: BlockingChannel) -> None:
-        ignored = IGNORED_SIGNALS | trainer_notices()
+        ignored = IGNORED_SIGNALS | trainer_stop_signals()
         self._handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ignored}
         self._channel = channel
         self._plan: Prepare = channel.receive(Prepare)

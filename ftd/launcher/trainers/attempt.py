@@ -26,7 +26,7 @@ from ftd.protocol.job.facts import Failure, FailureKind
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import Generation
-from ftd.protocol.signals import notices
+from ftd.protocol.signals import stop_signals
 from ftd.protocol.trainer import Quit, Raised
 from ftd.protocol.warm import Exited
 
@@ -212,7 +212,7 @@ class Attempt:
             await self._await_expected_signal()
 
     def _on_exit(self, exited: Exited) -> None:
-        heard = notices(self._host.signals)
+        heard = stop_signals(self._host.signals)
         signalled = -exited.code in heard or exited.code - 128 in heard
         if signalled and exited.local_rank in self._wrapped:
             self._wrapped[exited.local_rank] = exited  # the hooks outlive what killed their shell
