@@ -13,7 +13,7 @@ from ftd.errors import FtdError
 
 Contents = TypeVar("Contents")
 
-WRITE_PATIENCE_S = 2
+WRITE_TIMEOUT_S = 2
 _writing = threading.Lock()  # a daemon that ends may find its last write still under way
 
 
@@ -53,7 +53,7 @@ def replace_durably(path: str, contents: Callable[[], bytes]) -> None:
 
 def remove_for_good(*paths: str) -> None:
     """For a process that is ending: it keeps the lock, so that no late write brings one back."""
-    _writing.acquire(timeout=WRITE_PATIENCE_S)
+    _writing.acquire(timeout=WRITE_TIMEOUT_S)
     for path in paths:
         with suppress(OSError):
             os.unlink(path)

@@ -1,4 +1,8 @@
-"""Users' text, made safe for a terminal or a log."""
+"""Formats values for people, and makes users' text safe for a terminal or a log."""
+
+from collections.abc import Sequence
+
+NAMES_LISTED = 20
 
 
 def one_line(text: str) -> str:
@@ -25,3 +29,9 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Joins the first few names with commas, and counts the rest."""
+    more = f" and {len(names) - NAMES_LISTED} more" if len(names) > NAMES_LISTED else ""
+    return ", ".join(names[:NAMES_LISTED]) + more

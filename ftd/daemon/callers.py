@@ -24,14 +24,14 @@ CONNECTION_COST = 20
 LOGGED_COST = 2000
 LOOP_SHARE = 0.5  # of the daemon's time, for one user's jobs and requests
 TURN_LIMIT_S = 1.0
-OVERRUN_PENALTY_S = 30
+CPU_LIMIT_PENALTY_S = 30
 _QUICK_BYTES = 1 << 16  # decoding less is paid for by the message's size
 _SO_PEERGROUPS = 59
 _GROUPS_BYTES = 1024  # the most that Python's getsockopt returns
 _UNWATCHED = nullcontext()
 
 
-class Overrun(FtdError):
+class CpuLimitExceeded(FtdError):
     pass
 
 
@@ -45,7 +45,7 @@ class UserQuota:
         # What is spent is paid off in time, and a second's worth may be owed without waiting.
         self.paid_off_at = trio.current_time()
         if not self.is_unlimited:
-            signal.signal(signal.SIGVTALRM, _overrun)
+            signal.signal(signal.SIGVTALRM, _raise_cpu_limit)
 
     def spend(self, messages: float = 0, size: int = 0, seconds: float = 0) -> None:
         if not self.is_unlimited:
@@ -75,8 +75,8 @@ class UserQuota:
         signal.setitimer(signal.ITIMER_VIRTUAL, TURN_LIMIT_S)
         try:
             yield
-        except Overrun:
-            self.spend(seconds=OVERRUN_PENALTY_S)
+        except CpuLimitExceeded:
+            self.spend(seconds=CPU_LIMIT_PENALTY_S)
             raise
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -84,8 +84,8 @@ class UserQuota:
             self.spend(seconds=min(trio.current_time() - began, TURN_LIMIT_S) / LOOP_SHARE)
 
 
-def _overrun(*_: object) -> None:
-    raise Overrun(f"it kept the daemon busy for over {TURN_LIMIT_S:g} s")
+def _raise_cpu_limit(*_: object) -> None:
+    raise CpuLimitExceeded(f"it kept the daemon busy for over {TURN_LIMIT_S:g} s")
 
 
 class Caller(Channel):

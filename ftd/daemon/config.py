@@ -89,7 +89,7 @@ def load_config(path: str) -> Config:
     def located(key: str, value: str) -> str:
         """A service's working directory is nobody's choice, so paths start at the file."""
         if not value or "\0" in value:
-            raise file.complaint(tuple(key.split(".")), f"{key} must be a path, not {value!r}")
+            raise file.error_at(tuple(key.split(".")), f"{key} must be a path, not {value!r}")
         return str(Path(path).parent / value)
 
     cluster, incidents = config.cluster, config.incidents
@@ -116,7 +116,7 @@ def _check_values(config: Config, file: TomlFile) -> None:
         try:
             split_address(address, 0)
         except FtdError as error:
-            raise file.complaint(key, f"{error} for {'.'.join(key)}") from None
+            raise file.error_at(key, f"{error} for {'.'.join(key)}") from None
     name, command = config.node_name, config.incidents.command
     problems: dict[tuple[str, ...], str] = {}
     if not is_valid_name(name) or "\0" in name:
@@ -128,7 +128,7 @@ def _check_values(config: Config, file: TomlFile) -> None:
     if config.limits.memory < 1 << 20:
         problems["limits", "memory"] = "it must be 1MiB or more"
     for where, problem in problems.items():
-        raise file.complaint(where, f"{'.'.join(where)}: {problem}")
+        raise file.error_at(where, f"{'.'.join(where)}: {problem}")
 
 
 def _group_id(group: str | int | None, file: TomlFile) -> int | None:
@@ -138,7 +138,7 @@ def _group_id(group: str | int | None, file: TomlFile) -> int | None:
         return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
     except (KeyError, ValueError):
         problem = f"admin_group: no group is named {group!r}; create it, or give its number"
-        raise file.complaint(("admin_group",), problem) from None
+        raise file.error_at(("admin_group",), problem) from None
 
 
 def keep_what_needs_restart(running: Config, wanted: Config) -> tuple[Config, list[str]]:

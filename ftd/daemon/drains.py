@@ -7,7 +7,7 @@ import msgspec
 import structlog
 import trio
 
-from ftd.durable import WRITE_PATIENCE_S, load_versioned, replace_durably
+from ftd.durable import WRITE_TIMEOUT_S, load_versioned, replace_durably
 from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
 
@@ -87,17 +87,17 @@ class DrainTable:
                 await self._changed.wait()
                 self._changed = trio.Event()
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._lose_patience)
+                    nursery.start_soon(self._time_out)
                     await self._save()
                     nursery.cancel_scope.cancel()
                 self._settle(is_overdue=self._is_overdue and self.entries != self._written)
         finally:
             if is_wanted_after_exit and self.entries != self._written:
-                with trio.move_on_after(WRITE_PATIENCE_S, shield=True):
+                with trio.move_on_after(WRITE_TIMEOUT_S, shield=True):
                     await self._save()
 
-    async def _lose_patience(self) -> None:
-        await trio.sleep(WRITE_PATIENCE_S)
+    async def _time_out(self) -> None:
+        await trio.sleep(WRITE_TIMEOUT_S)
         log.warning("drains are slow to reach the disk", file=self._path)
         self._settle(is_overdue=True)
 

@@ -12,7 +12,7 @@ from ftd.core.health.policy import HealthPolicy, HealthState
 from ftd.core.health.readings import GpuSurvey, Xid
 from ftd.core.health.rules import Severity
 from ftd.core.job.events import HealthChecked
-from ftd.durable import WRITE_PATIENCE_S
+from ftd.durable import WRITE_TIMEOUT_S
 from ftd.health.commands import run_check
 from ftd.health.driver import CPU_MODE, LIBRARY, NO_LIBRARY, follow_probe, has_library
 from ftd.health.infiniband import read_ports
@@ -26,7 +26,7 @@ from ftd.protocol.job.facts import HostFacts
 NO_DRIVER_RETRY_S = 60
 FIRST_RETRY_S, LAST_RETRY_S = 0.5, 15
 PORT_POLLS = 2.5  # ports are read this many times less often than GPUs
-MAX_ADVICE = 256
+MAX_CACHED_VERDICTS = 256
 log = structlog.get_logger()
 
 
@@ -42,7 +42,7 @@ class HealthMonitor:
         self._policy.keep_commands([check.name for check in config.checks])
         self._changes = -1
         self._logged: set[tuple[Severity, str]] = set()
-        self._advice: dict[tuple[str, ...] | None, HealthChecked] = {}
+        self._by_gpus: dict[tuple[str, ...] | None, HealthChecked] = {}
         self._health: HostHealth | None = None
         self._trouble: GpuSurvey | None = None
         self._said_cpu_mode = False
@@ -70,12 +70,12 @@ class HealthMonitor:
         if config != self._config:
             self._config = self._policy.rules = config
             self._policy.keep_commands([check.name for check in config.checks])
-            self._start_again()
+            self._restart_probes()
 
-    def heed(self, drain: Drain | None) -> None:
+    def apply_undrain(self, drain: Drain | None) -> None:
         """Given this host's entry in the drain table. A new undrain clears its verdicts."""
         if drain is not None and not drain.drained and self._policy.undrain(drain.version):
-            self._start_again()  # a GPU that was reset or swapped needs a new handle
+            self._restart_probes()  # a GPU that was reset or swapped needs a new handle
 
     def health_for(self, facts: HostFacts) -> HealthChecked:
         """Returns the verdict on the hardware that a job uses."""
@@ -84,15 +84,15 @@ class HealthMonitor:
         gpus = facts.gpus
         if gpus is None and not facts.warm and facts.trainers != "running":
             gpus = ()  # its launcher has only just started, and is still looking
-        if gpus not in self._advice:
-            if len(self._advice) >= MAX_ADVICE:
-                self._advice.clear()
-            self._advice[gpus] = HealthChecked(
+        if gpus not in self._by_gpus:
+            if len(self._by_gpus) >= MAX_CACHED_VERDICTS:
+                self._by_gpus.clear()
+            self._by_gpus[gpus] = HealthChecked(
                 self._policy.health_verdict(gpus), self._policy.symptoms(gpus)
             )
-        return self._advice[gpus]
+        return self._by_gpus[gpus]
 
-    def stamp(self, info: HostInfo) -> HostInfo:
+    def with_health(self, info: HostInfo) -> HostInfo:
         health = self.health
         return replace(info, health=health.level, problem=health.reason, gpus=len(health.gpus))
 
@@ -100,10 +100,10 @@ class HealthMonitor:
         """Seconds since the epoch, which do not jump when the clock is set."""
         return self._epoch + time.monotonic()
 
-    def _start_again(self) -> None:
+    def _restart_probes(self) -> None:
         self._probes.cancel()
         self._trouble, self._changes = None, -1
-        self._settle()
+        self._refresh()
 
     async def _probe(self, config: HealthConfig) -> None:
         if not config.enabled:
@@ -119,17 +119,17 @@ class HealthMonitor:
                     self._policy.record_survey(self._trouble, self._now())
                 self._policy.tick(self._now())
                 if self._policy.changes != self._changes or self.health.level != "healthy":
-                    self._settle()
+                    self._refresh()
 
     async def _watch_gpus(self, config: HealthConfig) -> None:
         while not await has_library(LIBRARY):
-            self._take(NO_LIBRARY)
+            self._on_reading(NO_LIBRARY)
             await trio.sleep(NO_DRIVER_RETRY_S)
         knows_gpus, pause = trio.Event(), FIRST_RETRY_S
 
-        def tell(message: GpuSurvey | Xid) -> None:
+        def on_reading(message: GpuSurvey | Xid) -> None:
             nonlocal pause
-            self._take(message)
+            self._on_reading(message)
             if isinstance(message, GpuSurvey) and not message.trouble:
                 knows_gpus.set()
                 pause = FIRST_RETRY_S
@@ -138,7 +138,7 @@ class HealthMonitor:
             await nursery.start(self._watch_kernel_log, config.kernel_log, knows_gpus)
             timeouts = config.driver_start_timeout, config.driver_timeout
             while True:
-                last = await follow_probe(config.interval, *timeouts, tell)
+                last = await follow_probe(config.interval, *timeouts, on_reading)
                 never_had_one = last.trouble == "absent" and not self._policy.gpu_count
                 await trio.sleep(NO_DRIVER_RETRY_S if never_had_one else pause)
                 pause = min(2 * pause, LAST_RETRY_S)
@@ -158,14 +158,14 @@ class HealthMonitor:
             try:
                 with closing(kernel_log):
                     await knows_gpus.wait()
-                    await kernel_log.follow(self._take)
+                    await kernel_log.follow(self._on_reading)
             except OSError as refusal:
                 error = refusal
         # Few users may read it, and nobody chose it for a private daemon.
         if error is not None and not (self._private and path == HealthConfig().kernel_log):
             await knows_gpus.wait()
             self._policy.record_kernel_log(f"{path}: {error.strerror}", self._now())
-            self._settle()
+            self._refresh()
 
     async def _watch_ports(self, config: HealthConfig) -> None:
         while True:
@@ -175,7 +175,7 @@ class HealthMonitor:
                     read_ports, config.infiniband, abandon_on_cancel=True
                 )
             self._policy.record_ports(ports, self._now())
-            self._settle()
+            self._refresh()
             watched = ports or config.expected_ports or self._policy.state.ports
             await trio.sleep(PORT_POLLS * config.interval if watched else NO_DRIVER_RETRY_S)
 
@@ -186,13 +186,13 @@ class HealthMonitor:
             failures = failures + 1 if outcome.failure else 0
             if not 0 < failures < check.failures:
                 self._policy.record_check(check.name, check.level, *outcome, self._now())
-                self._settle()
+                self._refresh()
             await trio.sleep(check.interval)
 
-    def _take(self, message: GpuSurvey | Xid) -> None:
+    def _on_reading(self, message: GpuSurvey | Xid) -> None:
         if isinstance(message, Xid):
             self._policy.record_xid(message, self._now())
-            self._settle()
+            self._refresh()
             return
         known = self._policy.gpu_count
         self._policy.record_survey(message, self._now())
@@ -204,11 +204,11 @@ class HealthMonitor:
         elif count != known:
             log.info("watching GPUs", count=count, driver=message.driver_version)
             self._changes = -1
-        self._settle()
+        self._refresh()
 
-    def _settle(self) -> None:
+    def _refresh(self) -> None:
         self._health = None
-        self._advice.clear()
+        self._by_gpus.clear()
         self._unsaved.set()
         if self._policy.changes != self._changes:
             self._changes = self._policy.changes
@@ -233,7 +233,7 @@ class HealthMonitor:
                 await self._save()
         finally:
             if not self._private:  # whose file goes with its launcher
-                with trio.move_on_after(WRITE_PATIENCE_S, shield=True):
+                with trio.move_on_after(WRITE_TIMEOUT_S, shield=True):
                     await self._save()
 
     async def _save(self) -> None:

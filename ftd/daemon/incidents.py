@@ -29,7 +29,7 @@ Event = Literal["health", "drain", "undrain", "job", "alert"]
 log = structlog.get_logger()
 
 
-class Notice(Struct, frozen=True, kw_only=True):
+class IncidentNotice(Struct, frozen=True, kw_only=True):
     """What the command reads on its standard input."""
 
     format: int = 1
@@ -60,10 +60,10 @@ class IncidentCommand:
     def __init__(self, config: IncidentsConfig) -> None:
         self.config = config
         self.events, self.results = Counter[str](), Counter[str]()
-        self._queues: dict[int | None, deque[Notice]] = {}  # by user
+        self._queues: dict[int | None, deque[IncidentNotice]] = {}  # by user
         self._arrived = trio.Event()
 
-    def report(self, notice: Notice) -> None:
+    def report(self, notice: IncidentNotice) -> None:
         self.events[notice.event] += 1
         if not self.config.command:
             return
@@ -92,7 +92,7 @@ class IncidentCommand:
                     self.results[await _execute(self.config, notice)] += 1
 
 
-async def _execute(config: IncidentsConfig, notice: Notice) -> str:
+async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
     about = {"command": config.command[0], "about": notice.summary}
     try:
         # A file, so that a command that never reads its input holds nothing up.
@@ -110,7 +110,7 @@ async def _execute(config: IncidentsConfig, notice: Notice) -> str:
     except OSError as error:
         log.error("the incident command cannot start", **about, reason=error.strerror)
         return "failed"
-    output = await _see_out(process, config.timeout)
+    output = await _wait_or_kill(process, config.timeout)
     if process.returncode == 0:
         return "ok"
     if process.returncode in (None, -signal.SIGKILL):
@@ -120,7 +120,7 @@ async def _execute(config: IncidentsConfig, notice: Notice) -> str:
     return "failed"
 
 
-async def _see_out(process: trio.Process, patience: float) -> str:
+async def _wait_or_kill(process: trio.Process, patience: float) -> str:
     """The end of its output. At the deadline it is killed, with all that it has started."""
     assert process.stdout is not None
     tail = bytearray()
@@ -194,7 +194,7 @@ class IncidentWatch:
     ) -> None:
         name = self._name
         self._command.report(
-            Notice(
+            IncidentNotice(
                 event=event, kind=kind, host=name, summary=summary, reporter=name, evidence=evidence
             )
         )
@@ -203,7 +203,7 @@ class IncidentWatch:
         self, session: Session, event: Event, kind: str, summary: str, causes: tuple[Cause, ...]
     ) -> None:
         state = session.job.view.state
-        notice = Notice(
+        notice = IncidentNotice(
             event=event,
             kind=kind[:MAX_TEXT],
             host=causes[0].host[:MAX_TEXT] if causes else "",
@@ -212,13 +212,13 @@ class IncidentWatch:
             uid=session.uid,
             job=state.name,
             job_id=state.job,
-            causes=tuple(map(_abridged, causes[:MAX_CAUSES])),
+            causes=tuple(map(_truncated, causes[:MAX_CAUSES])),
         )
         log.info("incident", uid=session.uid, summary=notice.summary)
         self._command.report(notice)
 
 
-def _abridged(cause: Cause) -> Cause:
+def _truncated(cause: Cause) -> Cause:
     return Cause(
         cause.kind[:MAX_TEXT],
         cause.host[:MAX_TEXT],

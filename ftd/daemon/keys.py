@@ -22,7 +22,7 @@ def load_keys(path: str) -> list[bytes]:
     return [key for key, _ in _read(path)]
 
 
-def exposure(path: str) -> str:
+def permission_problem(path: str) -> str:
     """What is wrong with the file's mode, if anything."""
     with suppress(OSError):
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
@@ -30,7 +30,7 @@ def exposure(path: str) -> str:
     return ""
 
 
-def hidden_from_service(path: str) -> str:
+def service_access_problem(path: str) -> str:
     """Root reads any key, but the service does not run as root."""
     with suppress(OSError, KeyError):
         user, file = pwd.getpwnam(SERVICE_GROUP), os.stat(path)

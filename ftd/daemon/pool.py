@@ -9,7 +9,7 @@ import trio
 
 from ftd.core.gossip import events
 from ftd.core.gossip.node import Node
-from ftd.daemon.pool_sockets import Exchange, Port, advertised_ip, bind_port
+from ftd.daemon.pool_sockets import Exchange, GossipPort, advertised_ip, bind_port
 from ftd.errors import FtdError
 from ftd.protocol.channel import PendingConnections
 from ftd.protocol.gossip import (
@@ -28,7 +28,7 @@ from ftd.protocol.gossip import (
 from ftd.protocol.sealing import DatagramSealer, KeyRing, Kind
 
 MAX_INBOUND_CONNECTIONS = 128
-MAX_STRANGERS = 64  # of those, the ones that have yet to prove the key
+MAX_UNAUTHENTICATED = 64  # of those, the ones that have yet to prove the key
 MAX_FALLBACK_PROBES = 128
 DATAGRAM_OVERHEAD_BYTES = 4096  # in a paced pool, what handling one costs besides its size
 _GREETING_TIMEOUT_S = 2.0
@@ -50,7 +50,7 @@ class Pool:
         name: str,
         address: Address,
         keys: KeyRing,
-        port: Port,
+        port: GossipPort,
         tasks: trio.Nursery,
         on_change: Callable[[], None],
         pace: Pace | None,
@@ -58,7 +58,7 @@ class Pool:
         self.address = address
         self.refused = 0
         self._pace = pace
-        self._pending = PendingConnections(MAX_STRANGERS)
+        self._pending = PendingConnections(MAX_UNAUTHENTICATED)
         self._keys = keys
         self._port = port
         self._tasks = tasks

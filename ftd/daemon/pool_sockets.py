@@ -20,7 +20,7 @@ _RECEIVE_BUFFER_BYTES = 2 << 20
 _MAPPED_PREFIX = "::ffff:"
 
 
-class Port:
+class GossipPort:
     """A UDP socket and a TCP listener on one port number."""
 
     def __init__(self, ip: str, port: int) -> None:
@@ -95,14 +95,14 @@ class Exchange:
         return bytes(data)
 
 
-async def bind_port(bind: Address) -> Port:
+async def bind_port(bind: Address) -> GossipPort:
     host, number = bind
     ip = await _resolve(host or "0.0.0.0")
     attempts = _PORT_ATTEMPTS if number == 0 else 1
     while True:
         attempts -= 1
         try:
-            return Port(ip, number)
+            return GossipPort(ip, number)
         except (OSError, OverflowError) as error:
             # A port that was free for UDP may be taken for TCP.
             if not attempts or getattr(error, "errno", None) != errno.EADDRINUSE:

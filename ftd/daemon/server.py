@@ -15,12 +15,12 @@ from ftd.daemon.callers import CONNECTION_COST, LOGGED_COST, Caller, UserQuota
 from ftd.daemon.config import GOSSIP_PORT, ClusterConfig, Config, state_file_beside
 from ftd.daemon.drains import DrainTable
 from ftd.daemon.exporter import Exporter
+from ftd.daemon.gossip_hub import REATTACH_S, GossipHub
 from ftd.daemon.health import HealthMonitor
 from ftd.daemon.incidents import IncidentCommand, IncidentWatch
 from ftd.daemon.job_requests import serve_job_request
-from ftd.daemon.keys import exposure, load_keys
+from ftd.daemon.keys import load_keys, permission_problem
 from ftd.daemon.pool import Pool, open_pool
-from ftd.daemon.pools import REATTACH_S, Pools
 from ftd.daemon.session import Session, check_hello
 from ftd.errors import FtdError
 from ftd.network import split_address
@@ -56,30 +56,30 @@ class Daemon:
         self.config, self._private = config, private
         self.reload_failed = False
         name, state_file = config.node_name, config.state_file or state_file_beside(config.socket)
-        self._gossip_changed = trio.Event()
-        self._drains = DrainTable(state_file, self._note_gossip)
-        self._health = HealthMonitor(config.health, state_file, private, self._note_gossip)
-        self._pools = Pools(name, config.is_shared, self._drains, self._health)
-        self._sessions = self._pools.sessions
+        self._changed = trio.Event()
+        self._drains = DrainTable(state_file, self._wake)
+        self._health = HealthMonitor(config.health, state_file, private, self._wake)
+        self._hub = GossipHub(name, config.is_shared, self._drains, self._health)
+        self._sessions = self._hub.sessions
         self._command = IncidentCommand(config.incidents)
-        self._watch = IncidentWatch(
+        self._incident_watch = IncidentWatch(
             name, self._command, self._health.health, self._drains.entries.get(name)
         )
         self._exporter = Exporter(config.metrics, self._metrics)
-        self._allowances: dict[int, UserQuota] = {}
+        self._quotas: dict[int, UserQuota] = {}
         self._launchers: set[tuple[int, str]] = set()  # sessions, and those about to be
         self._key_ids: list[str] = []
         self._refused = 0
 
     def reconfigure(self, config: Config) -> None:
         """Takes all of `config`, or raises and takes none of it."""
-        if (pool := self._pools.cluster) and config.cluster:
+        if (pool := self._hub.cluster) and config.cluster:
             pool.use_keys(self._read_keys(config.cluster))
             _meet_seeds(pool, config.cluster)
         self._health.reconfigure(config.health)
         self._exporter.reconfigure(config.metrics)
         self._command.config = config.incidents
-        for quota in self._allowances.values():
+        for quota in self._quotas.values():
             quota.limits = config.limits
         self.config = config
 
@@ -87,7 +87,7 @@ class Daemon:
         keys = load_keys(cluster.key_file)
         self._key_ids = [key_id(key).hex() for key in keys]
         log.info("cluster keys", sealing=self._key_ids[0], accepted=" ".join(self._key_ids))
-        if problem := exposure(cluster.key_file):
+        if problem := permission_problem(cluster.key_file):
             log.warning(problem)
         return keys
 
@@ -100,8 +100,8 @@ class Daemon:
         async with AsyncExitStack() as stack:
             if cluster := self.config.cluster:
                 keys, bind = self._read_keys(cluster), split_address(cluster.bind, GOSSIP_PORT)
-                pool = self._pools.cluster = await stack.enter_async_context(
-                    open_pool(name, keys, bind, self._note_gossip, advertise=cluster.advertise)
+                pool = self._hub.cluster = await stack.enter_async_context(
+                    open_pool(name, keys, bind, self._wake, advertise=cluster.advertise)
                 )
                 _meet_seeds(pool, cluster)
             async with trio.open_nursery() as nursery:
@@ -119,21 +119,21 @@ class Daemon:
                 log.info("ready", socket=self.config.socket, cluster=cluster is not None)
                 task_status.started()
                 while True:
-                    self._spread_gossip()
-                    self._gossip_changed = trio.Event()
-                    await self._gossip_changed.wait()
+                    self._propagate()
+                    self._changed = trio.Event()
+                    await self._changed.wait()
 
     async def _await_launchers(self) -> None:
         await trio.sleep(REATTACH_S)
-        self._note_gossip()
+        self._wake()
 
-    def _note_gossip(self) -> None:
-        self._gossip_changed.set()
+    def _wake(self) -> None:
+        self._changed.set()
 
-    def _spread_gossip(self) -> None:
-        self._pools.spread()
+    def _propagate(self) -> None:
+        self._hub.propagate()
         drain = self._drains.entries.get(self.config.node_name)
-        self._watch.host_changed(self._health.health, drain)
+        self._incident_watch.host_changed(self._health.health, drain)
 
     # Connections
 
@@ -143,7 +143,7 @@ class Daemon:
         quota.connections += 1
         with Caller(sock, uid, quota) as caller:
             try:
-                await self._converse(caller)
+                await self._receive_hello(caller)
             except* FtdError as errors:
                 await self._refuse(caller, errors)
             except* trio.TooSlowError:
@@ -155,15 +155,13 @@ class Daemon:
                 quota.connections -= 1
 
     def _quota(self, uid: int) -> UserQuota:
-        if uid not in self._allowances:
+        if uid not in self._quotas:
             now = trio.current_time()
-            self._allowances = {
-                user: a
-                for user, a in self._allowances.items()
-                if a.connections or a.paid_off_at > now
+            self._quotas = {
+                user: a for user, a in self._quotas.items() if a.connections or a.paid_off_at > now
             }
-            self._allowances[uid] = UserQuota(uid, self.config.limits)
-        return self._allowances[uid]
+            self._quotas[uid] = UserQuota(uid, self.config.limits)
+        return self._quotas[uid]
 
     async def _refuse(self, caller: Caller, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
@@ -174,9 +172,9 @@ class Daemon:
         with suppress(Disconnected), trio.move_on_after(REFUSAL_TIMEOUT_S):
             await caller.send(Refused(str(error)[:1000]))
 
-    async def _converse(self, caller: Caller) -> None:
+    async def _receive_hello(self, caller: Caller) -> None:
         quota, limit = caller.quota, self.config.limits.connections
-        everybody = sum(a.connections for a in self._allowances.values() if not a.is_unlimited)
+        everybody = sum(a.connections for a in self._quotas.values() if not a.is_unlimited)
         if not quota.is_unlimited and everybody > MAX_USERS_CONNECTIONS:
             self._refused += 1
             return
@@ -232,15 +230,15 @@ class Daemon:
         async with AsyncExitStack() as stack:
             self._launchers.add(key)
             stack.callback(self._launchers.remove, key)
-            pool = self._pools.cluster or await self._open_job_pool(hello, quota, stack)
+            pool = self._hub.cluster or await self._open_job_pool(hello, quota, stack)
             # Whom the cluster's pool calls is not for any user to say.
-            may_seed = pool is not self._pools.cluster or self._administers(caller)
-            watch = self._watch
-            hooks = (self._health.health_for, self._pools.publish, watch.recorded, watch.alert)
+            may_seed = pool is not self._hub.cluster or self._is_administrator(caller)
+            watch = self._incident_watch
+            hooks = (self._health.health_for, self._hub.publish, watch.recorded, watch.alert)
             session = self._sessions[key] = Session(hello, caller, pool, may_seed, *hooks)
-            stack.callback(self._note_gossip)
+            stack.callback(self._wake)
             stack.callback(self._sessions.pop, key)
-            self._spread_gossip()
+            self._propagate()
             about = {"job": hello.view.state.name, "host": me.name, "uid": caller.uid}
             log.info("launcher attached", **about)
             await caller.send(Welcome(self._private, version))
@@ -259,30 +257,30 @@ class Daemon:
             raise FtdError("a launcher's address must be numeric") from None
         pace = None if quota.is_unlimited else quota.admit
         return await stack.enter_async_context(
-            open_pool(me.name, [hello.gossip_key], bind, self._note_gossip, pace=pace)
+            open_pool(me.name, [hello.gossip_key], bind, self._wake, pace=pace)
         )
 
     # Requests
 
-    def _administers(self, caller: Caller) -> bool:
+    def _is_administrator(self, caller: Caller) -> bool:
         group = self.config.admin_group
         assert not isinstance(group, str), "load_config looks the name up"
         return caller.is_administrator(group)
 
     def _require_administrator(self, caller: Caller, action: str) -> None:
-        if not self._administers(caller):
+        if not self._is_administrator(caller):
             raise FtdError(f"only root, the daemon's own user or its admin_group may {action}")
 
     def _visible(self, caller: Caller) -> list[Session]:
         """The jobs that the caller may see and command."""
-        everything = self._administers(caller)
+        everything = self._is_administrator(caller)
         return [s for s in self._sessions.values() if everything or s.uid == caller.uid]
 
     def _status(self, caller: Caller | None) -> Status:
         sessions = self._visible(caller) if caller else []
         return Status(
-            cluster_name=self.config.node_name if self._pools.cluster else None,
-            hosts=tuple(self._pools.hosts(sessions).values()),
+            cluster_name=self.config.node_name if self._hub.cluster else None,
+            hosts=tuple(self._hub.hosts(sessions).values()),
             drains=tuple(self._drains.hosts.values()),
             jobs=tuple(filter(None, (session.status() for session in sessions))),
             health=self._health.health,
@@ -292,7 +290,7 @@ class Daemon:
     async def _drain(self, request: DrainRequest, caller: Caller) -> DrainAccepted:
         self._require_administrator(caller, "drain or undrain a host")
         sessions, host = self._visible(caller), request.host[: MAX_NAME_BYTES + 1]
-        known = self._pools.hosts(sessions).keys() | self._drains.hosts.keys()
+        known = self._hub.hosts(sessions).keys() | self._drains.hosts.keys()
         for session in sessions:
             generation = session.job.view.generation
             known |= {member.name for member in generation.members} if generation else set()
@@ -304,7 +302,7 @@ class Daemon:
             host, request.drained, request.reason, self.config.node_name, request.force
         )
         log.info("drain ordered" if drain.drained else "undrained", host=host, uid=caller.uid)
-        self._spread_gossip()
+        self._propagate()
         if not request.more:
             await self._drains.await_saved(drain)
         return DrainAccepted(drain)
@@ -314,14 +312,14 @@ class Daemon:
         reason = request.reason or "no reason given"
         saved = self._drains.pause_ejection(request.paused, reason, self.config.node_name)
         log.info("ejection paused" if request.paused else "ejection resumed", uid=caller.uid)
-        self._spread_gossip()
+        self._propagate()
         await saved
 
     def _metrics(self, reader: int | None) -> bytes:
         """With the jobs of `reader` alone, if one is given."""
         from ftd.daemon import metrics
 
-        cluster = self._pools.cluster
+        cluster = self._hub.cluster
         sessions = (s for s in self._sessions.values() if reader in (None, s.uid))
         jobs = [(s.uid, status) for s in sessions if (status := s.status())]
         readings = metrics.Readings(

@@ -17,8 +17,8 @@ from ftd.core.job.status import job_status
 from ftd.core.job.turns import origin
 from ftd.core.membership.pacing import rest_after
 from ftd.daemon.callers import Caller
-from ftd.daemon.pacing import Pacer
 from ftd.daemon.pool import Pool
+from ftd.daemon.turn_timer import TurnTimer
 from ftd.errors import FtdError
 from ftd.exit_codes import DISMISSED
 from ftd.protocol.channel import Outbox
@@ -73,12 +73,12 @@ class Session:
         self._trainers: dict[Outbox, int] = {}  # with the generation of each
         self._scope = trio.CancelScope()
         self._scopes: set[trio.CancelScope] = set()
-        self._pacer = Pacer(self.job)
+        self._timer = TurnTimer(self.job)
         self._drain: Drain | None = None
         self._published: tuple[bool, str] | None = None
-        self._suspects: list[str] = []
+        self._to_probe: list[str] = []
         self._requests: list[OperatorRequest] = []
-        self._turned = Notifier()
+        self._turn_ended = Notifier()
 
     async def run(self) -> None:
         if self._quota.is_unlimited:
@@ -89,10 +89,10 @@ class Session:
                     nursery.start_soon(self._outbox.pump, self._launcher.send)
                     nursery.start_soon(self._drive)
                     while True:
-                        self._hear(await self._launcher.receive(LauncherEvent))
+                        self._on_launcher_event(await self._launcher.receive(LauncherEvent))
         finally:
             self._scope.cancel()
-            self._turned.fire()
+            self._turn_ended.fire()
             for scope in self._scopes:
                 scope.cancel()
 
@@ -127,13 +127,13 @@ class Session:
         self._requests.append(request)
         try:
             self._choose_request()
-            await self._turned.until(lambda: is_over() or job.reply_to(request))
+            await self._turn_ended.until(lambda: is_over() or job.reply_to(request))
         finally:
             self._requests.remove(request)
             self._choose_request()
         if kind != "stop" and (answer := job.reply_to(request)):
             return answer.groups
-        await self._turned.until(is_over)
+        await self._turn_ended.until(is_over)
         leaving = job.orders.exit
         if leaving is None:
             raise FtdError("the job's launcher lost touch with this daemon; try again")
@@ -150,9 +150,9 @@ class Session:
     def _tell(self, event: events.Event) -> None:
         """Gives the job an event, and brings its next turn forward if that is news."""
         if self.job.handle(event, now := trio.current_time()):
-            self._pacer.heard(*origin(event), now)
+            self._timer.heard(*origin(event), now)
 
-    def _hear(self, event: LauncherEvent) -> None:
+    def _on_launcher_event(self, event: LauncherEvent) -> None:
         match event:
             case LedgerSeen(view) if view.head.seq > self.job.view.head.seq:
                 check_view(view)
@@ -202,21 +202,21 @@ class Session:
     async def _drive(self) -> None:
         while True:
             await self._quota.wait()
-            began = self._pacer.begin_turn()
+            began = self._timer.begin_turn()
             with self.contained():
                 self._turn(began)
                 self.is_needed = self.job.is_needed
-            while self._suspects:  # out of the alarm's reach, as other jobs share the pool
+            while self._to_probe:  # out of the alarm's reach, as other jobs share the pool
                 self._quota.spend(1)
-                self.pool.probe(self._suspects.pop())
+                self.pool.probe(self._to_probe.pop())
             if (public := (self.is_needed, self.job.orders.note)) != self._published:
                 self._published = public
                 self._on_change()
-            self._turned.fire()
+            self._turn_ended.fire()
             hosts = len(self.job.peers.reports) if self.job.coordinator else 0
             if rest := rest_after(trio.current_time() - began, hosts):
                 await trio.sleep(rest)
-            with self._pacer.rest():
+            with self._timer.rest():
                 await trio.sleep_forever()
 
     def _turn(self, now: float) -> None:
@@ -224,7 +224,7 @@ class Session:
         warned = self.job.orders.overdue
         for effect in self.job.take_turn(now):
             if isinstance(effect, ProbeHost):
-                self._suspects.append(effect.name)
+                self._to_probe.append(effect.name)
             elif isinstance(effect, TrainerOrders):
                 for outbox, generation in self._trainers.items():
                     if generation == self.job.local.generation:

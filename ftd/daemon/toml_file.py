@@ -56,9 +56,9 @@ class TomlFile:
                 problem = problem.replace(python, toml)
             key = tuple(re.findall(r"\.(\w+)", where))
             problem = problem[:1].lower() + problem[1:]
-            raise self.complaint(key, f"{'.'.join(key)}: {problem}" if key else problem) from None
+            raise self.error_at(key, f"{'.'.join(key)}: {problem}" if key else problem) from None
 
-    def complaint(self, key: Key, problem: str) -> FtdError:
+    def error_at(self, key: Key, problem: str) -> FtdError:
         line = self._line_of(key)
         return FtdError(f"{self._path}: {problem}" + (f" (line {line})" if line else ""))
 
@@ -66,14 +66,14 @@ class TomlFile:
         """`value` with its quantities as numbers. Refuses unknown keys and choices."""
         name = ".".join(key)
         if isinstance(value, float) and not math.isfinite(value):
-            raise self.complaint(key, f"{name} must be a finite number")
+            raise self.error_at(key, f"{name} must be a finite number")
         for option in _options(kind):
             match option, value:
                 case inspect.Metadata(extra={"unit": unit}), str():
                     try:
                         return _UNITS[unit](value)
                     except ValueError as error:
-                        raise self.complaint(key, f"{name}: {error}") from None
+                        raise self.error_at(key, f"{name}: {error}") from None
                 case inspect.StructType(fields=fields), dict():
                     known = {field.encode_name: field.type for field in fields}
                     if (stray := next((k for k in value if k not in known), None)) is not None:
@@ -85,7 +85,7 @@ class TomlFile:
                     return [self._plain(item, inner, key) for item in value]
                 case inspect.LiteralType(values=choices), str() if value not in choices:
                     words = list(map(str, choices))
-                    raise self.complaint(key, f"{name} cannot be {value!r}; {_hint(value, words)}")
+                    raise self.error_at(key, f"{name} cannot be {value!r}; {_hint(value, words)}")
         return value
 
     def _unknown(self, key: Key, siblings: list[str]) -> FtdError:
@@ -96,7 +96,7 @@ class TomlFile:
             place = f"under [{'.'.join(home[:-1])}]" if home[:-1] else "above the first [table]"
             hint = f"it belongs {place}"
         where = f" in [{'.'.join(table)}]" if table else ""
-        return self.complaint(key, f"unknown field `{stray}`{where}; {hint}")
+        return self.error_at(key, f"unknown field `{stray}`{where}; {hint}")
 
     def _line_of(self, key: Key) -> int | None:
         """The line that sets `key`, or else the inline table around it."""

@@ -20,12 +20,12 @@ MAX_REQUEST_S = 86400
 SYSTEM_SOCKET = "/run/ftd/ftd.sock"
 
 
-class Request(Struct, frozen=True, tag=True, kw_only=True):
+class ControlRequest(Struct, frozen=True, tag=True, kw_only=True):
     protocol: int = PROTOCOL
     older_protocols: int = OLDER_PROTOCOLS
 
 
-class LauncherHello(Request, frozen=True):
+class LauncherHello(ControlRequest, frozen=True):
     """Replays all that a daemon needs, so that a restarted one picks up where the last left."""
 
     invocation: Invocation
@@ -36,17 +36,17 @@ class LauncherHello(Request, frozen=True):
     uptime_s: float = 0  # of the launcher
 
 
-class TrainerHello(Request, frozen=True):
+class TrainerHello(ControlRequest, frozen=True):
     launcher: str
     generation: int
     local_rank: int
 
 
-class StatusRequest(Request, frozen=True):
+class StatusRequest(ControlRequest, frozen=True):
     pass
 
 
-class DrainRequest(Request, frozen=True):
+class DrainRequest(ControlRequest, frozen=True):
     host: str
     drained: bool
     reason: str = ""
@@ -54,14 +54,14 @@ class DrainRequest(Request, frozen=True):
     more: bool = False  # orders follow, and only the last waits for the disk
 
 
-class EjectionRequest(Request, frozen=True):
+class EjectionRequest(ControlRequest, frozen=True):
     """Answered with a `Status`."""
 
     paused: bool
     reason: str = ""
 
 
-class JobRequest(Request, frozen=True):
+class JobRequest(ControlRequest, frozen=True):
     """Answered with a `JobReply`, once it is done."""
 
     job: str  # its UUID
@@ -73,7 +73,7 @@ class JobRequest(Request, frozen=True):
 Hello = LauncherHello | TrainerHello | StatusRequest | DrainRequest | EjectionRequest | JobRequest
 
 
-class _Envelope(Struct):
+class _OfferedVersions(Struct):
     """What a first message holds in every version."""
 
     protocol: int = 1
@@ -82,9 +82,9 @@ class _Envelope(Struct):
 
 def open_hello(payload: bytes | bytearray) -> tuple[Hello, int]:
     """With the version to speak, which is settled before the rest has to make sense."""
-    envelope = decode(payload, _Envelope)
+    offer = decode(payload, _OfferedVersions)
     ours = Versions(PROTOCOL, OLDER_PROTOCOLS)
-    theirs = Versions(envelope.protocol, envelope.older_protocols)
+    theirs = Versions(offer.protocol, offer.older_protocols)
     if (version := ours.agree(theirs)) is None:
         older = "the daemon, and restart it" if theirs.newest > PROTOCOL else "the caller's ftd"
         raise FtdError(

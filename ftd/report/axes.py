@@ -82,7 +82,7 @@ def round_ticks(least: float, most: float) -> list[int]:
     return [n * stride for n in range(first, max(math.ceil(most / stride), first + 1) + 1)]
 
 
-def moment(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 

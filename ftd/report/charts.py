@@ -6,8 +6,8 @@ from itertools import groupby
 
 from ftd.core.incidents import describe
 from ftd.core.membership.selection import natural_key
-from ftd.report.axes import TimeAxis, ValueAxis, length, moment, plural, round_ticks
-from ftd.report.events import GRADES, Event, grade
+from ftd.report.axes import TimeAxis, ValueAxis, length, local_time, plural, round_ticks
+from ftd.report.incidents import CATEGORIES, NumberedIncident, category
 from ftd.report.markup import Content, Html, tag
 from ftd.report.timeline import Point, Span, Timeline, lost_from
 
@@ -15,18 +15,20 @@ LANES_SHOWN = 16
 NUMBERED_UP_TO = 30
 MARKS_ACROSS = 150  # in one row; where marks would hide each other, the gravest stays
 
-Mark = tuple[Event, str, str]  # with its grade and its words
+Mark = tuple[NumberedIncident, str, str]  # with its grade and its words
 
 
 class Charts:
-    def __init__(self, timeline: Timeline, spans: Sequence[Span], events: Sequence[Event]) -> None:
+    def __init__(
+        self, timeline: Timeline, spans: Sequence[Span], events: Sequence[NumberedIncident]
+    ) -> None:
         self._timeline, self._spans, self._events = timeline, spans, events
         self._x = TimeAxis(timeline.start, timeline.end, spans)
-        self.grades = {grade(cause.kind) for event in events for cause in event.causes}
+        self.categories = {category(cause.kind) for event in events for cause in event.causes}
         self._is_sparse = len(events) <= NUMBERED_UP_TO
 
     def incidents(self) -> Html | None:
-        marks = [(event, grade(event.kind), event.words) for event in self._events]
+        marks = [(event, category(event.kind), event.words) for event in self._events]
         name = "pins" if self._is_sparse else "pins.dense"
         return _row(name, "Incidents", self._marks(marks, self._is_sparse)) if marks else None
 
@@ -34,16 +36,24 @@ class Charts:
         kept: list[list[Point]] = []
         lost: list[list[Point]] = []
         outline: list[Point] = []
-        for stint in self._timeline.stints:
-            course = stint.course() or [Point(stint.start, stint.start_step)]
-            turn = lost_from(stint, course)
-            before = [Point(stint.start, stint.start_step), *(p for p in course if p < turn), turn]
-            after = [turn, *(p for p in course if p > turn), Point(stint.end, course[-1].step)]
+        for generation in self._timeline.generations:
+            progress = generation.progress() or [Point(generation.start, generation.start_step)]
+            turn = lost_from(generation, progress)
+            before = [
+                Point(generation.start, generation.start_step),
+                *(p for p in progress if p < turn),
+                turn,
+            ]
+            after = [
+                turn,
+                *(p for p in progress if p > turn),
+                Point(generation.end, progress[-1].step),
+            ]
             # An open generation has gone on by an unknown number of steps.
-            if stint.sequel == "open":
+            if generation.ended_by == "open":
                 after.pop()
             outline += before + after
-            if turn == course[-1]:
+            if turn == progress[-1]:
                 kept.append(before + after)
             else:
                 kept.append(before)
@@ -58,11 +68,16 @@ class Charts:
 
     def world_size(self) -> Html:
         points = [Point(self._timeline.start, 0)]
-        for stint in self._timeline.stints:
-            if stint.start > points[-1].time:
-                points += [Point(points[-1].time, 0), Point(stint.start, 0)]
-            points += [Point(stint.start, stint.world_size), Point(stint.end, stint.world_size)]
-        y = ValueAxis([0, max(stint.world_size for stint in self._timeline.stints) or 1])
+        for generation in self._timeline.generations:
+            if generation.start > points[-1].time:
+                points += [Point(points[-1].time, 0), Point(generation.start, 0)]
+            points += [
+                Point(generation.start, generation.world_size),
+                Point(generation.end, generation.world_size),
+            ]
+        y = ValueAxis(
+            [0, max(generation.world_size for generation in self._timeline.generations) or 1]
+        )
         area = [*points, Point(points[-1].time, 0)]
         shapes = [self._path("area", [area], y), self._path("line", [points], y)]
         return self._chart("ranks", "Ranks", y, shapes)
@@ -88,7 +103,7 @@ class Charts:
         for event in self._events:
             for cause in event.causes:
                 if cause.host and cause.kind != "collective":  # which blames nobody
-                    marks[cause.host].append((event, grade(cause.kind), describe([cause])))
+                    marks[cause.host].append((event, category(cause.kind), describe([cause])))
         names = sorted(self._timeline.lanes.keys() | marks.keys(), key=natural_key)
         troubles = {name: sum(mark[1] != "planned" for mark in marks[name]) for name in names}
 
@@ -145,13 +160,15 @@ class Charts:
         for mark in marks:
             places[round(self._x(mark[0].time) * MARKS_ACROSS / 100)].append(mark)
         for crowd in places.values():
-            event, graded, words = min(crowd, key=lambda mark: list(GRADES).index(mark[1]))
+            event, its_category, words = min(
+                crowd, key=lambda mark: list(CATEGORIES).index(mark[1])
+            )
             more = f" (and {len(crowd) - 1} more nearby)" if len(crowd) > 1 else ""
             yield tag(
-                f"a.mark.{graded}",
+                f"a.mark.{its_category}",
                 str(event.number) if numbered else None,
                 href=f"#{event.anchor}",
-                title=f"{event.number}. {moment(event.time)}: {words}{more}",
+                title=f"{event.number}. {local_time(event.time)}: {words}{more}",
                 style=f"left:{self._x(event.time):.2f}%",
             )
 
@@ -162,7 +179,7 @@ class Charts:
             flaw = "" if saved.finite else ", which holds NaN or infinity"
             yield tag(
                 "span.checkpoint" if saved.finite else "span.checkpoint.nonfinite",
-                title=f"{moment(saved.time)}: checkpoint of step {saved.step:,}{flaw}",
+                title=f"{local_time(saved.time)}: checkpoint of step {saved.step:,}{flaw}",
                 style=f"left:{self._x(saved.time):.2f}%;top:{min(max(y(saved.step), 0), 100):.1f}%",
             )
 

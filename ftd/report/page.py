@@ -5,9 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 
-from ftd.report.axes import length, moment, plural
+from ftd.report.axes import length, local_time, plural
 from ftd.report.charts import Charts
-from ftd.report.events import GRADES, Event, by_cause, events_of, grade, listing
+from ftd.report.incidents import (
+    CATEGORIES,
+    NumberedIncident,
+    by_cause,
+    category,
+    listing,
+    number_incidents,
+)
 from ftd.report.markup import Content, Html, join, table, tag
 from ftd.report.timeline import Activity, Timeline, totals
 
@@ -33,7 +40,7 @@ _HEAD = Html(
 
 def render(timeline: Timeline, location: str, missing: str = "") -> str:
     """`missing` says what the ledger lacks."""
-    spans, events = timeline.spans(), events_of(timeline)
+    spans, events = timeline.spans(), number_incidents(timeline)
     seconds = totals(spans)
     style = Html(resources.files("ftd.report").joinpath("page.css").read_text(encoding="utf-8"))
     head = tag(
@@ -41,14 +48,12 @@ def render(timeline: Timeline, location: str, missing: str = "") -> str:
     )
     parts = [_header(timeline, location), *_notices(timeline)]
     if missing:
-        words = (
-            f"This page covers only what is left from {moment(timeline.start)} on, as {missing}."
-        )
+        words = f"This page covers only what is left from {local_time(timeline.start)} on, as {missing}."
         parts.append(tag("p.notice.fault", words))
-    if timeline.stints:
+    if timeline.generations:
         parts += [
             tag("div.figures", _figures(timeline, seconds, events)),
-            _course(timeline, Charts(timeline, spans, events), "lost" in seconds),
+            _timeline_section(timeline, Charts(timeline, spans, events), "lost" in seconds),
             tag(
                 "div.pair",
                 _section("Where the time went", _time_table(seconds)),
@@ -56,7 +61,9 @@ def render(timeline: Timeline, location: str, missing: str = "") -> str:
             ),
             _section("Incidents", listing(events) if events else tag("p", "There were none.")),
         ]
-    written = f"Written by ftd report at {moment(time.time())}. Times are {time.strftime('%Z')}."
+    written = (
+        f"Written by ftd report at {local_time(time.time())}. Times are {time.strftime('%Z')}."
+    )
     body = tag("body", tag("main", parts, tag("footer", f"Job {timeline.state.job}. {written}")))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
@@ -70,12 +77,14 @@ def _status(timeline: Timeline) -> str:
         return timeline.state.status
     if not timeline.is_live:
         return "silent"
-    return "waiting" if timeline.stints and not timeline.stints[-1].world_size else "running"
+    return (
+        "waiting" if timeline.generations and not timeline.generations[-1].world_size else "running"
+    )
 
 
 def _header(timeline: Timeline, location: str) -> Html:
     status = _status(timeline)
-    facts = [location, f"{moment(timeline.start)} to {moment(timeline.end)}"]
+    facts = [location, f"{local_time(timeline.start)} to {local_time(timeline.end)}"]
     if (runs := len(timeline.endings) + _unended_runs(timeline)) > 1:
         facts.append(plural(runs, "run"))
     return tag(
@@ -86,11 +95,11 @@ def _header(timeline: Timeline, location: str) -> Html:
 
 
 def _unended_runs(timeline: Timeline) -> int:
-    return sum(stint.sequel in ("open", "takeover") for stint in timeline.stints)
+    return sum(generation.ended_by in ("open", "takeover") for generation in timeline.generations)
 
 
 def _notices(timeline: Timeline) -> Iterator[Html]:
-    status, last = _status(timeline), moment(timeline.last_record_at)
+    status, last = _status(timeline), local_time(timeline.last_record_at)
     if status in ("failed", "stopped"):
         reason = timeline.endings[-1][1].reason
         words = f"failed: {reason}" if status == "failed" else f"stopped {reason}"
@@ -103,7 +112,10 @@ def _notices(timeline: Timeline) -> Iterator[Html]:
     elif status == "running" and timeline.reports_steps:
         words = f"Steps reach the store with checkpoints and incidents, last at {last}."
         yield tag("p.notice", f"The job is running. {words} The time since counts as training.")
-    if any(stint.world_size for stint in timeline.stints) and not timeline.reports_steps:
+    if (
+        any(generation.world_size for generation in timeline.generations)
+        and not timeline.reports_steps
+    ):
         words = "the script does not use trainer_hooks, or has not finished a step"
         yield tag("p.notice", f"No steps were reported: {words}.")
     if timeline.state.checkpoints and not timeline.state.checkpoints[-1].finite:
@@ -111,18 +123,18 @@ def _notices(timeline: Timeline) -> Iterator[Html]:
 
 
 def _figures(
-    timeline: Timeline, seconds: Mapping[Activity, float], events: Sequence[Event]
+    timeline: Timeline, seconds: Mapping[Activity, float], events: Sequence[NumberedIncident]
 ) -> Iterator[Html]:
     def figure(name: str, value: str, note: str) -> Html:
         return tag("div", tag("h2", name), tag("strong", value), tag("small", note))
 
-    total, last = sum(seconds.values()), timeline.stints[-1]
+    total, last = sum(seconds.values()), timeline.generations[-1]
     if timeline.reports_steps:
-        step = course[-1].step if (course := last.course()) else last.start_step
+        step = progress[-1].step if (progress := last.progress()) else last.start_step
         saved = timeline.state.checkpoints
         durable = f"checkpoint at {saved[-1].snapshot.step:,}" if saved else "no checkpoint"
         yield figure(
-            "Last known step" if last.sequel == "open" else "Step", f"{step:,.0f}", durable
+            "Last known step" if last.ended_by == "open" else "Step", f"{step:,.0f}", durable
         )
         trained = seconds.get("training", 0)
         between = total - seconds.get("starting", 0) - seconds.get("ending", 0)
@@ -130,22 +142,28 @@ def _figures(
             "Goodput", f"{trained / max(between, 1e-9):.1%}", "between starting and ending"
         )
     else:
-        yield figure("Time", length(total), plural(len(timeline.stints), "generation"))
-    grades = Counter(grade(event.kind) for event in events)
-    counts = [plural(grades[name], name) for name in ("fault", "ejection", "alert") if grades[name]]
-    counts += [f"{grades['planned']:,} planned"] if grades["planned"] else []
+        yield figure("Time", length(total), plural(len(timeline.generations), "generation"))
+    categories = Counter(category(event.kind) for event in events)
+    counts = [
+        plural(categories[name], name)
+        for name in ("fault", "ejection", "alert")
+        if categories[name]
+    ]
+    counts += [f"{categories['planned']:,} planned"] if categories["planned"] else []
     yield figure("Incidents", f"{len(events):,}", ", ".join(counts) or "none")
     if timeline.reports_steps:
         cost = length(sum(event.seconds_lost or 0 for event in events))
         steps = plural(sum(event.steps_lost or 0 for event in events), "step")
         yield figure("Lost to incidents", cost, f"and {steps}")
-    sizes = sorted({stint.world_size for stint in timeline.stints} - {0}) or [0]
+    sizes = sorted({generation.world_size for generation in timeline.generations} - {0}) or [0]
     ranks = (f"{sizes[0]:,} to " if len(sizes) > 1 else "") + plural(sizes[-1], "rank")
     yield figure("Hosts", f"{len(timeline.lanes):,}", ranks)
 
 
-def _course(timeline: Timeline, charts: Charts, has_lost_steps: bool) -> Html:
-    keys = [(f"dot.{name}", words) for name, words in GRADES.items() if name in charts.grades]
+def _timeline_section(timeline: Timeline, charts: Charts, has_lost_steps: bool) -> Html:
+    keys = [
+        (f"dot.{name}", words) for name, words in CATEGORIES.items() if name in charts.categories
+    ]
     keys += [("checkpoint", "Checkpoint")] if timeline.checkpoints else []
     keys += [("stroke.lost", "Lost steps")] if has_lost_steps else []
     legend = tag("p.legend", (tag("span", tag(f"i.{name}"), words) for name, words in keys))

@@ -8,8 +8,8 @@ from ftd.core import timing
 from ftd.protocol.records import Generation, Record
 from ftd.report.timeline import Timeline
 from ftd.store.base import HEARTBEAT_KEY, Store, StoreError
+from ftd.store.catalog_builder import Gap, find_gaps
 from ftd.store.ledger import Ledger
-from ftd.store.survey import Gap, find_gaps
 
 HEARTBEAT_WAIT_S = 3 * timing.HEARTBEAT_S
 
@@ -35,7 +35,7 @@ async def read_timeline(store: Store) -> tuple[Timeline, list[Gap]]:
 
 
 def _continues(timeline: Timeline, record: Record) -> bool:
-    last = timeline.stints[-1].number if timeline.stints else -1
+    last = timeline.generations[-1].number if timeline.generations else -1
     expected = last + isinstance(record.body, Generation)
     return (record.state.job, record.state.generation) == (timeline.state.job, expected)
 

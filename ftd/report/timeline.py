@@ -38,7 +38,7 @@ class Point(NamedTuple):
     step: float
 
 
-class Stint(Struct):
+class GenerationSummary(Struct):
     """One generation."""
 
     number: int
@@ -49,14 +49,14 @@ class Stint(Struct):
     is_first: bool  # no generation of its run has trained before it
     is_leaving: bool  # its members have all been told to go, and stay only to save
     end: float = math.inf
-    sequel: Literal["change", "end", "failure", "takeover", "open"] = "open"
+    ended_by: Literal["change", "end", "failure", "takeover", "open"] = "open"
     first_step_at: float | None = None
     last: Point | None = None  # its last finished step, where the ledger says
     step_s: float = 0
     saves: list[Point] = []
     kept: float = -math.inf  # the job's present state descends from its steps up to this one
 
-    def course(self) -> list[Point]:
+    def progress(self) -> list[Point]:
         """What is known of its steps, from the start of the first to the end of the last."""
         known = [*self.saves]
         if self.first_step_at is not None:
@@ -71,7 +71,7 @@ class Stint(Struct):
         return [Point(began, self.start_step), *sorted(known), last]
 
 
-class Checkpoint(NamedTuple):
+class CheckpointMark(NamedTuple):
     time: float
     step: int
     finite: bool
@@ -81,9 +81,9 @@ class Timeline:
     def __init__(self) -> None:
         self.state = JobState("", "")
         self.start = self.end = self.last_record_at = -math.inf
-        self.stints: list[Stint] = []
+        self.generations: list[GenerationSummary] = []
         self.lanes: dict[str, list[Span]] = defaultdict(list)
-        self.checkpoints: list[Checkpoint] = []
+        self.checkpoints: list[CheckpointMark] = []
         self.incidents: list[Incident] = []
         self.endings: list[tuple[float, Ended]] = []
         # By generation, host and kind, since the ledger repeats an alert while it lasts.
@@ -102,17 +102,19 @@ class Timeline:
         match record.body:
             case Generation() as generation:
                 self._begin(generation, now)
-            case Resumed(after_s) if self.stints:
-                self.stints[-1].first_step_at = self.stints[-1].start + after_s
-            case Saving(snapshot) if self.stints and snapshot.generation == self.stints[-1].number:
-                self.stints[-1].saves.append(Point(now, snapshot.step))
+            case Resumed(after_s) if self.generations:
+                self.generations[-1].first_step_at = self.generations[-1].start + after_s
+            case Saving(snapshot) if (
+                self.generations and snapshot.generation == self.generations[-1].number
+            ):
+                self.generations[-1].saves.append(Point(now, snapshot.step))
             case Committed(snapshot, nonfinite=nonfinite):
-                self.checkpoints.append(Checkpoint(now, snapshot.step, not nonfinite))
+                self.checkpoints.append(CheckpointMark(now, snapshot.step, not nonfinite))
             case Noticed(causes):
                 for cause in causes:
                     key = record.state.generation, _subject(cause), cause.kind
                     self.alerts.setdefault(key, (now, cause))
-            case Ended() as ended if self.stints:
+            case Ended() as ended if self.generations:
                 self._end(ended, now)
             case Ended() as ended:
                 self.endings.append((now, ended))
@@ -123,9 +125,9 @@ class Timeline:
         self.is_live = alive_at is not None
         self.end = max(self.end, alive_at or self.end)
         self._keep(self._fold.unfinished())
-        self._seat({}, self.end)
-        if self.stints:
-            self.stints[-1].end = min(self.stints[-1].end, self.end)
+        self._set_hosts({}, self.end)
+        if self.generations:
+            self.generations[-1].end = min(self.generations[-1].end, self.end)
             self._mark_survivors()
 
     def _keep(self, incident: Incident | None) -> None:
@@ -134,17 +136,17 @@ class Timeline:
             self.incidents.append(incident)
 
     def _begin(self, generation: Generation, now: float) -> None:
-        before = self.stints[-1] if self.stints else None
+        before = self.generations[-1] if self.generations else None
         if before and generation.opens is None:
-            before.end, before.sequel, before.step_s = now, "change", generation.step_s
+            before.end, before.ended_by, before.step_s = now, "change", generation.step_s
             before.last = Point(max(now - generation.idle_s, before.start), generation.reached)
-        elif before and before.sequel == "open":
-            before.end, before.sequel = self.last_record_at, "takeover"
-            self._seat({}, before.end)
+        elif before and before.ended_by == "open":
+            before.end, before.ended_by = self.last_record_at, "takeover"
+            self._set_hosts({}, before.end)
         signalled = {cause.host for cause in generation.causes if cause.kind == "signalled"}
         untrained = before is not None and before.is_first and not before.world_size
-        self.stints.append(
-            Stint(
+        self.generations.append(
+            GenerationSummary(
                 number=generation.number,
                 start=now,
                 world_size=generation.world_size,
@@ -154,19 +156,19 @@ class Timeline:
                 is_leaving=all(member.name in signalled for member in generation.members),
             )
         )
-        idle: Activity = "starting" if self.stints[-1].is_first else "waiting"
+        idle: Activity = "starting" if self.generations[-1].is_first else "waiting"
         activity = "training" if generation.training else idle
-        self._seat({member.name: activity for member in generation.members}, now)
+        self._set_hosts({member.name: activity for member in generation.members}, now)
 
     def _end(self, ended: Ended, now: float) -> None:
-        stint = self.stints[-1]
-        stint.end, stint.sequel = now, "failure" if ended.outcome == "failed" else "end"
+        generation = self.generations[-1]
+        generation.end, generation.ended_by = now, "failure" if ended.outcome == "failed" else "end"
         if ended.reached:  # not every ending says
-            stint.last = Point(max(now - ended.idle_s, stint.start), ended.reached)
+            generation.last = Point(max(now - ended.idle_s, generation.start), ended.reached)
         self.endings.append((now, ended))
-        self._seat({}, now)
+        self._set_hosts({}, now)
 
-    def _seat(self, hosts: dict[str, Activity], now: float) -> None:
+    def _set_hosts(self, hosts: dict[str, Activity], now: float) -> None:
         for name, (activity, since) in list(self._present.items()):
             if hosts.get(name) != activity:
                 self.lanes[name].append(Span(activity, since, now))
@@ -176,61 +178,69 @@ class Timeline:
 
     def _mark_survivors(self) -> None:
         """Follows the restore points back from the state that the job has now."""
-        last = self.stints[-1]
+        last = self.generations[-1]
         wanted: tuple[float, int] | None = math.inf, last.number
-        if last.sequel == "failure":
+        if last.ended_by == "failure":
             saved = self.state.checkpoints[-1].snapshot if self.state.checkpoints else None
             wanted = (saved.step, saved.generation) if saved else None
-        for stint in reversed(self.stints):
-            if wanted and stint.number == wanted[1]:
-                stint.kept, point = wanted[0], stint.restored
+        for generation in reversed(self.generations):
+            if wanted and generation.number == wanted[1]:
+                generation.kept, point = wanted[0], generation.restored
                 wanted = (point.step, point.generation) if point else None
 
     @property
     def reports_steps(self) -> bool:
         """False for a script without the hooks."""
-        return any(stint.course() for stint in self.stints)
+        return any(generation.progress() for generation in self.generations)
 
     def spans(self) -> list[Span]:
         """Accounts for every moment once."""
         found, now, reports_steps = [], self.start, self.reports_steps
         gap: Activity = "starting"
-        for stint in self.stints:
-            for activity, until in [(gap, stint.start), *_activities(stint, reports_steps)]:
+        for generation in self.generations:
+            for activity, until in [
+                (gap, generation.start),
+                *_activities(generation, reports_steps),
+            ]:
                 if until > now:
                     found.append(Span(activity, now, until))
                     now = until
-            gap = "unknown" if stint.sequel == "takeover" else "off"
+            gap = "unknown" if generation.ended_by == "takeover" else "off"
         return found
 
 
-def _activities(stint: Stint, reports_steps: bool) -> Iterator[tuple[Activity, float]]:
+def _activities(
+    generation: GenerationSummary, reports_steps: bool
+) -> Iterator[tuple[Activity, float]]:
     """Each with the time at which it ends."""
-    if not stint.world_size:
-        idle: Activity = "ending" if stint.is_leaving else "waiting"
-        yield "starting" if stint.is_first else idle, stint.end
+    if not generation.world_size:
+        idle: Activity = "ending" if generation.is_leaving else "waiting"
+        yield "starting" if generation.is_first else idle, generation.end
         return
     if not reports_steps:
-        yield "running", stint.end
+        yield "running", generation.end
         return
-    course = stint.course()
-    yield "starting" if stint.is_first else "restarting", course[0].time if course else stint.end
-    if course:
-        yield "training", lost_from(stint, course).time
-        yield "lost", course[-1].time
+    progress = generation.progress()
+    yield (
+        "starting" if generation.is_first else "restarting",
+        progress[0].time if progress else generation.end,
+    )
+    if progress:
+        yield "training", lost_from(generation, progress).time
+        yield "lost", progress[-1].time
     rest: dict[str, Activity] = {"open": "training", "end": "ending", "takeover": "unknown"}
-    yield rest.get(stint.sequel, "stopping"), stint.end
+    yield rest.get(generation.ended_by, "stopping"), generation.end
 
 
-def lost_from(stint: Stint, course: list[Point]) -> Point:
+def lost_from(generation: GenerationSummary, progress: list[Point]) -> Point:
     """Where on its course the steps begin that the job went on without."""
-    before = course[0]
-    for point in course:
-        if point.step > stint.kept:
-            if stint.kept <= before.step:
+    before = progress[0]
+    for point in progress:
+        if point.step > generation.kept:
+            if generation.kept <= before.step:
                 return before
-            share = (stint.kept - before.step) / (point.step - before.step)
-            return Point(before.time + share * (point.time - before.time), stint.kept)
+            share = (generation.kept - before.step) / (point.step - before.step)
+            return Point(before.time + share * (point.time - before.time), generation.kept)
         before = point
     return before
 

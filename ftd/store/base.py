@@ -33,7 +33,7 @@ class Conflict(StoreError):
     """The object exists already, with other contents."""
 
 
-class Limits(Struct, frozen=True):
+class StoreLimits(Struct, frozen=True):
     call_s: float = 30.0
     slowest_bytes_per_s: float = 1 << 20
     abandoned_after_s: float = 3600.0  # a write idle for this long has lost its writer

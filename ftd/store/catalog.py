@@ -8,15 +8,14 @@ from msgspec import Struct
 from ftd.errors import FtdError
 from ftd.protocol.records import Committed, View
 from ftd.store.base import CHECKPOINTS_FOLDER, LEDGER_FOLDER, Corrupt, Store, StoreError, key_in
+from ftd.store.catalog_builder import CatalogBuilder, CatalogEntry, Gap, folder_number
 from ftd.store.checkpoints import read_manifest
 from ftd.store.concurrency import for_each
 from ftd.store.ledger import Ledger, record_key
 from ftd.store.manifest import Manifest
-from ftd.store.survey import Entry, Gap, Survey, folder_number
-from ftd.text import one_line
+from ftd.text import listed, one_line
 
 RECENT_RECORDS = 512
-_NAMED = 20
 _FOLDERS_PROBED = 200
 _READS_AT_ONCE = 16
 
@@ -27,7 +26,7 @@ class NoJob(FtdError):
 
 class Catalog(Struct, frozen=True):
     view: View | None  # None if only checkpoints are left
-    entries: list[Entry]  # the unpruned commits, in the order in which they were made
+    entries: list[CatalogEntry]  # the unpruned commits, in the order in which they were made
     gaps: list[Gap]  # among the records that were read
     cut_short: bool  # there are checkpoint folders that the ledger's last record does not reach
 
@@ -38,20 +37,20 @@ async def read_catalog(store: Store, recent: int | None = RECENT_RECORDS) -> Cat
     ledger = Ledger(store)
     if (view := await ledger.refresh()) is None and not folders:
         raise await _no_job(store)
-    survey = Survey(view.head if view else None, folders)
-    wanted = survey.first_reads(recent)
+    builder = CatalogBuilder(view.head if view else None, folders)
+    wanted = builder.first_reads(recent)
     while wanted:
         async for seq, record in ledger.scan(wanted):
-            survey.add(seq, record)
-        wanted = survey.next_reads()
+            builder.add(seq, record)
+        wanted = builder.next_reads()
     manifests: dict[str, Manifest] = {}
 
     async def read(folder: str) -> None:
         with suppress(Corrupt):  # an upload that never finished
             manifests[folder] = await read_manifest(store, folder)
 
-    await for_each(survey.unaccounted(), read, at_once=_READS_AT_ONCE)
-    return Catalog(view, survey.entries(manifests), survey.gaps(), is_cut_short(view, folders))
+    await for_each(builder.unaccounted(), read, at_once=_READS_AT_ONCE)
+    return Catalog(view, builder.entries(manifests), builder.gaps(), is_cut_short(view, folders))
 
 
 async def checkpoint_folders(store: Store) -> list[str]:
@@ -88,12 +87,12 @@ async def jobs_in(store: Store) -> list[str]:
     return sorted(jobs)
 
 
-async def find_checkpoint(store: Store, which: str | None) -> Entry:
+async def find_checkpoint(store: Store, which: str | None) -> CatalogEntry:
     """`which` is a step, a folder's name, or None or "latest" for the newest of the lineage."""
     return choose((await read_catalog(store)).entries, which, store.location)
 
 
-def choose(entries: Sequence[Entry], which: str | None, location: str) -> Entry:
+def choose(entries: Sequence[CatalogEntry], which: str | None, location: str) -> CatalogEntry:
     if not entries:
         raise FtdError(one_line(f"{location} has no checkpoints"))
     if which is None or which == "latest":
@@ -120,8 +119,3 @@ async def manifest_of(store: Store, commit: Committed) -> Manifest:
             f"{manifest.snapshot.generation}, which is not the snapshot that was committed there."
         )
     return manifest
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

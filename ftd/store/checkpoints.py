@@ -19,7 +19,7 @@ from ftd.protocol.snapshots import (
 )
 from ftd.store.base import Conflict, Corrupt, Missing, Store, key_in
 from ftd.store.concurrency import for_each, together
-from ftd.store.coverage import Coverage
+from ftd.store.coverage import ShardCoverage
 from ftd.store.digests import block_count, corrupt_blocks
 from ftd.store.headers import Header, data_start, parse_header
 from ftd.store.manifest import (
@@ -170,7 +170,9 @@ async def verify_checkpoint(
     problems = [f"The manifest lacks {name}." for name in _absent_files(manifest.layout, names)]
     # One key may be another tensor on each stage of a pipeline.
     staged = tuple(f"{entry}." for entry in manifest.staged_entries)
-    coverage = Coverage({k: t for k, t in manifest.tensors.items() if not k.startswith(staged)})
+    coverage = ShardCoverage(
+        {k: t for k, t in manifest.tensors.items() if not k.startswith(staged)}
+    )
     for file in manifest.files:
         try:
             await _check_size(store, folder, file.info)

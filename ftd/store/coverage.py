@@ -10,17 +10,17 @@ from ftd.store.manifest import TensorInfo
 Box = tuple[tuple[int, int], ...]  # start and end in each dimension
 
 
-class Coverage:
+class ShardCoverage:
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
         self._tensors = tensors
         self._boxes: defaultdict[str, set[Box]] = defaultdict(set)
-        self._misfits: list[str] = []
+        self._mismatches: list[str] = []
 
     def add(self, name: str, header: Header) -> None:
         sharding = header.shard_offsets()
         for key, entry in header.tensors.items():
             if sharding and key not in sharding:
-                self._misfits.append(f"{name} does not say where its part of {key} belongs.")
+                self._mismatches.append(f"{name} does not say where its part of {key} belongs.")
                 continue
             if (whole := self._tensors.get(key)) is None:
                 continue
@@ -29,13 +29,13 @@ class Coverage:
             if entry.dtype == whole.dtype and _fits(starts, entry.shape, whole.shape):
                 self._boxes[key].add(box)
             else:
-                self._misfits.append(
+                self._mismatches.append(
                     f"{name} holds {entry.dtype} {list(entry.shape)} at {list(starts)} of {key}, "
                     f"which is {whole.dtype} {list(whole.shape)}."
                 )
 
     def problems(self) -> Iterator[str]:
-        yield from self._misfits
+        yield from self._mismatches
         for key, whole in self._tensors.items():
             if 0 in whole.shape:
                 continue

@@ -11,14 +11,14 @@ from typing import TypeVar
 import trio
 
 from ftd.store import files
-from ftd.store.base import SMALL_BYTES, Limits, Missing, StoreError, check_key
+from ftd.store.base import SMALL_BYTES, Missing, StoreError, StoreLimits, check_key
 from ftd.store.concurrency import for_each
 
 Result = TypeVar("Result")
 
-_THREADS_PER_LANE = 16
+_THREADS_PER_POOL = 16
 _TRANSFERS_AT_ONCE = 8
-_TIDY_S = 0.5
+_CLEANUP_S = 0.5
 # Handing a call to a thread costs as much as ten small reads from the page cache.
 _READS_PER_CALL = 64
 _CALLS_AT_ONCE = 4
@@ -35,13 +35,13 @@ _FIXES = {
 }
 
 
-class _Lane:
+class _ThreadPool:
     """Threads for one kind of call, so that no kind can starve another."""
 
     def __init__(self, at_once: int | float) -> None:
         self.turns = trio.CapacityLimiter(at_once)
         # An abandoned thread keeps its token, which bounds what a hung mount can collect.
-        self.threads = trio.CapacityLimiter(_THREADS_PER_LANE)
+        self.threads = trio.CapacityLimiter(_THREADS_PER_POOL)
 
 
 def folder_of(location: str) -> str:
@@ -50,14 +50,14 @@ def folder_of(location: str) -> str:
 
 
 class DirectoryStore:
-    def __init__(self, path: str, limits: Limits) -> None:
+    def __init__(self, path: str, limits: StoreLimits) -> None:
         self.location = folder_of(path)
         self._root = Path(self.location)
         self._root_seen = False
         self._limits = limits
-        self._small = _Lane(float("inf"))
-        self._reads = _Lane(_TRANSFERS_AT_ONCE)
-        self._writes = _Lane(_TRANSFERS_AT_ONCE)
+        self._small = _ThreadPool(float("inf"))
+        self._reads = _ThreadPool(_TRANSFERS_AT_ONCE)
+        self._writes = _ThreadPool(_TRANSFERS_AT_ONCE)
 
     async def claim(self, secret: str) -> None:
         """Makes the folder for this user alone, and refuses one that another user has prepared."""
@@ -83,7 +83,7 @@ class DirectoryStore:
 
     async def get(self, key: str) -> bytes | None:
         path = self._path(key)
-        return await self._run("read", path, lambda: self._look(path, Path.read_bytes))
+        return await self._run("read", path, lambda: self._read_or_none(path, Path.read_bytes))
 
     async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
         paths = [f"{self.location}/{check_key(self.location, key)}" for key in keys]
@@ -93,7 +93,7 @@ class DirectoryStore:
             try:
                 return files.read_small(path)
             except OSError:
-                return self._look(Path(path), Path.read_bytes)
+                return self._read_or_none(Path(path), Path.read_bytes)
 
         async def read_some(first: int) -> None:
             some = paths[first : first + _READS_PER_CALL]
@@ -145,13 +145,13 @@ class DirectoryStore:
 
         # Two threads in turn, so that one abandoned while it reads `data` cannot publish.
         try:
-            lane = self._writes if large else self._small
-            inode = await self._run("write", path, write, lane, len(view))
+            pool = self._writes if large else self._small
+            inode = await self._run("write", path, write, pool, len(view))
             if gate is not None:
                 await gate.wait()
             return await self._run("write", path, lambda: publish(inode))
         except BaseException:
-            with trio.move_on_after(_TIDY_S, shield=True), suppress(StoreError):
+            with trio.move_on_after(_CLEANUP_S, shield=True), suppress(StoreError):
                 await self._run("delete", temporary, lambda: files.remove(temporary))
             raise
 
@@ -161,7 +161,7 @@ class DirectoryStore:
         destination = files.Destination(view.cast("B"))
 
         def read() -> bool | None:
-            return self._look(path, lambda found: destination.fill_from(found, offset))
+            return self._read_or_none(path, lambda found: destination.fill_from(found, offset))
 
         try:
             filled = await self._run("read", path, read, self._reads, size)
@@ -180,7 +180,7 @@ class DirectoryStore:
             with open(found, "rb", buffering=0) as file:
                 return os.fstat(file.fileno()).st_size
 
-        return await self._run("read", path, lambda: self._look(path, measure))
+        return await self._run("read", path, lambda: self._read_or_none(path, measure))
 
     async def list(self, folder: str, after: str = "") -> list[str]:
         path = self._folder(folder)
@@ -193,7 +193,7 @@ class DirectoryStore:
                     return []  # an object has nothing under it, as on S3
                 raise
 
-        names = await self._run("list", path, lambda: self._look(path, children))
+        names = await self._run("list", path, lambda: self._read_or_none(path, children))
         return sorted(n for n in names or () if n > after and not files.is_temporary(n))
 
     async def delete(self, key: str) -> None:
@@ -219,8 +219,8 @@ class DirectoryStore:
     def _folder(self, folder: str) -> Path:
         return self._path(folder) if folder else self._root
 
-    def _look(self, path: Path, look: Callable[[Path], Result]) -> Result | None:
-        found = files.look_twice(self._root, path, look)
+    def _read_or_none(self, path: Path, read: Callable[[Path], Result]) -> Result | None:
+        found = files.retry_if_absent(self._root, path, read)
         if found is None:
             self._check_root()
         else:
@@ -244,16 +244,16 @@ class DirectoryStore:
         verb: str,
         path: Path,
         call: Callable[[], Result],
-        lane: _Lane | None = None,
+        pool: _ThreadPool | None = None,
         size: int = 0,
     ) -> Result:
-        lane = lane or self._small
+        pool = pool or self._small
         seconds = self._limits.seconds_for(size)
         try:
-            async with lane.turns:
+            async with pool.turns:
                 with trio.move_on_after(seconds):
                     return await trio.to_thread.run_sync(
-                        call, abandon_on_cancel=True, limiter=lane.threads
+                        call, abandon_on_cancel=True, limiter=pool.threads
                     )
         except OSError as error:
             fix = _FIXES.get(error.errno or 0, "Check the disk or the mount.")

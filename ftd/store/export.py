@@ -18,12 +18,13 @@ from ftd.errors import FtdError
 from ftd.protocol.records import Committed
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, shared_file
 from ftd.store.base import Corrupt, Store
-from ftd.store.catalog import listed, manifest_of
+from ftd.store.catalog import manifest_of
 from ftd.store.checkpoints import read_blocks, read_header
 from ftd.store.concurrency import for_each
-from ftd.store.coverage import Coverage
+from ftd.store.coverage import ShardCoverage
 from ftd.store.headers import Entry, Header
 from ftd.store.manifest import Manifest, TensorInfo
+from ftd.text import listed
 
 WINDOW_BYTES = 64 * BLOCK_BYTES
 _HEADERS_AT_ONCE = 8
@@ -45,7 +46,7 @@ _DTYPES = {
 }
 
 
-class _Slot(NamedTuple):
+class _OutputTensor(NamedTuple):
     """A whole tensor's place in the output."""
 
     name: str
@@ -53,10 +54,10 @@ class _Slot(NamedTuple):
     start: int
 
 
-class _Piece(NamedTuple):
+class _StoredShard(NamedTuple):
     """A tensor, or one shard of it, in a stored file."""
 
-    slot: _Slot
+    slot: _OutputTensor
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     start: int
@@ -110,7 +111,9 @@ async def export_checkpoint(
     return len(slots)
 
 
-def _lay_out(tensors: Mapping[str, TensorInfo], only: str | None) -> tuple[bytes, dict[str, _Slot]]:
+def _lay_out(
+    tensors: Mapping[str, TensorInfo], only: str | None
+) -> tuple[bytes, dict[str, _OutputTensor]]:
     """The header of a safetensors file, and each stored key's place in that file."""
     prefix = "" if only is None else f"{only.removesuffix('.')}."
     chosen = [key for key in tensors if key.startswith(prefix)]
@@ -132,13 +135,13 @@ def _lay_out(tensors: Mapping[str, TensorInfo], only: str | None) -> tuple[bytes
     header = len(body).to_bytes(8, "little") + body
     starts = {key: len(header) + entry.data_offsets[0] for key, entry in entries_by_key.items()}
     return header, {
-        key: _Slot(key.removeprefix(prefix), tensors[key], starts[key]) for key in chosen
+        key: _OutputTensor(key.removeprefix(prefix), tensors[key], starts[key]) for key in chosen
     }
 
 
 async def _find_pieces(
-    store: Store, folder: str, manifest: Manifest, slots: Mapping[str, _Slot]
-) -> dict[FileInfo, list[_Piece]]:
+    store: Store, folder: str, manifest: Manifest, slots: Mapping[str, _OutputTensor]
+) -> dict[FileInfo, list[_StoredShard]]:
     useful = {rank_file(0), *map(shared_file, range(manifest.layout.shared_parts))}
     files = [f.info for f in manifest.files if manifest.layout.sharded or f.info.name in useful]
     headers: dict[str, Header] = {}
@@ -153,7 +156,7 @@ async def _find_pieces(
         rank_key(0, key) if rank_key(0, key) in of_rank_0 else key: slot
         for key, slot in slots.items()
     }
-    coverage = Coverage({key: slot.tensor for key, slot in sources.items()})
+    coverage = ShardCoverage({key: slot.tensor for key, slot in sources.items()})
     try:
         for name, header in headers.items():
             coverage.add(name, header)
@@ -164,7 +167,7 @@ async def _find_pieces(
         raise Corrupt(f"{store.location}/{folder} cannot be exported. {error}") from None
 
 
-def _pieces_in(header: Header, sources: Mapping[str, _Slot]) -> Iterator[_Piece]:
+def _pieces_in(header: Header, sources: Mapping[str, _OutputTensor]) -> Iterator[_StoredShard]:
     sharding = header.shard_offsets()
     for key, entry in header.tensors.items():
         if (slot := sources.get(key)) is None:
@@ -174,12 +177,12 @@ def _pieces_in(header: Header, sources: Mapping[str, _Slot]) -> Iterator[_Piece]
             raise ValueError(f"The size of {key} does not fit its shape.")
         offsets = sharding[key] if sharding else (0,) * len(entry.shape)
         if end > start:
-            yield _Piece(slot, offsets, entry.shape, start, end)
+            yield _StoredShard(slot, offsets, entry.shape, start, end)
 
 
-def _windows(pieces: Sequence[_Piece]) -> Iterator[tuple[range, list[_Piece]]]:
+def _windows(pieces: Sequence[_StoredShard]) -> Iterator[tuple[range, list[_StoredShard]]]:
     """Stretches of a stored file, each with the pieces that reach into it."""
-    reaching: dict[int, list[_Piece]] = {}
+    reaching: dict[int, list[_StoredShard]] = {}
     for piece in pieces:
         for index in range(piece.start // WINDOW_BYTES, (piece.end - 1) // WINDOW_BYTES + 1):
             reaching.setdefault(index, []).append(piece)
@@ -187,7 +190,7 @@ def _windows(pieces: Sequence[_Piece]) -> Iterator[tuple[range, list[_Piece]]]:
         yield range(index * WINDOW_BYTES, (index + 1) * WINDOW_BYTES), reaching[index]
 
 
-def _blocks(window: range, pieces: Sequence[_Piece]) -> list[int]:
+def _blocks(window: range, pieces: Sequence[_StoredShard]) -> list[int]:
     return [
         block
         for piece in pieces
@@ -198,7 +201,9 @@ def _blocks(window: range, pieces: Sequence[_Piece]) -> list[int]:
     ]
 
 
-def _scatter(memory: memoryview, window: range, pieces: Sequence[_Piece], file: BinaryIO) -> int:
+def _scatter(
+    memory: memoryview, window: range, pieces: Sequence[_StoredShard], file: BinaryIO
+) -> int:
     """Writes what the window holds of each piece to its places. Returns the count of bytes."""
     written = 0
     for piece in pieces:
@@ -232,7 +237,7 @@ def _item_bytes(tensor: TensorInfo) -> int:
     return _DTYPES[tensor.dtype][0]
 
 
-def _save_for_torch(merged: BinaryIO, slots: Sequence[_Slot], draft: BinaryIO) -> None:
+def _save_for_torch(merged: BinaryIO, slots: Sequence[_OutputTensor], draft: BinaryIO) -> None:
     import torch
 
     memory = mmap.mmap(merged.fileno(), 0)

@@ -30,10 +30,10 @@ def is_temporary(name: str) -> bool:
     return name.endswith((CREATING, REPLACING)) or name.startswith(".nfs")
 
 
-def look_twice(root: Path, path: Path, look: Callable[[Path], Result]) -> Result | None:
+def retry_if_absent(root: Path, path: Path, read: Callable[[Path], Result]) -> Result | None:
     """None if `path` is absent, even after an NFS client has dropped what it had cached."""
     try:
-        return look(path)
+        return read(path)
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
@@ -43,7 +43,7 @@ def look_twice(root: Path, path: Path, look: Callable[[Path], Result]) -> Result
             if folder.is_relative_to(root.parent):
                 with suppress(PermissionError):
                     os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-        return look(path)
+        return read(path)
     except FileNotFoundError:
         return None
 
@@ -100,7 +100,7 @@ def link_once(root: Path, temporary: Path, inode: int, path: Path) -> bool:
         os.link(temporary, path)
     except OSError as error:
         # NFS repeats a request whose reply was lost, and reports how the repeat went.
-        found = look_twice(root, path, os.stat)
+        found = retry_if_absent(root, path, os.stat)
         if found is not None:
             return found.st_ino == inode
         if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
@@ -184,9 +184,9 @@ def remove_leftovers(folder: Path, idle_s: float) -> None:
             if name.endswith((CREATING, REPLACING)):
                 path = Path(parent, name)
                 target = Path(parent, name[1:].rsplit(".", 2)[0])
-                beaten = name.endswith(CREATING) and target.exists()
+                superseded = name.endswith(CREATING) and target.exists()
                 with suppress(FileNotFoundError):
-                    if beaten or time.time() - path.stat().st_mtime >= idle_s:
+                    if superseded or time.time() - path.stat().st_mtime >= idle_s:
                         path.unlink()
 
 

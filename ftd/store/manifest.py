@@ -29,7 +29,7 @@ class Manifest(Struct, frozen=True):
         return self.layout.comparison.staged_entries() if self.layout.comparison else set()
 
 
-class _Envelope(Struct):
+class _Checksummed(Struct):
     """The same in every format, so that a newer manifest can be told from a damaged one."""
 
     xxh3: str
@@ -42,12 +42,12 @@ class _AnyFormat(Struct):
 
 def encode_manifest(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)
-    return msgspec.json.encode(_Envelope(xxh3_64_hexdigest(body), Raw(body))) + b"\n"
+    return msgspec.json.encode(_Checksummed(xxh3_64_hexdigest(body), Raw(body))) + b"\n"
 
 
 def decode_manifest(data: bytes, where: str) -> Manifest:
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
+        envelope = msgspec.json.decode(data, type=_Checksummed)
         if xxh3_64_hexdigest(bytes(envelope.manifest)) != envelope.xxh3:
             raise Corrupt(f"{where} is damaged: it does not match its checksum.")
         version = msgspec.json.decode(envelope.manifest, type=_AnyFormat).format

@@ -10,14 +10,14 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
-from ftd.store.base import Limits, Store, StoreError
+from ftd.store.base import Store, StoreError, StoreLimits
 from ftd.store.directory import DirectoryStore
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 @asynccontextmanager
-async def open_store(location: str, limits: Limits | None = None) -> AsyncIterator[Store]:
+async def open_store(location: str, limits: StoreLimits | None = None) -> AsyncIterator[Store]:
     limits = limits or _limits_from_environment()
     scheme = _SCHEME.match(location)
     if not location:
@@ -74,11 +74,11 @@ async def check_store(store: Store) -> None:
         )
 
 
-def _limits_from_environment() -> Limits:
+def _limits_from_environment() -> StoreLimits:
     text = os.environ.get("FTD_STORE_TIMEOUT")
     if not text:
-        return Limits()
+        return StoreLimits()
     with suppress(ValueError):
         if 0 < (seconds := float(text)) < math.inf:
-            return Limits(call_s=seconds)
+            return StoreLimits(call_s=seconds)
     raise StoreError(f"FTD_STORE_TIMEOUT must be a positive number of seconds, not {text!r}.")

@@ -6,10 +6,10 @@ from typing import Any
 
 import trio
 
-from ftd.store.base import Limits, Missing, StoreError, check_key, key_in
+from ftd.store.base import Missing, StoreError, StoreLimits, check_key, key_in
 from ftd.store.concurrency import for_each
-from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, Refused, open_bucket
-from ftd.store.s3_uploads import PART_BYTES, Upload, abort_uploads, head, put_object
+from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3Rejected, open_bucket
+from ftd.store.s3_uploads import PART_BYTES, ConditionalUpload, abort_uploads, head, put_object
 
 # The client joins what it receives until a read is satisfied, so larger reads copy more.
 _READ_BYTES = 64 << 10
@@ -18,7 +18,7 @@ _GETS_AT_ONCE = 16
 
 
 @asynccontextmanager
-async def open_s3(location: str, limits: Limits) -> AsyncIterator["S3Store"]:
+async def open_s3(location: str, limits: StoreLimits) -> AsyncIterator["S3Store"]:
     name, _, prefix = location.removeprefix("s3://").partition("/")
     if not name:
         raise StoreError(f"{location} names no bucket. Write it as s3://BUCKET/PREFIX.")
@@ -44,7 +44,7 @@ class S3Store:
 
         try:
             return await self._bucket.retry("read", key, attempt)
-        except Refused as error:
+        except S3Rejected as error:
             if error.absent:
                 return None
             raise
@@ -69,7 +69,9 @@ class S3Store:
         private: bool = False,  # the bucket's policy decides who reads; ACLs are mostly disabled
         gate: trio.Event | None = None,
     ) -> bool:
-        return await Upload(self._bucket, self._key(key), memoryview(data).cast("B"), gate).run()
+        return await ConditionalUpload(
+            self._bucket, self._key(key), memoryview(data).cast("B"), gate
+        ).run()
 
     async def read_into(self, key: str, offset: int, view: memoryview) -> None:
         view = view.cast("B")
@@ -107,7 +109,7 @@ class S3Store:
 
         try:
             await self._bucket.retry("read", key, attempt, size=len(view), transfer=True)
-        except Refused as error:
+        except S3Rejected as error:
             if error.absent:
                 raise Missing(f"{url} does not exist.") from error
             if error.status == 416:
@@ -159,7 +161,7 @@ class S3Store:
     async def _delete(self, full_key: str) -> None:
         try:
             await self._bucket.call("delete", "delete_object", Key=full_key)
-        except Refused as error:
+        except S3Rejected as error:
             if not error.absent:
                 raise
 

@@ -12,7 +12,7 @@ from aiobotocore.session import get_session
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
 
-from ftd.store.base import Limits, StoreError
+from ftd.store.base import StoreError, StoreLimits
 
 Result = TypeVar("Result")
 
@@ -20,8 +20,8 @@ TRANSFERS_AT_ONCE = 8
 _SMALL_CALLS_AT_ONCE = 16
 _SLICE_BYTES = 1 << 20
 
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_CODES = {
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_CODES = {
     "ConditionalRequestConflict",
     "IncompleteBody",
     "InternalError",
@@ -29,7 +29,7 @@ _PASSING_CODES = {
     "RequestTimeout",
     "SlowDown",
 }
-_PASSING_ERRORS = (
+_TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -40,7 +40,7 @@ _FAILURES = (exceptions.ClientError, exceptions.BotoCoreError, ResponseParserErr
 _CREDENTIALS_FIX = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
 
-class Refused(StoreError):
+class S3Rejected(StoreError):
     """The service answered with an error that trying again will not change."""
 
     def __init__(self, message: str, status: int, code: str) -> None:
@@ -54,7 +54,7 @@ class Refused(StoreError):
         return self.code in ("NoSuchKey", "NoSuchUpload", "404")
 
 
-class Body:
+class RequestBody:
     """Sends a buffer in slices. Given bytes, the client would send them line by line."""
 
     def __init__(self, view: memoryview) -> None:
@@ -74,7 +74,7 @@ class Body:
     def read(self, size: int | None = -1) -> bytes:
         return bytes(self._take(len(self._view) if size is None or size < 0 else size))
 
-    def __aiter__(self) -> "Body":
+    def __aiter__(self) -> "RequestBody":
         return self
 
     async def __anext__(self) -> memoryview:
@@ -89,7 +89,7 @@ class Body:
 
 
 class Bucket:
-    def __init__(self, client: Any, name: str, limits: Limits) -> None:
+    def __init__(self, client: Any, name: str, limits: StoreLimits) -> None:
         self.name = name
         self.limits = limits
         self._client = client
@@ -133,8 +133,8 @@ class Bucket:
                         async with nullcontext() if transfer else self._small_calls:
                             return await attempt()
                     except _FAILURES as error:
-                        if not _is_passing(error):
-                            raise _lasting_failure(what, error) from error
+                        if not _is_transient(error):
+                            raise _permanent_failure(what, error) from error
                         cause = _describe(error)
                     if attempts_left:
                         await trio.sleep(random.uniform(backoff_s / 2, backoff_s))
@@ -146,7 +146,7 @@ class Bucket:
 
 
 @asynccontextmanager
-async def open_bucket(name: str, limits: Limits) -> AsyncIterator[Bucket]:
+async def open_bucket(name: str, limits: StoreLimits) -> AsyncIterator[Bucket]:
     config = AioConfig(
         http_session_cls=HttpxSession,  # the only one that runs under trio
         # These would hash on the event loop, and checkpoints have their own digests.
@@ -162,7 +162,7 @@ async def open_bucket(name: str, limits: Limits) -> AsyncIterator[Bucket]:
     )
     stack = AsyncExitStack()
     try:
-        with trio.fail_after(max(limits.call_s, Limits().call_s)):
+        with trio.fail_after(max(limits.call_s, StoreLimits().call_s)):
             client = await stack.enter_async_context(
                 get_session().create_client("s3", config=config)
             )
@@ -171,7 +171,7 @@ async def open_bucket(name: str, limits: Limits) -> AsyncIterator[Bucket]:
             f"Cannot open s3://{name}: the search for credentials did not end. {_CREDENTIALS_FIX}"
         ) from None
     except (*_FAILURES, ValueError, OSError) as error:
-        raise _lasting_failure(f"Cannot open s3://{name}", error) from error
+        raise _permanent_failure(f"Cannot open s3://{name}", error) from error
     try:
         yield Bucket(client, name, limits)
     finally:
@@ -184,11 +184,11 @@ def _status_and_code(error: Any) -> tuple[int, str]:
     return status, error.response.get("Error", {}).get("Code") or str(status)
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, exceptions.ClientError):
         status, code = _status_and_code(error)
-        return status in _PASSING_STATUSES or code in _PASSING_CODES
-    return isinstance(error, _PASSING_ERRORS)
+        return status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES
+    return isinstance(error, _TRANSIENT_ERRORS)
 
 
 def _describe(error: Any) -> str:
@@ -201,7 +201,7 @@ def _describe(error: Any) -> str:
     return " ".join(str(error).split()).rstrip(".")
 
 
-def _lasting_failure(what: str, error: Exception) -> StoreError:
+def _permanent_failure(what: str, error: Exception) -> StoreError:
     fix = "Check the location, and the AWS settings for endpoint, region and profile."
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         fix = _CREDENTIALS_FIX
@@ -216,4 +216,4 @@ def _lasting_failure(what: str, error: Exception) -> StoreError:
         fix = "The service must support conditional writes (If-None-Match)."
     elif status == 507:
         fix = "Free some space there, or keep fewer checkpoints."
-    return Refused(f"{what}: {_describe(error)}. {fix}", status, code)
+    return S3Rejected(f"{what}: {_describe(error)}. {fix}", status, code)

@@ -10,7 +10,7 @@ import trio
 
 from ftd.store.base import SMALL_BYTES, StoreError
 from ftd.store.concurrency import for_each
-from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Body, Bucket, Refused
+from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, RequestBody, S3Rejected
 
 PART_BYTES = 8 << 20
 _LARGE_PART_BYTES = 32 << 20
@@ -28,7 +28,7 @@ def part_size(size: int) -> int:
 async def head(bucket: Bucket, key: str, *, transfer: bool = False) -> Any | None:
     try:
         return await bucket.call("read", "head_object", transfer=transfer, Key=key)
-    except Refused as error:
+    except S3Rejected as error:
         if error.absent:
             return None
         raise
@@ -38,13 +38,13 @@ async def put_object(bucket: Bucket, key: str, view: memoryview, **parameters: A
     await bucket.retry(
         "write",
         key,
-        lambda: bucket.send("put_object", Key=key, Body=Body(view), **parameters),
+        lambda: bucket.send("put_object", Key=key, Body=RequestBody(view), **parameters),
         size=len(view),
         transfer=len(view) > SMALL_BYTES,
     )
 
 
-class Upload:
+class ConditionalUpload:
     """One try at creating one object."""
 
     def __init__(self, bucket: Bucket, key: str, view: memoryview, gate: trio.Event | None) -> None:
@@ -89,7 +89,7 @@ class Upload:
     async def _won(self, write: Awaitable[None]) -> bool:
         try:
             await write
-        except Refused as error:
+        except S3Rejected as error:
             aborted = error.absent or error.code == "InvalidPart"
             if error.status != 412 and not aborted:
                 raise
@@ -114,7 +114,11 @@ class Upload:
                 "write",
                 key,
                 lambda: bucket.send(
-                    "upload_part", Key=key, UploadId=upload_id, PartNumber=number, Body=Body(view)
+                    "upload_part",
+                    Key=key,
+                    UploadId=upload_id,
+                    PartNumber=number,
+                    Body=RequestBody(view),
                 ),
                 size=len(view),
                 transfer=True,
@@ -138,7 +142,7 @@ class Upload:
 async def abort(bucket: Bucket, key: str, upload_id: str) -> None:
     try:
         await bucket.call("clean up", "abort_multipart_upload", Key=key, UploadId=upload_id)
-    except Refused as error:
+    except S3Rejected as error:
         if not error.absent:
             raise
 
@@ -175,7 +179,7 @@ async def _is_dead(bucket: Bucket, upload: Any) -> bool:
                 UploadId=upload["UploadId"],
                 PartNumberMarker=marker,
             )
-        except Refused as error:
+        except S3Rejected as error:
             if error.absent:
                 return False  # it has just ended
             raise

@@ -22,7 +22,7 @@ HOSTILE = "[bold]x[/nope] \x1b[2J\nforged"
 HOSTILE_SHOWN = r"[bold]x[/nope] \x1b[2J\nforged"
 # A test run in the background inherits SIGINT as ignored.
 HEEDS_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-WAITS_FOR_THE_DISK = "import ftd.durable; ftd.durable.WRITE_PATIENCE_S = 600\n"
+WAITS_FOR_THE_DISK = "import ftd.durable; ftd.durable.WRITE_TIMEOUT_S = 600\n"
 
 
 def until(condition):

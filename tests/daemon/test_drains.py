@@ -6,7 +6,7 @@ import signal
 import trio
 
 from ftd.cli.common.client import ask
-from ftd.daemon import pools, server
+from ftd.daemon import gossip_hub, server
 from ftd.daemon.config import ClusterConfig, Config, MetricsConfig
 from ftd.protocol.control import DrainAccepted, DrainRequest
 from tests.cli.support import (
@@ -60,7 +60,7 @@ def fsync(descriptor, real=os.fsync):
     while not os.path.exists({mended!r}):
         time.sleep(0.01)
     real(descriptor)
-os.fsync, ftd.durable.WRITE_PATIENCE_S = fsync, {patience}
+os.fsync, ftd.durable.WRITE_TIMEOUT_S = fsync, {patience}
 """
 
 
@@ -172,6 +172,6 @@ async def test_a_new_daemon_waits_for_launchers_before_it_calls_its_host_idle(sh
                 ask, path, DrainRequest("n1", True), DrainAccepted
             )
             assert await trio.to_thread.run_sync(cleared) == 0
-            mock_clock.jump(pools.REATTACH_S)
+            mock_clock.jump(gossip_hub.REATTACH_S)
             await trio.to_thread.run_sync(until, lambda: cleared() == reply.drain.version)
             nursery.cancel_scope.cancel()

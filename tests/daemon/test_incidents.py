@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from ftd.daemon.config import IncidentsConfig
-from ftd.daemon.incidents import MAX_QUEUED, IncidentCommand, IncidentWatch, Notice
+from ftd.daemon.incidents import MAX_QUEUED, IncidentCommand, IncidentNotice, IncidentWatch
 from ftd.protocol.control import DrainAccepted, DrainRequest
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
@@ -23,7 +23,9 @@ TEXT = "$(touch injected); `touch injected` \x1b[2J\n\0"
 
 
 def notice(summary="", uid=None, event="health", kind="failed"):
-    return Notice(event=event, kind=kind, host="n1", summary=summary, reporter="n1", uid=uid)
+    return IncidentNotice(
+        event=event, kind=kind, host="n1", summary=summary, reporter="n1", uid=uid
+    )
 
 
 async def eventually(condition):

@@ -223,7 +223,7 @@ def test_a_flood_is_slowed_to_its_rate_and_delays_nobody(shell, keep):
 
 
 def test_a_forged_job_ends_only_its_own_connection(shell, keep):
-    spin = "session.Job.step = lambda job, _: [] if job.facts.warm else max(n for n in count())"
+    spin = "session.Job.take_turn = lambda j, _: [] if j.facts.warm else max(n for n in count())"
     setup = f"from itertools import count\nfrom ftd.daemon import session\n{spin}"
     service, hello = Service(shell, "shared = true", setup=setup), launcher_hello("bobs")
     keep(service.attach(launcher_hello("alices"), ALICE))

@@ -19,7 +19,7 @@ def test_every_moment_is_accounted_for_whenever_the_report_is_written(seed):
             timeline.add(record)
         timeline.close(None)
         spans = timeline.spans()
-        if timeline.stints:
+        if timeline.generations:
             assert sum(s.end - s.start for s in spans) == pytest.approx(
                 timeline.end - timeline.start
             )

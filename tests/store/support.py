@@ -5,11 +5,11 @@ import random
 import trio
 
 from ftd.protocol.snapshots import FileInfo
-from ftd.store.base import Limits
+from ftd.store.base import StoreLimits
 from ftd.store.digests import block_digests
 
 MIB = 1 << 20
-QUICK_RETRIES = Limits(first_backoff_s=0.001, longest_backoff_s=0.01)
+QUICK_RETRIES = StoreLimits(first_backoff_s=0.001, longest_backoff_s=0.01)
 # Three parts on S3, the last one short.
 LARGE = random.Random(0).randbytes(17 * MIB + 123)
 

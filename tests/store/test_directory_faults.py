@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from ftd.store.base import Limits, Missing, StoreError
+from ftd.store.base import Missing, StoreError, StoreLimits
 from ftd.store.directory import DirectoryStore
 from ftd.store.opening import check_store
 from tests.store.support import LARGE, MIB, until
@@ -17,7 +17,7 @@ from tests.store.support import LARGE, MIB, until
 
 @pytest.fixture
 def store(tmp_path):
-    return DirectoryStore(str(tmp_path / "job"), Limits())
+    return DirectoryStore(str(tmp_path / "job"), StoreLimits())
 
 
 def failing(code):
@@ -143,7 +143,7 @@ async def test_a_lost_mount_is_not_an_empty_store(store, tmp_path):
 
 
 async def test_a_hung_mount_times_out_and_collects_few_threads(tmp_path, monkeypatch):
-    store = DirectoryStore(str(tmp_path), Limits(call_s=0.3))
+    store = DirectoryStore(str(tmp_path), StoreLimits(call_s=0.3))
     hang = Hang(monkeypatch, "listdir")
 
     async def time_out():

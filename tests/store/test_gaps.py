@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 from ftd.protocol.records import Resumed
-from ftd.store.base import Limits, StoreError
+from ftd.store.base import StoreError, StoreLimits
 from ftd.store.directory import DirectoryStore
 from ftd.store.ledger import Ledger, lacks_generation, record_key
 from tests.store.test_ledger import opened, opening, reader
@@ -18,7 +18,7 @@ async def grow(ledger, last):
 
 @pytest.fixture
 def store(tmp_path):
-    return DirectoryStore(str(tmp_path), Limits())
+    return DirectoryStore(str(tmp_path), StoreLimits())
 
 
 async def test_the_end_is_found_whichever_records_are_missing(store, tmp_path):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ftd.core.ledger import IllegalRecord
 from ftd.protocol.records import Created, Generation, Member, Resumed, Settings
-from ftd.store.base import Limits, StoreError
+from ftd.store.base import StoreError, StoreLimits
 from ftd.store.directory import DirectoryStore
 from ftd.store.ledger import Ledger, record_key
 
@@ -36,7 +36,7 @@ async def reader(store):
 
 @pytest.fixture
 def store(tmp_path):
-    return DirectoryStore(str(tmp_path), Limits())
+    return DirectoryStore(str(tmp_path), StoreLimits())
 
 
 class LongLedger:

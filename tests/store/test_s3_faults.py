@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ftd.store.base import Missing, StoreError
 from ftd.store.opening import check_store, open_store
-from ftd.store.s3_requests import Body
+from ftd.store.s3_requests import RequestBody
 from ftd.store.s3_uploads import part_size
 from tests.store.support import LARGE, MIB, QUICK_RETRIES, until
 
@@ -166,7 +166,7 @@ async def test_credentials_from_a_profile(seaweed, s3_location, monkeypatch, tmp
 
 
 async def test_bodies_go_out_in_large_slices_of_the_buffer_itself():
-    slices = [piece async for piece in Body(memoryview(LARGE))]
+    slices = [piece async for piece in RequestBody(memoryview(LARGE))]
     assert len(slices) == 18
     assert all(piece.obj is LARGE for piece in slices)
 

@@ -11,7 +11,7 @@ from ftd.cli.common.output import warn
 from ftd.errors import FtdError
 from ftd.protocol import control
 from ftd.protocol.blocking import BlockingChannel
-from ftd.protocol.control import Refused, Request, Status, StatusRequest
+from ftd.protocol.control import ControlRequest, Refused, Status, StatusRequest
 from ftd.protocol.framing import Disconnected
 from ftd.sockets import SOCKET_VARIABLE, is_served, private_folder
 from ftd.text import one_line
@@ -37,7 +37,7 @@ def add_socket_option(parser: argparse.ArgumentParser) -> None:
 
 
 def ask(
-    path: str, request: Request, expected: type[Reply], timeout: float = REPLY_TIMEOUT_S
+    path: str, request: ControlRequest, expected: type[Reply], timeout: float = REPLY_TIMEOUT_S
 ) -> Reply:
     deadline = time.monotonic() + timeout
     try:
@@ -55,7 +55,7 @@ def ask(
     return reply
 
 
-def survey(
+def fetch_statuses(
     socket_option: str | None, *, partial: bool, warn: Callable[[str], None] = warn
 ) -> dict[str, Status]:
     """Each daemon's status, by socket. With `partial`, one that fails is only a warning."""

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from ftd.cli.common.arguments import duration
-from ftd.cli.common.client import REPLY_TIMEOUT_S, add_socket_option, ask, survey
+from ftd.cli.common.client import REPLY_TIMEOUT_S, add_socket_option, ask, fetch_statuses
 from ftd.errors import FtdError
 from ftd.protocol.control import MAX_REQUEST_S, JobReply, JobRequest, JobStatus
 from ftd.protocol.job.peers import RequestKind
@@ -42,7 +42,7 @@ def request_of_job(args: argparse.Namespace, kind: RequestKind) -> JobReply:
 
 
 def _find(socket_option: str | None, wanted: str | None, uid: int | None) -> tuple[str, JobStatus]:
-    statuses = survey(socket_option, partial=True)
+    statuses = fetch_statuses(socket_option, partial=True)
     known = [(path, job) for path, status in statuses.items() for job in status.jobs]
     # A member knows more than a spare, and the last of each id is kept.
     known.sort(key=lambda pair: ("spare", "member", "coordinator").index(pair[1].role))

@@ -7,10 +7,10 @@ from typing import Any
 from ftd.errors import FtdError
 from ftd.protocol.records import View
 from ftd.store.base import Store, StoreError
-from ftd.store.catalog import RECENT_RECORDS, Catalog, NoJob, jobs_in, listed, read_catalog
+from ftd.store.catalog import RECENT_RECORDS, Catalog, NoJob, jobs_in, read_catalog
+from ftd.store.catalog_builder import CatalogEntry, Gap
 from ftd.store.opening import open_store
-from ftd.store.survey import Entry, Gap
-from ftd.text import one_line
+from ftd.text import listed, one_line
 
 
 @asynccontextmanager
@@ -53,7 +53,7 @@ async def _hint(location: str) -> str:
     return "give STORE/JOB, where JOB is the --rdzv-id of `ftd run`"
 
 
-def checkpoint_json(entry: Entry) -> dict[str, Any]:
+def checkpoint_json(entry: CatalogEntry) -> dict[str, Any]:
     commit = entry.commit
     return {
         "step": entry.step,

@@ -54,7 +54,7 @@ def execute(args: argparse.Namespace) -> int:
 
 def _check(given: str | None) -> None:
     from ftd.daemon.config import SYSTEM_CONFIG, find_config, load_config
-    from ftd.daemon.keys import exposure, hidden_from_service
+    from ftd.daemon.keys import permission_problem, service_access_problem
 
     path = find_config(given)
     if path is None:
@@ -64,9 +64,11 @@ def _check(given: str | None) -> None:
     summary = "no [cluster], so each job gossips by itself"
     if config.cluster:
         summary = _describe_keys(config.cluster.key_file)
-        if problem := exposure(config.cluster.key_file):
+        if problem := permission_problem(config.cluster.key_file):
             warn(problem)
-        if str(path) == SYSTEM_CONFIG and (problem := hidden_from_service(config.cluster.key_file)):
+        if str(path) == SYSTEM_CONFIG and (
+            problem := service_access_problem(config.cluster.key_file)
+        ):
             raise FtdError(problem)
     if (command := config.incidents.command) and not shutil.which(command[0]):
         raise FtdError(f"{path}: incidents.command: {command[0]} is not a program that can be run")

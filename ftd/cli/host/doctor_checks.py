@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from ftd.cli.common.arguments import DEFAULT_STORE
-from ftd.cli.common.client import survey
+from ftd.cli.common.client import fetch_statuses
 from ftd.core.checkpoint.slots import SLOTS
 from ftd.errors import FtdError
 from ftd.health.results import Result
@@ -46,7 +46,7 @@ async def examine_memory(state_size: int) -> Result:
 
 def examine_daemons(socket_option: str | None) -> list[Result]:
     try:
-        statuses = list(survey(socket_option, partial=True).values())
+        statuses = list(fetch_statuses(socket_option, partial=True).values())
     except FtdError as error:
         was_named = socket_option or os.environ.get(SOCKET_VARIABLE)
         return [

@@ -10,12 +10,12 @@ from ftd.core.incidents import plural
 from ftd.errors import FtdError
 from ftd.store.base import Corrupt, Store
 from ftd.store.catalog import Catalog, choose, manifest_of, read_catalog
+from ftd.store.catalog_builder import CatalogEntry
 from ftd.store.checkpoints import verify_checkpoint
 from ftd.store.export import export_checkpoint
-from ftd.store.survey import Entry
 
 
-def _entries(catalog: Catalog) -> list[Entry]:
+def _entries(catalog: Catalog) -> list[CatalogEntry]:
     if missing := what_is_missing(catalog, catalog.gaps):
         output.warn(missing)
     return catalog.entries
@@ -33,7 +33,7 @@ async def show_list(location: str, as_json: bool) -> None:
         output.say("no checkpoints")
 
 
-def _row(entry: Entry) -> tuple[list[str], str]:
+def _row(entry: CatalogEntry) -> tuple[list[str], str]:
     commit = entry.commit
     committed = "-" if entry.time is None else output.local_time(entry.time)
     cells = [str(entry.step), committed, text.size(commit.size), commit.folder]
@@ -41,7 +41,7 @@ def _row(entry: Entry) -> tuple[list[str], str]:
     return [*cells, "; ".join(_caveats(entry))], style
 
 
-def _caveats(entry: Entry) -> list[str]:
+def _caveats(entry: CatalogEntry) -> list[str]:
     caveats = [] if entry.recorded else ["missing from the ledger"]
     if not entry.in_lineage:
         caveats.append(f"{'perhaps ' * (entry.in_lineage is None)}not in the job's lineage")
@@ -71,7 +71,7 @@ async def verify(location: str, which: str | None) -> None:
         raise FtdError(f"{damaged} of {plural(len(entries), 'checkpoint')} failed verification")
 
 
-async def _problems(store: Store, entry: Entry) -> list[str]:
+async def _problems(store: Store, entry: CatalogEntry) -> list[str]:
     try:
         manifest = await manifest_of(store, entry.commit)
     except Corrupt as error:
@@ -87,7 +87,7 @@ async def _problems(store: Store, entry: Entry) -> list[str]:
         return await verify_checkpoint(store, entry.commit.folder, advance)
 
 
-async def _was_pruned(store: Store, entry: Entry) -> bool:
+async def _was_pruned(store: Store, entry: CatalogEntry) -> bool:
     """A running job deletes old checkpoints, also while they are being read."""
     return all(kept.commit != entry.commit for kept in (await read_catalog(store, None)).entries)
 

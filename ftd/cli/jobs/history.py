@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     import trio
 
-    from ftd.cli.jobs.history_text import tell_history
+    from ftd.cli.jobs.history_text import show_history
 
-    trio.run(tell_history, args.job, args.json, args.records)
+    trio.run(show_history, args.job, args.json, args.records)
     return exit_codes.FINISHED

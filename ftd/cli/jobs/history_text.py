@@ -21,21 +21,21 @@ from ftd.protocol.records import (
     Saving,
 )
 from ftd.store.base import Store
-from ftd.store.catalog import listed
+from ftd.store.catalog_builder import CatalogEntry, Gap
 from ftd.store.ledger import Ledger
-from ftd.store.survey import Entry, Gap
+from ftd.text import listed
 
 _SOURCES = {"memory": "restored from memory", "store": "restored from the store"}
 
 
-class _Event(NamedTuple):
+class _HistoryItem(NamedTuple):
     record: Record
     words: str
     causes: tuple[Cause, ...]
     style: str = ""
 
 
-async def tell_history(location: str, as_json: bool, window: int | None) -> None:
+async def show_history(location: str, as_json: bool, window: int | None) -> None:
     """`window` is how many of the newest records to tell of, or None for all."""
     async with open_job(location) as (store, catalog):
         head = require_ledger(store, catalog).head
@@ -84,7 +84,7 @@ def _lines(head: Record, parts: Sequence[list[Record] | Gap]) -> Iterator[Line]:
 
 
 def _stretch_lines(records: Sequence[Record], shown: set[str]) -> Iterator[Line]:
-    for record, words, causes, style in _events(records):
+    for record, words, causes, style in _items(records):
         yield Line(
             f"{local_time(record.time)}  generation {record.state.generation}  {words}", style
         )
@@ -95,7 +95,7 @@ def _stretch_lines(records: Sequence[Record], shown: set[str]) -> Iterator[Line]
                 yield from (Line(f"    {line}") for line in text.lines(cause.traceback).split("\n"))
 
 
-def _events(records: Sequence[Record]) -> Iterator[_Event]:
+def _items(records: Sequence[Record]) -> Iterator[_HistoryItem]:
     incidents = {incident.generation: incident for incident in all_incidents(records)}
     generations = [record.body for record in records if isinstance(record.body, Generation)]
     # A run opens on one host and then forms. If nothing came between, that is one event.
@@ -108,19 +108,21 @@ def _events(records: Sequence[Record]) -> Iterator[_Event]:
         body = record.body
         if isinstance(body, Ended):
             style = ALARM if body.outcome == "failed" else ""
-            yield _Event(record, _ending(body), body.causes, style)
+            yield _HistoryItem(record, _ending(body), body.causes, style)
         elif isinstance(body, Noticed):
-            yield _Event(record, describe(body.causes), body.causes, WARNING)
+            yield _HistoryItem(record, describe(body.causes), body.causes, WARNING)
         elif isinstance(body, Generation) and body.number - 1 not in formed:
             incident = incidents.get(body.number)
             words = incident.line() if incident else describe(body.causes)
             if body.opens:
                 words = f"run began: {words}"
-            sequel = _sequel(formed.get(body.number, body))
-            yield _Event(record, f"{words}; {sequel}" if words else sequel, body.causes)
+            afterwards = _next_generation(formed.get(body.number, body))
+            yield _HistoryItem(
+                record, f"{words}; {afterwards}" if words else afterwards, body.causes
+            )
 
 
-def _sequel(generation: Generation) -> str:
+def _next_generation(generation: Generation) -> str:
     if not generation.training:
         return f"waiting for hosts at step {generation.start_step}"
     hosts = listed([member.name for member in generation.members])
@@ -141,7 +143,7 @@ def _ending(end: Ended) -> str:
 
 
 def _as_json(
-    head: Record, seqs: range, parts: Sequence[list[Record] | Gap], entries: Sequence[Entry]
+    head: Record, seqs: range, parts: Sequence[list[Record] | Gap], entries: Sequence[CatalogEntry]
 ) -> dict[str, Any]:
     stretches = [part for part in parts if isinstance(part, list)]
     records = [record for stretch in stretches for record in stretch]

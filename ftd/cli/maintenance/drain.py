@@ -7,25 +7,25 @@ from collections.abc import Sequence
 
 from ftd import exit_codes, hostlist, text
 from ftd.cli.common.arguments import add_hosts_argument, duration
-from ftd.cli.common.client import add_socket_option, survey
+from ftd.cli.common.client import add_socket_option, fetch_statuses
 from ftd.cli.common.fleet import merge
 from ftd.cli.common.output import WARNING, say
 from ftd.cli.maintenance.orders import (
     Order,
-    absentees,
-    follow,
+    describe_absent,
     give_orders,
     hosts_that,
     named_hosts,
+    wait_for_orders,
 )
-from ftd.cli.maintenance.shortfalls import Shortfalls, foreseen, unforeseeable
+from ftd.cli.maintenance.shortfalls import ShortfallWatch, predict_shortfalls, warn_of_unseen_jobs
 from ftd.errors import FtdError
 from ftd.protocol.control import DrainRequest
 from ftd.protocol.gossip import MAX_REASON_BYTES, truncate
 
 DEFAULT_TIMEOUT_S = 600
 PROGRESS_S = 10.0  # between lines while nothing changes
-NEWS_S = 1.0  # between lines while hosts confirm
+CHANGE_S = 1.0  # between lines while hosts confirm
 REASONS_LISTED = 3
 
 
@@ -53,26 +53,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    statuses = survey(args.socket, partial=False)
+    statuses = fetch_statuses(args.socket, partial=False)
     hosts = named_hosts(args.hosts, statuses)
     request = DrainRequest("", True, truncate(args.reason, MAX_REASON_BYTES), force=args.force)
     orders = give_orders(statuses, hosts, request)
     say(f"draining {hostlist.brief(hosts)}{' by force' if args.force else ''}")
     before = merge(statuses.values()).status
     for warning in (
-        *foreseen(before, hosts),
-        *(unforeseeable(before, hosts) if args.no_wait else ()),
+        *predict_shortfalls(before, hosts),
+        *(warn_of_unseen_jobs(before, hosts) if args.no_wait else ()),
     ):
         say(warning, WARNING)
     if args.no_wait:
         return exit_codes.FINISHED
-    follow(orders, time.monotonic() + args.timeout, _Progress(orders).tell)
-    _tell_outcome(orders)
+    wait_for_orders(orders, time.monotonic() + args.timeout, _Progress(orders).show)
+    _show_outcome(orders)
     if pending := [order for order in orders if not order.settled]:
         raise FtdError(
             text.one_line(
                 f"{hosts_that({order.host for order in pending}, 'is', 'are')} not yet safe to "
-                f"switch off after {args.timeout:g} s ({_hindrances(pending)}); the drain stands, "
+                f"switch off after {args.timeout:g} s ({_why_pending(pending)}); the drain stands, "
                 "and `ftd status` shows its progress"
             )
         )
@@ -88,26 +88,26 @@ def execute(args: argparse.Namespace) -> int:
 
 class _Progress:
     def __init__(self, orders: Sequence[Order]) -> None:
-        self._orders, self._shortfalls = orders, Shortfalls(orders)
-        self._began = self._told_at = time.monotonic()
+        self._orders, self._shortfalls = orders, ShortfallWatch(orders)
+        self._began = self._shown_at = time.monotonic()
         self._total = self._left = len({order.host for order in orders})
 
-    def tell(self) -> None:
-        for warning in self._shortfalls.news():
+    def show(self) -> None:
+        for warning in self._shortfalls.new_warnings():
             say(warning, WARNING)
         pending = [order for order in self._orders if not order.settled]
         left, now = len({order.host for order in pending}), time.monotonic()
-        if left and now - self._told_at >= (PROGRESS_S if left == self._left else NEWS_S):
-            self._told_at, self._left = now, left
+        if left and now - self._shown_at >= (PROGRESS_S if left == self._left else CHANGE_S):
+            self._shown_at, self._left = now, left
             done = f"{self._total - left} of {self._total} done"
-            say(f"{done} after {text.duration(now - self._began)}: {_hindrances(pending)}")
+            say(f"{done} after {text.duration(now - self._began)}: {_why_pending(pending)}")
 
 
-def _hindrances(pending: Sequence[Order]) -> str:
+def _why_pending(pending: Sequence[Order]) -> str:
     groups: dict[tuple[str, str], set[str]] = defaultdict(set)
     silent = []
     for order in pending:
-        job = order.source.jobs_on.get(order.host)
+        job = order.daemon.jobs_on.get(order.host)
         if order.absence or not order.record or not (job or order.record.info.busy):
             silent.append(order)
         elif job:
@@ -118,16 +118,16 @@ def _hindrances(pending: Sequence[Order]) -> str:
     phrases = [
         f"{hosts_that(hosts, 'is', 'are')} needed by {job}{f': {note}' if note else ''}"
         for (job, note), hosts in groups.items()
-    ] + [phrase for phrase, _ in absentees(silent)]
+    ] + [phrase for phrase, _ in describe_absent(silent)]
     return "; ".join(phrases[:REASONS_LISTED]) + ("; ..." if len(phrases) > REASONS_LISTED else "")
 
 
-def _tell_outcome(orders: Sequence[Order]) -> None:
+def _show_outcome(orders: Sequence[Order]) -> None:
     doubtful = {order.host for order in orders if not (order.settled and order.confirmed)}
     if safe := {order.host for order in orders} - doubtful:
         # In full, since this is the list that somebody acts on.
         verb = "is" if len(safe) == 1 else "are"
         say(f"{hostlist.fold(safe)} {verb} drained, and safe to switch off")
-    for absent, alone in absentees([o for o in orders if o.settled and not o.confirmed]):
+    for absent, alone in describe_absent([o for o in orders if o.settled and not o.confirmed]):
         they, stay = ("it", "stays") if alone else ("they", "stay")
         say(f"{absent}, so {they} cannot confirm; {they} {stay} drained on return", WARNING)

@@ -3,7 +3,7 @@
 import argparse
 
 from ftd import exit_codes
-from ftd.cli.common.client import add_socket_option, ask, survey
+from ftd.cli.common.client import add_socket_option, ask, fetch_statuses
 from ftd.cli.common.output import WARNING, say
 from ftd.protocol.control import EjectionRequest, Status
 from ftd.protocol.gossip import MAX_REASON_BYTES, truncate
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    statuses = survey(args.socket, partial=False)
+    statuses = fetch_statuses(args.socket, partial=False)
     if args.action != "status":
         request = EjectionRequest(args.action == "pause", truncate(args.reason, MAX_REASON_BYTES))
         statuses = {path: ask(path, request, Status) for path in statuses}

@@ -21,12 +21,12 @@ DAEMON_ABSENCE_S = 30.0
 # A host whose daemon restarts looks gone, while its trainers go on.
 HOST_ABSENCE_S = 10.0
 # The other hosts hear of a job's new generation about when the drained one does.
-NEWS_DELAY_S = 2.0
+GOSSIP_DELAY_S = 2.0
 _SHORTEST_REPLY_S = 1.0
 _OVER = ("finished", "failed", "stopped")
 
 
-class Source:
+class PolledDaemon:
     """A daemon, and the last that it said."""
 
     def __init__(self, path: str, status: Status) -> None:
@@ -49,7 +49,7 @@ class Source:
         try:
             self._take(ask(self.path, StatusRequest(), Status, timeout))
             for order in orders:
-                order.review(deadline, timeout)
+                order.update(deadline, timeout)
             self._answered_at = time.monotonic()
         except NoAnswer as error:
             now = time.monotonic()
@@ -62,19 +62,19 @@ class Source:
 class Order:
     """One order, as one daemon sees it. It is settled once the host confirms, or stays away."""
 
-    def __init__(self, source: Source, request: DrainRequest) -> None:
-        self.host, self.source, self._request = request.host, source, request
+    def __init__(self, daemon: PolledDaemon, request: DrainRequest) -> None:
+        self.host, self.daemon, self._request = request.host, daemon, request
         self.confirmed = self.settled = False
-        self._drain: Drain = ask(source.path, request, DrainAccepted).drain
+        self._drain: Drain = ask(daemon.path, request, DrainAccepted).drain
         self.present_at = self._unconfirmed_at = time.monotonic()
         busy = self.record is not None and self.record.info.busy
-        self._serves_unseen_job = request.drained and busy and self.host not in source.jobs_on
+        self._serves_unseen_job = request.drained and busy and self.host not in daemon.jobs_on
         if self.absence and not busy:
             self.present_at -= HOST_ABSENCE_S
 
     @property
     def record(self) -> Host | None:
-        return self.source.hosts.get(self.host)
+        return self.daemon.hosts.get(self.host)
 
     @property
     def may_be_busy(self) -> bool:
@@ -88,12 +88,12 @@ class Order:
             return "out of touch"
         return self.record.state if self.record.state in ("dead", "left") else ""
 
-    def review(self, deadline: float, timeout: float) -> None:
-        newest = self.source.drains.get(self.host)
+    def update(self, deadline: float, timeout: float) -> None:
+        newest = self.daemon.drains.get(self.host)
         if newest is None or newest.version < self._drain.version:
             # The daemon has come back without its state.
-            if self.host in self.source.names:
-                self._drain = ask(self.source.path, self._request, DrainAccepted, timeout).drain
+            if self.host in self.daemon.names:
+                self._drain = ask(self.daemon.path, self._request, DrainAccepted, timeout).drain
             self.confirmed = False
         elif newest.drained != self._request.drained:
             verb = "drained" if newest.drained else "undrained"
@@ -102,12 +102,12 @@ class Order:
             # A higher number may acknowledge an opposite order that is still on its way here.
             self.confirmed = self.record is not None and self.record.info.cleared == newest.version
         now = time.monotonic()
-        trains = self._request.drained and self.host in self.source.jobs_on
+        trains = self._request.drained and self.host in self.daemon.jobs_on
         if not self.absence:
             self.present_at = now
         if self.confirmed:
-            has_news = not (trains or self._serves_unseen_job)
-            self.settled = has_news or now > min(deadline, self._unconfirmed_at + NEWS_DELAY_S)
+            is_current = not (trains or self._serves_unseen_job)
+            self.settled = is_current or now > min(deadline, self._unconfirmed_at + GOSSIP_DELAY_S)
         else:
             self._unconfirmed_at = now
             self.settled = not trains and now - self.present_at >= HOST_ABSENCE_S
@@ -115,7 +115,7 @@ class Order:
 
 def named_hosts(arguments: Sequence[str], statuses: Mapping[str, Status]) -> list[str]:
     """Raises unless all are known, so that a typo orders nothing."""
-    known = {name for path, status in statuses.items() for name in Source(path, status).names}
+    known = {name for path, status in statuses.items() for name in PolledDaemon(path, status).names}
     hosts: dict[str, None] = {}
     for argument in arguments:
         argument = argument.encode(errors="replace").decode()
@@ -134,20 +134,20 @@ def give_orders(
 ) -> list[Order]:
     """Gives `request` for each host to each gossip pool that knows it."""
     # A host that stays can tell what becomes of the job.
-    sources = sorted(
-        (Source(path, status) for path, status in statuses.items()),
-        key=lambda source: any(job.host in hosts for job in source.status.jobs),
+    daemons = sorted(
+        (PolledDaemon(path, status) for path, status in statuses.items()),
+        key=lambda daemon: any(job.host in hosts for job in daemon.status.jobs),
     )
     orders: list[Order] = []
     try:
         for number, host in enumerate(hosts, 1):
             reached, order = set[str](), replace(request, host=host, more=number < len(hosts))
-            for source in sources:
+            for daemon in daemons:
                 # Private daemons of two jobs never talk.
-                jobs = {job.id for job in source.status.jobs}
-                needed = source.status.cluster_name or not jobs or not jobs <= reached
-                if needed and host in source.names:
-                    orders.append(Order(source, order))
+                jobs = {job.id for job in daemon.status.jobs}
+                needed = daemon.status.cluster_name or not jobs or not jobs <= reached
+                if needed and host in daemon.names:
+                    orders.append(Order(daemon, order))
                     reached |= jobs
     except FtdError as error:
         if not orders:
@@ -157,20 +157,20 @@ def give_orders(
     return orders
 
 
-def follow(
-    orders: Sequence[Order], deadline: float, on_news: Callable[[], None] = lambda: None
+def wait_for_orders(
+    orders: Sequence[Order], deadline: float, on_poll: Callable[[], None] = lambda: None
 ) -> None:
     """Returns when all are settled, or at the deadline."""
     while True:
         waiting = [order for order in orders if not order.settled]
-        for source in dict.fromkeys(order.source for order in waiting):
+        for daemon in dict.fromkeys(order.daemon for order in waiting):
             # Those that are settled too: somebody may reverse one while the rest take their time.
-            source.refresh([order for order in orders if order.source is source], deadline)
-        on_news()
+            daemon.refresh([order for order in orders if order.daemon is daemon], deadline)
+        on_poll()
         left = deadline - time.monotonic()
         if left < 0 or all(order.settled for order in orders):
             return
-        cluster_size = max(len(order.source.hosts) for order in orders)
+        cluster_size = max(len(order.daemon.hosts) for order in orders)
         time.sleep(min(left, max(POLL_S, cluster_size * POLL_S_A_HOST)))
 
 
@@ -183,7 +183,7 @@ def hosts_that(hosts: Collection[str], singular: str, plural: str) -> str:
     return f"{hostlist.brief(hosts)} {singular if len(set(hosts)) == 1 else plural}"
 
 
-def absentees(orders: Sequence[Order]) -> list[tuple[str, bool]]:
+def describe_absent(orders: Sequence[Order]) -> list[tuple[str, bool]]:
     """Phrases such as "n2 is dead", each with whether it is about one host."""
     verbs = {
         "dead": ("is dead", "are dead"),

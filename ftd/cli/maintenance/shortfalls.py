@@ -8,7 +8,7 @@ from ftd.protocol.control import Status
 from ftd.protocol.job.peers import SHORT_OF_HOSTS
 
 
-def foreseen(status: Status, hosts: Collection[str]) -> Iterator[str]:
+def predict_shortfalls(status: Status, hosts: Collection[str]) -> Iterator[str]:
     leaving = {*hosts, *(drain.host for drain in status.drains if drain.drained)}
     for job in status.jobs:
         members = training_hosts(job)
@@ -28,7 +28,7 @@ def foreseen(status: Status, hosts: Collection[str]) -> Iterator[str]:
         )
 
 
-def unforeseeable(status: Status, hosts: Collection[str]) -> Iterator[str]:
+def warn_of_unseen_jobs(status: Status, hosts: Collection[str]) -> Iterator[str]:
     seen = {name for job in status.jobs for name in training_hosts(job)}
     if busy := {host.name for host in status.hosts if host.info.busy} & set(hosts) - seen:
         yield (
@@ -37,19 +37,19 @@ def unforeseeable(status: Status, hosts: Collection[str]) -> Iterator[str]:
         )
 
 
-class Shortfalls:
+class ShortfallWatch:
     """Finds, once for each, the jobs that the drain has stopped."""
 
     def __init__(self, orders: Sequence[Order]) -> None:
         self._hosts = {order.host for order in orders}
-        self._sources = dict.fromkeys(order.source for order in orders)
-        self._told: set[str] = set()
+        self._daemons = dict.fromkeys(order.daemon for order in orders)
+        self._warned: set[str] = set()
 
-    def news(self) -> Iterator[str]:
-        for source in self._sources:
-            for identity, who, note in self._stopped(source.before, source.status):
-                if identity not in self._told:
-                    self._told.add(identity)
+    def new_warnings(self) -> Iterator[str]:
+        for daemon in self._daemons:
+            for identity, who, note in self._stopped(daemon.before, daemon.status):
+                if identity not in self._warned:
+                    self._warned.add(identity)
                     yield f"{who} is now below its minimum ({note})"
 
     def _stopped(self, before: Status, now: Status) -> Iterator[tuple[str, str, str]]:

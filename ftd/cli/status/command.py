@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ftd import exit_codes
 from ftd.cli.common.arguments import duration
-from ftd.cli.common.client import add_socket_option, survey
+from ftd.cli.common.client import add_socket_option, fetch_statuses
 from ftd.cli.common.fleet import Fleet, as_json, merge
 from ftd.cli.common.output import ALARM, WARNING, Line, local_time, screen, show, show_json, warn
 from ftd.cli.status.hosts import host_lines
@@ -41,9 +41,9 @@ def execute(args: argparse.Namespace) -> int:
     if args.watch is not None:
         (_watch_json if args.json else _watch)(args)
     elif args.json:
-        show_json(as_json(merge(survey(args.socket, partial=True).values())))
+        show_json(as_json(merge(fetch_statuses(args.socket, partial=True).values())))
     else:
-        show(_lines(merge(survey(args.socket, partial=True).values()), args.all))
+        show(_lines(merge(fetch_statuses(args.socket, partial=True).values()), args.all))
     return exit_codes.FINISHED
 
 
@@ -62,7 +62,9 @@ def _watch(args: argparse.Namespace) -> None:
         for _ in _ticks(args.watch):
             warnings: list[str] = []
             try:
-                fleet = merge(survey(args.socket, partial=True, warn=warnings.append).values())
+                fleet = merge(
+                    fetch_statuses(args.socket, partial=True, warn=warnings.append).values()
+                )
                 lines = [*(Line(words, WARNING) for words in warnings), *_lines(fleet, args.all)]
             except FtdError as error:
                 lines = [Line(str(error), ALARM)]
@@ -72,7 +74,9 @@ def _watch(args: argparse.Namespace) -> None:
 def _watch_json(args: argparse.Namespace) -> None:
     for _ in _ticks(args.watch):
         try:
-            show_json(as_json(merge(survey(args.socket, partial=True).values())), indent=None)
+            show_json(
+                as_json(merge(fetch_statuses(args.socket, partial=True).values())), indent=None
+            )
         except FtdError as error:
             warn(str(error))
 

@@ -10,10 +10,10 @@ from ftd.launcher.rendezvous.abandoned import is_alive
 from ftd.protocol.records import View
 from ftd.store.base import HEARTBEAT_KEY, KEY_NAME, Corrupt, Missing, Store
 from ftd.store.catalog import checkpoint_folders, is_cut_short
+from ftd.store.catalog_builder import folder_number
 from ftd.store.checkpoints import check_sizes, read_manifest
 from ftd.store.directory import folder_of
 from ftd.store.ledger import Ledger, lacks_generation
-from ftd.store.survey import folder_number
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.ledger_writer import LedgerWriter, long_job
 from ftd.protocol.records import Cause, Ended, Restore, Resumed, Settings
 from ftd.protocol.snapshots import TENSORS_KEY, shared_file
-from ftd.store.base import Limits
+from ftd.store.base import StoreLimits
 from ftd.store.catalog import RECENT_RECORDS, read_catalog
 from ftd.store.directory import DirectoryStore
 from ftd.store.ledger import record_key
@@ -42,7 +42,7 @@ class CountingStore(DirectoryStore):
 
 
 async def survey(job, recent):
-    store = CountingStore(str(job), Limits())
+    store = CountingStore(str(job), StoreLimits())
     catalog = await read_catalog(store, recent)
     return [(entry.commit.folder, entry.in_lineage) for entry in catalog.entries], store.reads
 

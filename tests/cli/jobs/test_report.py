@@ -55,6 +55,6 @@ async def test_only_a_heartbeat_that_changes_means_running(job, monkeypatch):
         monkeypatch.setattr(reading, "HEARTBEAT_WAIT_S", 60)
         timeline, _ = await reading.read_timeline(job.store)
         nursery.cancel_scope.cancel()
-    assert timeline.is_live and len(timeline.stints) == 2
+    assert timeline.is_live and len(timeline.generations) == 2
     monkeypatch.setattr(reading, "HEARTBEAT_WAIT_S", 0.3)
     assert not (await reading.read_timeline(job.store))[0].is_live

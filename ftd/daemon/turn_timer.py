@@ -9,7 +9,7 @@ from ftd.core.job.job import Job
 from ftd.core.job.turns import Turns
 
 
-class Pacer:
+class TurnTimer:
     def __init__(self, job: Job) -> None:
         self._turns = Turns(job, trio.current_time())
         self._rest = trio.CancelScope()

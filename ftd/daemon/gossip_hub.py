@@ -21,7 +21,7 @@ from ftd.protocol.job.peers import SHORT_OF_HOSTS
 REATTACH_S = 2
 
 
-class Pools:
+class GossipHub:
     def __init__(self, name: str, shared: bool, drains: DrainTable, health: HealthMonitor) -> None:
         self.cluster: Pool | None = None
         self.sessions: dict[tuple[int, str], Session] = {}  # by user and launcher's nonce
@@ -29,7 +29,7 @@ class Pools:
         self._started_at = trio.current_time()
         self._published: dict[Pool, HostInfo] = {}
 
-    def spread(self) -> None:
+    def propagate(self) -> None:
         for pool, _, session in self._pools():
             if session is None or not self._shared:
                 self._drains.merge(pool.drains.values())
@@ -39,7 +39,7 @@ class Pools:
                     if pool.drains.get(drain.host) != drain:
                         pool.merge_drain(drain)
         for name in {self._name, *(name for _, name, _ in self._pools())}:
-            self._health.heed(self._drains.entries.get(name))
+            self._health.apply_undrain(self._drains.entries.get(name))
         for session in self.sessions.values():
             pause = self._drains.why_ejection_is_paused(session.pool.drains)
             order = self._drains.in_force(session.job.me.name, session.pool.drains)
@@ -94,7 +94,7 @@ class Pools:
         waits = self._shared or self.cluster is not None
         idle = not busy and not (waits and trio.current_time() < self._started_at + REATTACH_S)
         cleared = drain.version if drain and obeyed and (idle or not drain.drained) else 0
-        return self._health.stamp(HostInfo(note, busy, cleared))
+        return self._health.with_health(HostInfo(note, busy, cleared))
 
 
 def _contained(session: Session | None) -> AbstractContextManager[None]:

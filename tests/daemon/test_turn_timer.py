@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from ftd.core.detection.progress import LocalTrainers
-from ftd.daemon.pacing import Pacer
+from ftd.daemon.turn_timer import TurnTimer
 from ftd.protocol.job.facts import Failure, HostFacts
 from ftd.protocol.job.launcher import Polled
 from ftd.protocol.job.peers import Directive
@@ -39,11 +39,11 @@ async def test_only_routine_in_a_calm_job_waits(
     local = LocalTrainers(1, now - 100)
     local.heard(0, Progress(1, step_s), now - idle_s)
     local.update(RUNNING, None)
-    pacer = Pacer(SimpleNamespace(local=local, facts=RUNNING, directive=directive, tick=0.25))
-    pacer.begin_turn()
+    timer = TurnTimer(SimpleNamespace(local=local, facts=RUNNING, directive=directive, tick=0.25))
+    timer.begin_turn()
     for message in messages:
-        pacer.begin_turn()
-        pacer.heard("source", message, now)
-    with pacer.rest():
+        timer.begin_turn()
+        timer.heard("source", message, now)
+    with timer.rest():
         await trio.sleep_forever()
     assert trio.current_time() - now == pytest.approx(wait_s)

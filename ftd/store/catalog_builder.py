@@ -30,7 +30,7 @@ class Gap(NamedTuple):
         return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
 
 
-class Entry(Struct, frozen=True):
+class CatalogEntry(Struct, frozen=True):
     commit: Committed
     time: float | None
     in_lineage: bool | None  # the job's present state descends from it; None if nothing tells
@@ -46,7 +46,7 @@ class Entry(Struct, frozen=True):
         return self.commit.snapshot.step
 
 
-class _Mark(NamedTuple):
+class _RecordSummary(NamedTuple):
     generation: int
     # Folders whose fate a later record decides: uploads, and checkpoints that are no milestones.
     pending: frozenset[tuple[str, str]]
@@ -64,13 +64,13 @@ def find_gaps(present: Iterable[tuple[int, bool]]) -> list[Gap]:
     return [Gap(run[0][0], run[-1][0]) for run in runs]
 
 
-class Survey:
+class CatalogBuilder:
     def __init__(self, head: Record | None, folders: Iterable[str]) -> None:
         self._last = head.seq if head else -1
         self._state = head.state if head else JobState("", "")
         self._folders = set(folders)
         self._listed = {c.folder: c for c in self._state.checkpoints + self._state.passed_over}
-        self._marks: dict[int, _Mark | None] = {}
+        self._summaries: dict[int, _RecordSummary | None] = {}
         self._commits: dict[str, tuple[Committed, int, float]] = {}
         self._pruned: set[str] = set()
         self._generations_read: set[int] = set()
@@ -84,28 +84,28 @@ class Survey:
 
     def next_reads(self) -> list[int]:
         """The middle of each unread stretch that hides a folder's fate, or a link of descent."""
-        wanted, before = set(), _Mark(-1, frozenset())
+        wanted, before = set(), _RecordSummary(-1, frozenset())
         run: list[int] = []  # from the last record that is there, through those that are not
-        for seq in sorted(self._marks):
+        for seq in sorted(self._summaries):
             run.append(seq)
-            if (mark := self._marks[seq]) is None:
+            if (summary := self._summaries[seq]) is None:
                 continue
-            is_far = mark.generation - before.generation >= ANCESTORS_LISTED
-            if is_far or before.pending - mark.pending:
+            is_far = summary.generation - before.generation >= ANCESTORS_LISTED
+            if is_far or before.pending - summary.pending:
                 wanted |= {
                     (low + high) // 2
                     for low, high in pairwise(run)
-                    if high - low > 1 and (self._marks[low] or self._marks[high])
+                    if high - low > 1 and (self._summaries[low] or self._summaries[high])
                 }
-            before, run = mark, [seq]
+            before, run = summary, [seq]
         return sorted(wanted)
 
     def add(self, seq: int, record: Record | None) -> None:
         if record is None or record.state.job != self._state.job:
-            self._marks[seq] = None
+            self._summaries[seq] = None
             return
         state, body = record.state, record.body
-        self._marks[seq] = _Mark(state.generation, self._pending(state))
+        self._summaries[seq] = _RecordSummary(state.generation, self._pending(state))
         self._pruned.update(self._folders.intersection(state.pruned))
         if state.generation not in self._generations_read:
             self._generations_read.add(state.generation)
@@ -130,20 +130,20 @@ class Survey:
         return frozenset(pending)
 
     def gaps(self) -> list[Gap]:
-        return find_gaps((seq, self._marks[seq] is not None) for seq in sorted(self._marks))
+        return find_gaps((seq, self._summaries[seq] is not None) for seq in sorted(self._summaries))
 
     def unaccounted(self) -> list[str]:
         """The folders of which no record says whether they are checkpoints."""
         saving = [self._state.saving.folder] if self._state.saving else []
         return sorted(self._folders.difference(self._commits, self._pruned, saving))
 
-    def entries(self, manifests: Mapping[str, Manifest]) -> list[Entry]:
+    def entries(self, manifests: Mapping[str, Manifest]) -> list[CatalogEntry]:
         """`manifests` are those of the unaccounted folders."""
         lineage, unread = _Lineage(self._state, self._restore_points), self._last
-        while self._marks.get(unread):
+        while self._summaries.get(unread):
             unread -= 1
         entries = [
-            Entry(commit, time, lineage.holds(commit))
+            CatalogEntry(commit, time, lineage.includes(commit))
             for folder, (commit, seq, time) in self._commits.items()
             # Of a folder that is gone, a record that was not read may say that it was pruned.
             if folder not in self._pruned
@@ -153,9 +153,9 @@ class Survey:
             manifest, listed = manifests.get(folder), self._listed.get(folder)
             commit = _reconstruct(folder, manifest, listed)
             foreign = manifest is not None and manifest.job != self._state.job
-            in_lineage = None if foreign else lineage.holds(commit)
+            in_lineage = None if foreign else lineage.includes(commit)
             time = listed.time if listed else None
-            entries.append(Entry(commit, time, in_lineage, recorded=False, foreign=foreign))
+            entries.append(CatalogEntry(commit, time, in_lineage, recorded=False, foreign=foreign))
         return sorted(entries, key=lambda entry: folder_number(entry.commit.folder))
 
 
@@ -171,7 +171,7 @@ class _Lineage:
             self._last_steps[generation] = point.step
         self._unknown_below = -1 if generation in points else generation
 
-    def holds(self, commit: Committed) -> bool | None:
+    def includes(self, commit: Committed) -> bool | None:
         if commit.snapshot.generation < self._unknown_below:
             return commit.folder in self._listed or None
         return commit.snapshot.step <= self._last_steps.get(commit.snapshot.generation, -1)
