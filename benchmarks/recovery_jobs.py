@@ -16,7 +16,7 @@ from pathlib import Path
 
 from recovery_workload import SAVE_EVERY
 
-from ftd.demo.hosts import LOOPBACK, Cluster, local_cluster
+from ftd.demo.hosts import LOOPBACK, LocalCluster, local_cluster
 from ftd.demo.journal import Journal, Step
 from ftd.launcher.trainers.trace import TRACE_VARIABLE
 
@@ -59,7 +59,7 @@ class Job:
     def __init__(
         self,
         system: str,
-        cluster: Cluster,
+        cluster: LocalCluster,
         folder: Path,
         port: int,
         size: int,

@@ -2,8 +2,10 @@
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ftd.errors import FtdError
 
@@ -30,6 +32,11 @@ def resolve(host: str) -> str:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise FtdError(f"cannot resolve {host} ({error}); use a numeric address") from None
+    return pick_address(found)
+
+
+def pick_address(found: Sequence[tuple[Any, ...]]) -> str:
+    """Picks from `getaddrinfo`'s results: IPv4 first, so that all hosts pick the same family."""
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 

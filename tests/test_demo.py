@@ -19,7 +19,7 @@ from ftd.cli import demo
 from ftd.demo.comparison import largest_difference
 from ftd.demo.hosts import FTD
 from ftd.demo.journal import Journal
-from ftd.demo.story import Story
+from ftd.demo.scenario import DemoScenario
 from ftd.errors import FtdError
 from tests.report.support import Page
 
@@ -93,11 +93,11 @@ def test_demo_writes_a_report_that_agrees_with_the_trainers(finished):
 
 
 def test_demo_fails_if_the_job_took_one_step_too_many(finished, monkeypatch, capsys):
-    def play_with_a_repeated_step(story):
-        shutil.copy(finished.store / "output/weights.npz", story.weights)
+    def play_with_a_repeated_step(scenario):
+        shutil.copy(finished.store / "output/weights.npz", scenario.weights)
         return finished.steps[-1].number - 1
 
-    monkeypatch.setattr(Story, "play", play_with_a_repeated_step)
+    monkeypatch.setattr(DemoScenario, "play", play_with_a_repeated_step)
     assert demo.execute(argparse.Namespace(keep=None, report=None)) == 1
     assert "The weights differ" in capsys.readouterr().out
 

@@ -22,7 +22,7 @@ TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"{LOOPBACK}:0"]
 
 def figure_at_step_50(host):
     reports = re.findall(r"^step 50: \w+ ([\d.]+)$", host.log.read_text(), re.MULTILINE)
-    assert len(reports) == 1, host.last_words()
+    assert len(reports) == 1, host.log_tail()
     return float(reports[0])
 
 
@@ -76,7 +76,7 @@ def test_the_transformers_example_learns_the_same_through_a_preemption_and_a_res
         cluster.wait_for("a few steps", lambda: losses(first))
         first.is_down = True
         first.process.terminate()
-        assert first.process.wait(120) == 75, first.last_words()
+        assert first.process.wait(120) == 75, first.log_tail()
         script += ["--steps", 10 * len(losses(first)) + 60]
         second = cluster.start_ftd("second", *job, *script, "--output", tmp_path / "tuned")
         python = cluster.start("python", [sys.executable, *script])

@@ -59,7 +59,7 @@ def _play(store: Path, is_kept: bool, report: Path | None) -> bool:
     from ftd.demo.comparison import matches_undisturbed_run
     from ftd.demo.display import open_display
     from ftd.demo.hosts import local_cluster
-    from ftd.demo.story import JOB, Story
+    from ftd.demo.scenario import JOB, DemoScenario
     from ftd.report.writing import write_page
 
     output = store / "output"
@@ -67,9 +67,9 @@ def _play(store: Path, is_kept: bool, report: Path | None) -> bool:
         open_display() as display,
         local_cluster(output, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="") as cluster,
     ):
-        story = Story(cluster, display, store, output)
-        steps = story.play()
-        matched = matches_undisturbed_run(cluster, display, story.weights, steps)
+        scenario = DemoScenario(cluster, display, store, output)
+        steps = scenario.play()
+        matched = matches_undisturbed_run(cluster, display, scenario.weights, steps)
         if report:
             write_page(trio.run(page_of, str(store / JOB)), report)
             display.say(f"The report is in {report}.")

@@ -16,6 +16,7 @@ from msgspec import Struct
 from ftd.core.incidents import ROUTINE_NOTICES, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
 from ftd.daemon.session import Session
+from ftd.output_tail import wait_for_output_tail
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
 from ftd.protocol.records import Cause, Ended, Noticed, Record
@@ -123,19 +124,8 @@ async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
 async def _wait_or_kill(process: trio.Process, patience: float) -> str:
     """The end of its output. At the deadline it is killed, with all that it has started."""
     assert process.stdout is not None
-    tail = bytearray()
-
-    async def read(stream: trio.abc.ReceiveStream) -> None:
-        async for chunk in stream:
-            tail.extend(chunk)
-            del tail[:-MAX_TEXT]
-
     try:
-        async with trio.open_nursery() as nursery:
-            nursery.cancel_scope.relative_deadline = patience
-            nursery.start_soon(read, process.stdout)
-            await process.wait()
-            nursery.cancel_scope.relative_deadline = 0.1  # a child may keep the pipe open
+        return (await wait_for_output_tail(process, patience, MAX_TEXT)).strip()
     finally:
         if process.poll() is None:
             with suppress(OSError):
@@ -144,7 +134,6 @@ async def _wait_or_kill(process: trio.Process, patience: float) -> str:
                 await process.wait()
         # Last: a command that died of the broken pipe would look failed, and keep its children.
         await trio.aclose_forcefully(process.stdout)
-    return tail.decode(errors="replace").strip()
 
 
 class IncidentWatch:

@@ -6,11 +6,10 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-import psutil
 import trio
 
 from ftd.errors import FtdError
-from ftd.network import family_of
+from ftd.network import family_of, interfaces, pick_address
 from ftd.protocol.gossip import MAX_DATAGRAM_BYTES, Address, Packet, State, decode, encode
 from ftd.protocol.sealing import SEAL_BYTES, KeyRing, Kind, StreamSealer
 
@@ -118,12 +117,8 @@ async def advertised_ip(bound_ip: str, advertise: str | None) -> str:
     ip = await _resolve(advertise, family) if advertise else bound_ip
     if not ipaddress.ip_address(ip).is_unspecified:
         return ip
-    usable = [
-        entry.address
-        for entries in psutil.net_if_addrs().values()
-        for entry in entries
-        if entry.family in (socket.AF_INET, family_of(bound_ip)) and _is_routable(entry.address)
-    ]
+    families = socket.AF_INET, family_of(bound_ip)
+    usable = [own for own in interfaces() if family_of(own) in families and _is_routable(own)]
     if len(usable) > 1:
         with suppress(FtdError):
             if (named := await _resolve(socket.gethostname(), family)) in usable:
@@ -138,8 +133,7 @@ async def _resolve(host: str, family: int = socket.AF_UNSPEC) -> str:
     except (OSError, UnicodeError, trio.TooSlowError) as error:
         cause = str(error) or "timed out"
         raise FtdError(f"cannot resolve the gossip address {host!r}: {cause}") from None
-    # IPv4 first, so that hosts given the same kind of name pick the same family.
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    return pick_address(found)
 
 
 def _is_routable(ip: str) -> bool:

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from ftd.demo.display import Display
-from ftd.demo.hosts import Cluster
+from ftd.demo.hosts import LocalCluster
 from ftd.demo.journal import Journal
-from ftd.demo.story import TRAIN
+from ftd.demo.scenario import TRAIN
 
 TOLERANCE = 1e-9
 
@@ -23,7 +23,9 @@ def largest_difference(ours: Path, theirs: Path) -> float:
     return largest if math.isfinite(largest) else math.inf
 
 
-def matches_undisturbed_run(cluster: Cluster, display: Display, weights: Path, steps: int) -> bool:
+def matches_undisturbed_run(
+    cluster: LocalCluster, display: Display, weights: Path, steps: int
+) -> bool:
     display.say(f"Running the same {steps} steps in one plain Python process.", "bold")
     expected = weights.with_name("undisturbed.npz")
     journal = Journal(weights.with_name("undisturbed.jsonl"))

@@ -29,7 +29,7 @@ _FOREIGN_VARIABLES = ("PET_", "FTD_", "TORCHELASTIC_", "MASTER_", "RANK", "WORLD
 T = TypeVar("T")
 
 
-class Host:
+class ProcessTree:
     """One command and all its descendants."""
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str], log: Path):
@@ -72,33 +72,33 @@ class Host:
                 process.kill()
         self.process.wait()
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()
         return text.lines("\n".join(f"  {self.name}: {line}" for line in lines[-12:]))
 
 
-class Cluster:
+class LocalCluster:
     """Made by `local_cluster`, which ends all its hosts."""
 
     def __init__(self, logs: Path, sockets: Path, env: Mapping[str, str]) -> None:
-        self.hosts: dict[str, Host] = {}
+        self.hosts: dict[str, ProcessTree] = {}
         self._logs, self._sockets, self._env = logs, sockets, env
 
     def socket(self, name: str) -> str:
         return str(self._sockets / f"{name}.sock")
 
-    def start(self, name: str, command: Sequence[object]) -> Host:
+    def start(self, name: str, command: Sequence[object]) -> ProcessTree:
         assert name not in self.hosts
         with _ending_signals_deferred():
             log = self._logs / f"{name}.log"
-            self.hosts[name] = Host(name, [str(word) for word in command], self._env, log)
+            self.hosts[name] = ProcessTree(name, [str(word) for word in command], self._env, log)
         return self.hosts[name]
 
-    def start_ftd(self, name: str, *arguments: object) -> Host:
+    def start_ftd(self, name: str, *arguments: object) -> ProcessTree:
         identity = ["--node-name", name, "--local-addr", LOOPBACK, "--socket", self.socket(name)]
         return self.start(name, [*FTD, "run", *identity, *arguments])
 
-    def drain(self, name: str) -> Host:
+    def drain(self, name: str) -> ProcessTree:
         """Returns the command, which ends once the host is safe to switch off."""
         return self.start(f"drain-{name}", [*FTD, "drain", name, "--socket", self.socket(name)])
 
@@ -109,9 +109,9 @@ class Cluster:
             for host in self.hosts.values():
                 if not host.is_down and (code := host.process.poll()):
                     problem = f"{host.name} exited with {code} while waiting for {what}."
-                    raise FtdError(f"{problem}\n{host.last_words()}")
+                    raise FtdError(f"{problem}\n{host.log_tail()}")
             if time.monotonic() > deadline:
-                logs = "\n".join(host.last_words() for host in self.hosts.values())
+                logs = "\n".join(host.log_tail() for host in self.hosts.values())
                 raise FtdError(f"Gave up waiting for {what} after {timeout_s:g} s.\n{logs}")
             time.sleep(POLL_S)
         return found
@@ -126,7 +126,7 @@ class Cluster:
 
 
 @contextmanager
-def local_cluster(logs: Path, **variables: str) -> Iterator[Cluster]:
+def local_cluster(logs: Path, **variables: str) -> Iterator[LocalCluster]:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_VARIABLES)}
     env |= {"GLOO_SOCKET_IFNAME": "lo", **variables}
     logs.mkdir(parents=True, exist_ok=True)
@@ -135,7 +135,7 @@ def local_cluster(logs: Path, **variables: str) -> Iterator[Cluster]:
         sockets = Path(tempfile.mkdtemp(prefix="ftd-"))
         stack.callback(shutil.rmtree, sockets, ignore_errors=True)
         stack.enter_context(_ending_signals_handled_by(signal.default_int_handler))
-        cluster = Cluster(logs, sockets, env)
+        cluster = LocalCluster(logs, sockets, env)
         stack.callback(cluster.close)
         yield cluster
 

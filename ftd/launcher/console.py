@@ -35,7 +35,7 @@ def _write(line: str) -> None:
         sys.stderr.flush()
 
 
-class Announcer:
+class Console:
     def __init__(self, invocation: Invocation, view: View) -> None:
         self._invocation, self._me, self._view = invocation, invocation.member, view
         self._protection = ""  # as last said, without the size

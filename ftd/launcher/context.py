@@ -7,12 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ftd.cell import Cell
-from ftd.launcher.control.peer_links import Links
-from ftd.launcher.notices import Notices
-from ftd.launcher.processes.forkserver_client import Processes
-from ftd.launcher.processes.script import Placement, Script
+from ftd.launcher.control.peer_links import PeerLinks
+from ftd.launcher.notices import NoticeQueue
+from ftd.launcher.processes.forkserver_client import ForkServerClient
+from ftd.launcher.processes.script import Placement, UserScript
 from ftd.launcher.snapshots.buffers import Buffers
-from ftd.launcher.snapshots.key_digests import Audits
+from ftd.launcher.snapshots.key_digests import KeyDigestCache
 from ftd.launcher.torchrun.logs import Logs
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Orders
@@ -21,10 +21,10 @@ from ftd.store.base import Store
 
 
 @dataclass(frozen=True)
-class Host:
+class LauncherContext:
     me: Member
     settings: Settings
-    script: Script
+    script: UserScript
     placement: Placement
     logs: Logs
     signals: tuple[str, ...]  # that ask this host to leave
@@ -37,11 +37,11 @@ class Host:
     view: Cell[View]
     store: Store
     buffers: Buffers
-    audits: Audits
-    notices: Notices
-    links: Links
-    processes: Processes
+    audits: KeyDigestCache
+    notices: NoticeQueue
+    links: PeerLinks
+    processes: ForkServerClient
     say: Callable[[str], None]
 
-    def note(self, **changes: Any) -> None:
+    def update_facts(self, **changes: Any) -> None:
         self.facts.set(replace(self.facts.value, **changes))

@@ -11,7 +11,7 @@ from ftd.protocol.signals import stop_signals
 
 
 def exit_on_signals(names: Iterable[str]) -> None:
-    """Until `hear_signals` takes over, there is nothing to save or to hand on."""
+    """Until `handle_signals` takes over, there is nothing to save or to hand on."""
     for number in stop_signals(names):
         signal.signal(number, _exit)
 

@@ -9,8 +9,8 @@ import trio
 from ftd.health.driver import CPU_MODE, CUDA_LIBRARY, NO_LIBRARY, has_library, survey_once
 from ftd.health.results import Diagnosis
 from ftd.health.visible import hides_all_gpus, used_gpus
-from ftd.launcher.context import Host
-from ftd.launcher.processes.children import Child
+from ftd.launcher.context import LauncherContext
+from ftd.launcher.processes.children import HelperProcess
 from ftd.protocol.job.facts import HealthCheckResult
 from ftd.protocol.job.launcher import Orders
 
@@ -18,9 +18,9 @@ LISTING_TIMEOUT_S = 45
 HEALTH_CHECK_TIMEOUT_S = 300
 
 
-async def follow_health_checks(host: Host) -> None:
+async def follow_health_checks(host: LauncherContext) -> None:
     """Notes `gpus`, and answers each new `Orders.checkup` with a `health_check`."""
-    host.note(gpus=await _find_gpus(host, first=True))
+    host.update_facts(gpus=await _find_gpus(host, first=True))
 
     def is_new(orders: Orders) -> bool:
         last = host.facts.value.health_check
@@ -29,7 +29,7 @@ async def follow_health_checks(host: Host) -> None:
     while True:
         number = (await host.orders.until(is_new)).health_check
         gpus = await _find_gpus(host, first=False)  # a repair may have changed them
-        host.note(
+        host.update_facts(
             gpus=gpus,
             health_check=HealthCheckResult(number, await quick_check(uses_gpus=gpus != ())),
         )
@@ -39,7 +39,7 @@ async def quick_check(uses_gpus: bool) -> str:
     """What is wrong with the host, if anything."""
     with open(os.memfd_create("ftd-doctor"), "rb") as output:  # noqa: ASYNC230 (it is memory)
         try:
-            doctor = Child(
+            doctor = HelperProcess(
                 "ftd", ["doctor", "--quick", "--json"], stdin=subprocess.DEVNULL, stdout=output
             )
         except OSError as error:
@@ -58,12 +58,12 @@ async def quick_check(uses_gpus: bool) -> str:
         except msgspec.DecodeError:
             return f"`ftd doctor --quick` ended with {code}, and gave no result"
     # The daemon has judged the GPUs' readings already, and by the operator's rules.
-    ignored = ("gpu ",) if uses_gpus else ("gpu ", "driver")
-    failed = (r for r in results if r.outcome == "failed" and not r.check.startswith(ignored))
+    ignored = ("gpu",) if uses_gpus else ("gpu", "driver")
+    failed = (r for r in results if r.outcome == "failed" and r.kind not in ignored)
     return "; ".join(f"{result.check}: {result.detail}" for result in failed)
 
 
-async def _find_gpus(host: Host, first: bool) -> tuple[str, ...] | None:
+async def _find_gpus(host: LauncherContext, first: bool) -> tuple[str, ...] | None:
     if hides_all_gpus(os.environ):
         return ()
     survey = await survey_once(LISTING_TIMEOUT_S, identities_only=True)

@@ -12,29 +12,30 @@ import trio
 
 from ftd.cell import Cell
 from ftd.exit_codes import FAILED, INTERRUPTED
-from ftd.launcher.console import Announcer, say
-from ftd.launcher.context import Host
+from ftd.launcher.console import Console, say
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.control.daemon_link import DaemonLink
 from ftd.launcher.control.facts_feed import FactsFeed
-from ftd.launcher.control.peer_links import Links
-from ftd.launcher.control.store_requests import Clerk
+from ftd.launcher.control.peer_links import PeerLinks
+from ftd.launcher.control.store_requests import StoreRequests
 from ftd.launcher.health_check import follow_health_checks
-from ftd.launcher.notices import Notices
-from ftd.launcher.processes.forkserver_client import Processes
-from ftd.launcher.rendezvous.copied_job import Kinship
-from ftd.launcher.rendezvous.discovery import Finder
-from ftd.launcher.rendezvous.endpoint import Identity, check_before_creating, check_endpoint
-from ftd.launcher.rendezvous.last_seen import Whereabouts
-from ftd.launcher.rendezvous.open_job import Options, find_start, listen, open_job
-from ftd.launcher.signals import hear_signals
+from ftd.launcher.notices import NoticeQueue
+from ftd.launcher.processes.forkserver_client import ForkServerClient
+from ftd.launcher.rendezvous.copied_job import CopiedJobGuard
+from ftd.launcher.rendezvous.discovery import JobDiscovery
+from ftd.launcher.rendezvous.endpoint import JobIdentity, check_before_creating, check_endpoint
+from ftd.launcher.rendezvous.last_seen import LastSeenGuard
+from ftd.launcher.rendezvous.open_job import LaunchOptions, find_start, listen, open_job
+from ftd.launcher.signals import handle_signals
 from ftd.launcher.snapshots.buffers import Buffers
-from ftd.launcher.snapshots.key_digests import Audits
+from ftd.launcher.snapshots.key_digests import KeyDigestCache
 from ftd.launcher.snapshots.uploads import follow_uploads
 from ftd.launcher.torchrun.environment import job_environment
 from ftd.launcher.torchrun.logs import Logs
-from ftd.launcher.trainers.group import Trainers
+from ftd.launcher.trainers.group import TrainerGroup
 from ftd.launcher.trainers.inspection import answer_inspections, watch_for_work
 from ftd.protocol.control import LauncherHello
+from ftd.protocol.forkserver import Prepare
 from ftd.protocol.job.facts import STOP_COMMAND, HostFacts
 from ftd.protocol.job.launcher import (
     Append,
@@ -49,7 +50,6 @@ from ftd.protocol.job.launcher import (
 )
 from ftd.protocol.records import Address, Member, View
 from ftd.protocol.secure import derive
-from ftd.protocol.warm import Prepare
 from ftd.store.base import Store
 from ftd.store.ledger import Ledger
 from ftd.store.opening import join_location, open_store
@@ -58,20 +58,20 @@ FAREWELL_S = 1
 LAST_DELETES_S = 60
 
 
-async def launch(options: Options) -> int:
+async def launch(options: LaunchOptions) -> int:
     name = options.node_name
     # Jobs without an id share one note, as only the store can tell which of them this run is.
-    note = Whereabouts(options.store, options.run_id, partial(say, name))
+    note = LastSeenGuard(options.store, options.run_id, partial(say, name))
     await note.wait_for_store(options.settings.store_timeout)
     if options.family is not None:
-        finder = Finder(options.store, options.family, name, partial(say, name))
+        finder = JobDiscovery(options.store, options.family, name, partial(say, name))
         run_id = await finder.find(options.endpoint, options.settings.join_timeout)
         options = dataclasses.replace(options, run_id=run_id)
     async with open_store(join_location(options.store, options.run_id)) as store:
         ledger, resume_from = Ledger(store), options.settings.resume_from
         if options.endpoint is not None and await ledger.find() is None:
             prefix = options.family.prefix if options.family else ""
-            mine = Identity(options.run_id, "", store.location, name, prefix)
+            mine = JobIdentity(options.run_id, "", store.location, name, prefix)
             await check_before_creating(options.store, options.endpoint, mine)
         view, key = await open_job(store, ledger, options.run_id, resume_from, partial(say, name))
         start = await find_start(store, view, resume_from)
@@ -98,7 +98,7 @@ async def launch(options: Options) -> int:
                 return await launcher.run(listener)
 
 
-def _processes(options: Options, me: Member, say: Callable[[str], None]) -> Processes:
+def _processes(options: LaunchOptions, me: Member, say: Callable[[str], None]) -> ForkServerClient:
     # A coordinator has two connections to every host, and the workers' store a few to each rank.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 4 * options.settings.nnodes[1] * (1 + me.nproc) + 64 * me.nproc + 256
@@ -108,7 +108,7 @@ def _processes(options: Options, me: Member, say: Callable[[str], None]) -> Proc
         )
     script = options.script
     plan = Prepare(script.kind, script.command(0)[0], options.warm, open_files=soft)
-    return Processes(
+    return ForkServerClient(
         job_environment(me, options.run_id, options.settings, options.signals), plan, say
     )
 
@@ -116,7 +116,7 @@ def _processes(options: Options, me: Member, say: Callable[[str], None]) -> Proc
 class Launcher:
     def __init__(
         self,
-        options: Options,
+        options: LaunchOptions,
         invocation: Invocation,
         store: Store,
         ledger: Ledger,
@@ -130,12 +130,12 @@ class Launcher:
         self._say = partial(say, me.name)
         self._code, self._started_at = INTERRUPTED, trio.current_time()
         self._daemon = DaemonLink(options.socket, me.name, self._say)
-        self._clerk = Clerk(me.nonce, store, ledger, self._say)
-        buffers = Buffers(me.nproc, lambda holdings: self._host.note(holdings=holdings))
-        links = Links(
+        self._clerk = StoreRequests(me.nonce, store, ledger, self._say)
+        buffers = Buffers(me.nproc, lambda holdings: self._host.update_facts(holdings=holdings))
+        links = PeerLinks(
             me, key, ledger, buffers, self._daemon.tell, lambda *why: self._trainers.fail(*why)
         )
-        self._host: Host = Host(
+        self._host: LauncherContext = LauncherContext(
             me=me,
             settings=options.settings,
             script=options.script,
@@ -151,15 +151,17 @@ class Launcher:
             view=Cell(view),
             store=store,
             buffers=buffers,
-            audits=Audits(),
-            notices=Notices(self._say, lambda notices: self._host.note(notices=notices)),
+            audits=KeyDigestCache(),
+            notices=NoticeQueue(
+                self._say, lambda notices: self._host.update_facts(notices=notices)
+            ),
             links=links,
             processes=_processes(options, me, self._say),
             say=self._say,
         )
-        self._trainers: Trainers = Trainers(self._host, options.master_port)
-        host, announcer = self._host, Announcer(invocation, view)
-        self.view, self._kinship = host.view, Kinship(store, host.view, key, links.send)
+        self._trainers: TrainerGroup = TrainerGroup(self._host, options.master_port)
+        host, announcer = self._host, Console(invocation, view)
+        self.view, self._kinship = host.view, CopiedJobGuard(store, host.view, key, links.send)
         ledger.on_news = host.view.set
         host.view.watchers += [lambda view: self._daemon.tell(LedgerSeen(view)), announcer.saw]
         self._feed = FactsFeed(self._daemon.tell)
@@ -176,7 +178,7 @@ class Launcher:
         host.view.watchers.append(host.notices.saw)
         for cell in (host.facts, host.orders):
             cell.watchers.append(lambda _: announcer.protected(host.facts.value, host.orders.value))
-        host.processes.ready.watchers.append(lambda ready: host.note(warm=ready))
+        host.processes.ready.watchers.append(lambda ready: host.update_facts(warm=ready))
 
     async def run(self, listener: trio.socket.SocketType) -> int:
         host = self._host
@@ -184,7 +186,7 @@ class Launcher:
         async with trio.open_nursery() as self._nursery:
             start = self._nursery.start_soon
             await self._nursery.start(host.links.run, listener)
-            start(hear_signals, host, self._nursery.cancel_scope)
+            start(handle_signals, host, self._nursery.cancel_scope)
             start(follow_health_checks, host)
             start(watch_for_work, host, self._trainers.stage)
             start(answer_inspections, host)
@@ -194,8 +196,8 @@ class Launcher:
             start(self._trainers.run)
             start(follow_uploads, host.store, host.buffers, host.orders, self._uploaded)
             start(self._kinship.prove)
-            start(self._clerk.keep_heartbeat, host.orders)
-            start(self._clerk.keep_tidy, host.orders, host.view)
+            start(self._clerk.write_heartbeats, host.orders)
+            start(self._clerk.collect_garbage, host.orders, host.view)
             if self._options.endpoint is not None:
                 start(self._check_endpoint, self._options.endpoint)
             await self._see_it_through()
@@ -207,7 +209,7 @@ class Launcher:
     async def _check_endpoint(self, endpoint: Address) -> None:
         host, family = self._host, self._options.family
         state, prefix = host.view.value.state, family.prefix if family else ""
-        mine = Identity(state.name, state.job, host.store.location, host.me.name, prefix)
+        mine = JobIdentity(state.name, state.job, host.store.location, host.me.name, prefix)
         await check_endpoint(self._options.store, endpoint, mine, self._say)
 
     async def _see_it_through(self) -> None:
@@ -225,16 +227,16 @@ class Launcher:
     def _heed_dismissal(self, orders: Orders) -> None:
         if orders.dismissed and not self._host.facts.value.exiting:
             self._say("`ftd stop`: leaving once the state is safe")
-            self._host.note(exiting=STOP_COMMAND)
+            self._host.update_facts(exiting=STOP_COMMAND)
 
     def _answer_audit(self, orders: Orders) -> None:
         host, generation = self._host, self._host.view.value.generation
         if generation and orders.audit != host.facts.value.audit:
             ranks = generation.ranks().get(host.me.nonce, range(0))
-            host.note(audit=orders.audit, audited=host.audits.answer(orders.audit, ranks))
+            host.update_facts(audit=orders.audit, audited=host.audits.answer(orders.audit, ranks))
 
     def _uploaded(self, progress: object) -> None:
-        self._host.note(upload=progress)
+        self._host.update_facts(upload=progress)
 
     def _is_training(self) -> bool:
         facts = self._host.facts.value

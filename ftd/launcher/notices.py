@@ -11,7 +11,7 @@ REMEMBERED = 64
 AWAITING_RECORD = 8
 
 
-class Notices:
+class NoticeQueue:
     def __init__(
         self, say: Callable[[str], None], report: Callable[[tuple[Cause, ...]], None]
     ) -> None:

@@ -25,23 +25,23 @@ class Contact(Struct, frozen=True):
     started_at: float = 0
 
 
-class Message(Struct, frozen=True, tag=True):
+class TrainerMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Attach(Message, frozen=True):
+class Attach(TrainerMessage, frozen=True):
     protocol: int
     generation: int
     local_rank: int
 
 
-class Imported(Message, frozen=True):
+class Imported(TrainerMessage, frozen=True):
     """The script has imported `supervise`. Sent on a connection of its own in place of Attach."""
 
     generation: int
 
 
-class Crashed(Message, frozen=True):
+class Crashed(TrainerMessage, frozen=True):
     """An uncaught exception, sent on a connection of its own in place of Attach."""
 
     generation: int
@@ -49,7 +49,7 @@ class Crashed(Message, frozen=True):
     raised: "Raised"
 
 
-class Raised(Message, frozen=True):
+class Raised(TrainerMessage, frozen=True):
     kind: FailureKind
     summary: str
     traceback: str
@@ -57,7 +57,7 @@ class Raised(Message, frozen=True):
     step: int | None = None
 
 
-class RestorePoint(Message, frozen=True):
+class RestorePoint(TrainerMessage, frozen=True):
     """Comes with a descriptor, whose first byte the trainer keeps at its stage's index."""
 
     step: int
@@ -65,37 +65,37 @@ class RestorePoint(Message, frozen=True):
     ranks: tuple[int, ...] = ()
 
 
-class Read(Message, frozen=True):
+class Read(TrainerMessage, frozen=True):
     name: str
     ranges: tuple[tuple[int, int], ...] | None
 
 
-class Readable(Message, frozen=True):
+class Readable(TrainerMessage, frozen=True):
     """Comes with a descriptor, in which the file lies here."""
 
     offset: int
     size: int
 
 
-class Restored(Message, frozen=True):
+class Restored(TrainerMessage, frozen=True):
     can_rescue: bool
 
 
-class Notice(Message, frozen=True):
+class Notice(TrainerMessage, frozen=True):
     """For the console and the history."""
 
     cause: Cause
 
 
-class Protected(Message, frozen=True):
+class Protected(TrainerMessage, frozen=True):
     protection: Protection
 
 
-class Lease(Message, frozen=True):
+class Lease(TrainerMessage, frozen=True):
     size: int
 
 
-class Leased(Message, frozen=True):
+class Leased(TrainerMessage, frozen=True):
     """Comes with the slot's descriptor."""
 
     slot: int
@@ -103,23 +103,23 @@ class Leased(Message, frozen=True):
     live: tuple[int, ...]  # slots that still exist; the trainer unmaps any other
 
 
-class Sealed(Message, frozen=True):
+class Sealed(TrainerMessage, frozen=True):
     slot: int
     snapshot: SnapshotId
     contents: Contents
     took_s: float = 0  # to lay it out and copy it
 
 
-class Denied(Message, frozen=True):
+class Denied(TrainerMessage, frozen=True):
     kind: FailureKind
     reason: str
 
 
-class Freeze(Message, frozen=True):
+class Freeze(TrainerMessage, frozen=True):
     patience_s: float = 0  # for a step whose optimizer has begun to reach its boundary
 
 
-class Offer(Message, frozen=True):
+class Offer(TrainerMessage, frozen=True):
     """Answers Freeze, and gives back any lease that is not being written to."""
 
     step: int | None
@@ -127,18 +127,18 @@ class Offer(Message, frozen=True):
     writing: bool = False
 
 
-class Rescue(Message, frozen=True):
+class Rescue(TrainerMessage, frozen=True):
     """Comes with the slot's descriptor. Answered by Sealed or Vetoed."""
 
     share: int
     leased: Leased
 
 
-class Vetoed(Message, frozen=True):
+class Vetoed(TrainerMessage, frozen=True):
     pass
 
 
-class Quit(Message, frozen=True):
+class Quit(TrainerMessage, frozen=True):
     pass
 
 

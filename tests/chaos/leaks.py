@@ -45,7 +45,7 @@ def census(hosts):
         # The tree has the zombies, and the namespace the orphans.
         counts[name, "host", "processes"] = len({p.pid for p in _all_of(hosts, name)})
         with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
-            daemon, parent = hosts.child(name, "daemon"), hosts.child(name, "warm_parent")
+            daemon, parent = hosts.child(name, "daemon"), hosts.child(name, "forkserver")
             for role, process in (
                 ("launcher", launcher),
                 ("daemon", daemon),

@@ -43,7 +43,7 @@ def test_what_is_killed_leaves_no_shared_memory_behind(cluster):
         cluster.wait(lambda: cluster.output("a").count("ready ") == 2, "the set-up")
         trainer = next(
             process
-            for process in cluster.child("a", "warm_parent").children()
+            for process in cluster.child("a", "forkserver").children()
             if f"ready {process.pid}" in cluster.output("a")
         )
         trainer.kill()

@@ -116,7 +116,7 @@ def test_no_descendant_outlives_its_generation_or_its_launcher(cluster):
     cluster.start("a")
     generation = cluster.trains("a")
 
-    for victim in (lambda: cluster.trainer("a"), lambda: cluster.child("a", "warm_parent")):
+    for victim in (lambda: cluster.trainer("a"), lambda: cluster.child("a", "forkserver")):
         stray = psutil.Process(cluster.events("stray")[-1]["pid"])
         descendants = [stray, *cluster.trainer("a").children(recursive=True)]
         victim().kill()
@@ -133,7 +133,7 @@ def test_a_trainer_that_notices_its_launchers_death_says_so_in_one_line(cluster)
     cluster.configure(arguments=["--snapshot-every", 1])
     cluster.start("a")
     cluster.trains("a")
-    trainer, parent = cluster.trainer("a"), cluster.child("a", "warm_parent")
+    trainer, parent = cluster.trainer("a"), cluster.child("a", "forkserver")
     parent.suspend()  # or it would kill the trainer first
     try:
         cluster.launchers["a"].kill()

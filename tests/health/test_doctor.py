@@ -112,7 +112,7 @@ def launcher(library, driver, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     host = SimpleNamespace(facts=Cell(HostFacts()), orders=Cell(Orders()), said=[])
     host.say = host.said.append
-    host.note = lambda **changes: host.facts.set(replace(host.facts.value, **changes))
+    host.update_facts = lambda **changes: host.facts.set(replace(host.facts.value, **changes))
     return host
 
 
@@ -138,7 +138,7 @@ async def test_a_launcher_names_its_gpus_and_answers_each_checkup(
     assert launcher.facts.value.gpus is None
     driver.state.init_error = 0
     assert await answer(launcher, 2) == HealthCheckResult(2, "")
-    monkeypatch.setattr(health_check, "CHECKUP_TIMEOUT_S", 0)
+    monkeypatch.setattr(health_check, "HEALTH_CHECK_TIMEOUT_S", 0)
     assert "took over 0 s" in (await answer(launcher, 3)).problem
     assert launcher.said == []
 

@@ -47,8 +47,8 @@ WIRE = {
     "ftd.protocol.job.progress": "TrainerOrders Progress",
     "ftd.protocol.trainer": "Contact Attach Crashed FromTrainer RestorePoint Readable Leased "
     "Denied Freeze Rescue Quit",
-    "ftd.protocol.warm": "Prepare Cold Warm Spawn Started Exited Kill Killed",
-    "ftd.launcher.rendezvous.endpoint": "Identity",
+    "ftd.protocol.forkserver": "Prepare ColdFallback Ready Spawn Started Exited Kill Killed",
+    "ftd.launcher.rendezvous.endpoint": "JobIdentity",
     "ftd.launcher.snapshots.transfer": "Replica Fetch",
 }
 HALFWAY, STEPS = 12, 24

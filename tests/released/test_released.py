@@ -22,7 +22,7 @@ RELEASE = Path(__file__).with_name("37ecfeb")
 JOBS = ["ddp", "fsdp2"]
 # The fixtures name each frame's type by where it was defined in their release.
 MOVED = {
-    "ftd.launcher.endpoint:Identity": "ftd.launcher.rendezvous.endpoint:Identity",
+    "ftd.launcher.endpoint:Identity": "ftd.launcher.rendezvous.endpoint:JobIdentity",
     "ftd.launcher.transfer:Fetch": "ftd.launcher.snapshots.transfer:Fetch",
     "ftd.launcher.transfer:Replica": "ftd.launcher.snapshots.transfer:Replica",
     "ftd.protocol.job:LauncherEvent": "ftd.protocol.job.launcher:LauncherEvent",
@@ -30,6 +30,14 @@ MOVED = {
     "ftd.protocol.job:PeerMessage": "ftd.protocol.job.peers:PeerMessage",
     "ftd.protocol.job:Progress": "ftd.protocol.job.progress:Progress",
     "ftd.protocol.job:TrainerOrders": "ftd.protocol.job.progress:TrainerOrders",
+    "ftd.protocol.warm:Cold": "ftd.protocol.forkserver:ColdFallback",
+    "ftd.protocol.warm:Exited": "ftd.protocol.forkserver:Exited",
+    "ftd.protocol.warm:Kill": "ftd.protocol.forkserver:Kill",
+    "ftd.protocol.warm:Killed": "ftd.protocol.forkserver:Killed",
+    "ftd.protocol.warm:Prepare": "ftd.protocol.forkserver:Prepare",
+    "ftd.protocol.warm:Spawn": "ftd.protocol.forkserver:Spawn",
+    "ftd.protocol.warm:Started": "ftd.protocol.forkserver:Started",
+    "ftd.protocol.warm:Warm": "ftd.protocol.forkserver:Ready",
 }
 
 

@@ -68,7 +68,7 @@ _HOST = (
     Option("signals-to-handle", values.signals, "SIGTERM,...", "signals that make this host leave"),
     Option("shutdown-timeout", duration, "SECONDS", "for trainers, after a signal"),
 )
-_MEETING = (
+_RENDEZVOUS = (
     _switch("standalone", "a job of this host alone"),
     Option("rdzv-endpoint", str, "HOST[:PORT]", "checks that all hosts see one store"),
     Option("master-addr", str, "HOST", "the endpoint's host, in a static launch"),
@@ -113,7 +113,7 @@ NEEDLESS = (
 _GROUPS = {
     "the job (the same on all hosts)": _JOB,
     "this host": _HOST,
-    "how hosts meet": _MEETING,
+    "how hosts meet": _RENDEZVOUS,
     "trainers": _TRAINERS,
     "trainers' output": _OUTPUT,
     "accepted, and not needed": NEEDLESS,

@@ -13,12 +13,12 @@ from string import Template
 from ftd.cli.common.arguments import DEFAULT_STORE, duration
 from ftd.cli.run import values
 from ftd.cli.run.options import NEEDLESS, VARIABLES
-from ftd.cli.run.rendezvous import claim_node_name, family_of_job, find_meeting, is_static
+from ftd.cli.run.rendezvous import claim_node_name, identify_command, is_static, plan_rendezvous
 from ftd.errors import FtdError
-from ftd.launcher.processes.script import Placement, Script
-from ftd.launcher.rendezvous.open_job import Options
+from ftd.launcher.processes.script import Placement, UserScript
+from ftd.launcher.rendezvous.open_job import LaunchOptions
 from ftd.launcher.torchrun.logs import LABEL, LogOptions
-from ftd.launcher.torchrun.torch_helper import Consultant
+from ftd.launcher.torchrun.torch_helper import TorchHelper
 from ftd.protocol.control import SYSTEM_SOCKET
 from ftd.protocol.records import Settings
 from ftd.sockets import SOCKET_VARIABLE, is_served, private_folder
@@ -32,7 +32,7 @@ _NEEDLESS_VARIABLES = {
 }
 
 
-def plan(args: argparse.Namespace, held: ExitStack) -> tuple[Options, list[str]]:
+def plan(args: argparse.Namespace, held: ExitStack) -> tuple[LaunchOptions, list[str]]:
     notices = _needless(args)
     settings = _settings(args, notices)
     script = _script(args, notices)
@@ -40,20 +40,20 @@ def plan(args: argparse.Namespace, held: ExitStack) -> tuple[Options, list[str]]
     for word in (args.script, folder_of(store), os.path.abspath(args.log_dir or "/")):
         if word.encode(errors="replace").decode() != word:
             raise FtdError(f"{word!r} is not valid UTF-8; rename it")
-    meeting = find_meeting(args, settings, notices)
-    with Consultant() as torch:
+    rendezvous = plan_rendezvous(args, settings, notices)
+    with TorchHelper() as torch:
         nproc = _count_trainers(args.nproc_per_node or 1, torch)
         placement = _placement(args, nproc, torch)
     if settings.nnodes[1] == 1 and nproc % settings.world_multiple:
         raise FtdError("on one host, --nproc-per-node must be a multiple of --world-multiple")
     if args.rdzv_id == "":
         notices.append("--rdzv-id is empty, so the job is a new one and resumes nothing")
-    family = family_of_job(args, settings, meeting)
+    family = identify_command(args, settings, rendezvous)
     run_id = args.rdzv_id or (family.name if family else _new_id())
     name = args.node_name or socket.gethostname()
-    if not args.node_name and meeting.written and settings.nnodes[1] > 1:
-        name = claim_node_name(f"{folder_of(store)}/{run_id}" * (not family), meeting, held)
-    options = Options(
+    if not args.node_name and rendezvous.written and settings.nnodes[1] > 1:
+        name = claim_node_name(f"{folder_of(store)}/{run_id}" * (not family), rendezvous, held)
+    options = LaunchOptions(
         script=script,
         settings=settings,
         store=store,
@@ -61,10 +61,10 @@ def plan(args: argparse.Namespace, held: ExitStack) -> tuple[Options, list[str]]
         family=family,
         node_name=name,
         nproc=nproc,
-        node_rank=meeting.node_rank,
-        local_addr=meeting.local_addr,
-        endpoint=meeting.endpoint,
-        master_port=meeting.master_port,
+        node_rank=rendezvous.node_rank,
+        local_addr=rendezvous.local_addr,
+        endpoint=rendezvous.endpoint,
+        master_port=rendezvous.master_port,
         socket=_daemon_socket(args.socket, name),
         warm=not args.no_warm,
         role=args.role or "default",
@@ -122,14 +122,14 @@ def _shutdown_timeout(args: argparse.Namespace) -> float | None:
     return given
 
 
-def _script(args: argparse.Namespace, notices: list[str]) -> Script:
+def _script(args: argparse.Namespace, notices: list[str]) -> UserScript:
     python = os.environ.get("PYTHON_EXEC") or sys.executable
     if args.run_path and (args.no_python or args.module or python != sys.executable):
         notices.append("--run-path overrides --no-python, -m and PYTHON_EXEC")
     if args.no_python and not args.run_path:
         if args.module:
             raise FtdError("-m needs Python; leave out either it or --no-python")
-        return Script("program", args.arguments, _program(args.script, "--no-python"))
+        return UserScript("program", args.arguments, _program(args.script, "--no-python"))
     first = Template(args.script).safe_substitute(local_rank=0)
     if (args.run_path or not args.module) and not os.path.exists(first):
         raise FtdError(
@@ -137,19 +137,19 @@ def _script(args: argparse.Namespace, notices: list[str]) -> Script:
         )
     words = (args.script, *args.arguments)
     if args.run_path:
-        return Script("run_path", words)
+        return UserScript("run_path", words)
     # Links are not followed: a virtual environment's python is one.
     is_ours = os.path.abspath(shutil.which(python) or python) == os.path.abspath(sys.executable)
     is_source = os.path.isfile(first) and not first.endswith((".pyc", ".pyz", ".zip"))
     if is_ours and (args.module or is_source):
-        return Script("module" if args.module else "file", words)
+        return UserScript("module" if args.module else "file", words)
     if args.no_warm is None:
         why = (
             "PYTHON_EXEC names another interpreter" if not is_ours else f"{first} is no source file"
         )
         notices.append(f"trainers start cold, so restarts are slower: {why}")
     flags = ("-u", "-m") if args.module else ("-u",)
-    return Script("program", (*flags, *words), _program(python, "PYTHON_EXEC"))
+    return UserScript("program", (*flags, *words), _program(python, "PYTHON_EXEC"))
 
 
 def _program(name: str, source: str) -> str:
@@ -158,7 +158,7 @@ def _program(name: str, source: str) -> str:
     return name
 
 
-def _count_trainers(wanted: int | str, torch: Consultant) -> int:
+def _count_trainers(wanted: int | str, torch: TorchHelper) -> int:
     if isinstance(wanted, int):
         return wanted
     if wanted == "cpu":
@@ -171,7 +171,7 @@ def _count_trainers(wanted: int | str, torch: Consultant) -> int:
         ) from None
 
 
-def _placement(args: argparse.Namespace, nproc: int, torch: Consultant) -> Placement:
+def _placement(args: argparse.Namespace, nproc: int, torch: TorchHelper) -> Placement:
     devices: list[str] = []
     if args.virtual_local_rank:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ftd.errors import FtdError
-from ftd.launcher.rendezvous.discovery import Family
+from ftd.launcher.rendezvous.discovery import CommandIdentity
 from ftd.network import default_address, is_loopback, is_own, resolve, split_address
 from ftd.protocol.records import Address, Settings
 
@@ -23,7 +23,7 @@ ALLOCATION_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     node_rank: int | None
     local_addr: str | None
     written: Address | None = None  # the endpoint, as the user gave it
@@ -35,15 +35,15 @@ def is_static(args: argparse.Namespace) -> bool:
     return args.rdzv_backend in (None, "static") and not args.standalone
 
 
-def find_meeting(args: argparse.Namespace, settings: Settings, notices: list[str]) -> Meeting:
+def plan_rendezvous(args: argparse.Namespace, settings: Settings, notices: list[str]) -> Rendezvous:
     written, local_addr = _written_endpoint(args, notices), args.local_addr or None
     if written is None:
-        return Meeting(args.node_rank, local_addr)
+        return Rendezvous(args.node_rank, local_addr)
     if settings.nnodes[1] == 1:
         return _alone(args, written, notices)
     if not written[1]:
         notices.append("an endpoint with port 0 is not needed: hosts meet in the store")
-        return Meeting(args.node_rank, local_addr)
+        return Rendezvous(args.node_rank, local_addr)
     node_rank = args.node_rank
     if is_static(args) and not args.rdzv_endpoint:
         node_rank = node_rank or 0
@@ -57,7 +57,7 @@ def find_meeting(args: argparse.Namespace, settings: Settings, notices: list[str
         # That host may be the very one that has gone.
         notices.append(f"cannot resolve {written[0]}; going on, as hosts meet in the store")
         endpoint = None
-    return Meeting(node_rank, local_addr, written, endpoint)
+    return Rendezvous(node_rank, local_addr, written, endpoint)
 
 
 def _written_endpoint(args: argparse.Namespace, notices: list[str]) -> Address | None:
@@ -78,12 +78,12 @@ def _written_endpoint(args: argparse.Namespace, notices: list[str]) -> Address |
     return None
 
 
-def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Meeting:
+def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Rendezvous:
     """On one host, a static launch's address and port can be the workers' store's."""
     local_addr = args.local_addr or None
     if not is_static(args):
         notices.append("--rdzv-endpoint is not needed on one host")
-        return Meeting(args.node_rank, local_addr)
+        return Rendezvous(args.node_rank, local_addr)
     if local_addr is None and written[0] not in ("localhost", "127.0.0.1"):
         try:
             address = resolve(written[0])
@@ -94,7 +94,7 @@ def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Me
         else:
             notices.append(f"{written[0]} is not this host, so MASTER_ADDR is 127.0.0.1")
     port = written[1] if args.rdzv_endpoint or args.master_port else 0
-    return Meeting(args.node_rank, local_addr, master_port=port)
+    return Rendezvous(args.node_rank, local_addr, master_port=port)
 
 
 def _reachable(host: str, local_addr: str | None) -> str:
@@ -106,24 +106,26 @@ def _reachable(host: str, local_addr: str | None) -> str:
     return address
 
 
-def family_of_job(args: argparse.Namespace, settings: Settings, meeting: Meeting) -> Family | None:
+def identify_command(
+    args: argparse.Namespace, settings: Settings, rendezvous: Rendezvous
+) -> CommandIdentity | None:
     """Without an id, the hosts of a job know each other by their command."""
     if args.rdzv_id or settings.nnodes[1] == 1:
         return None
-    place = meeting.written or (os.getcwd(), settings.nnodes)
+    place = rendezvous.written or (os.getcwd(), settings.nnodes)
     allocation = [os.environ.get(name) for name in ALLOCATION_VARIABLES]
     stem = re.sub(r"[^A-Za-z0-9_]+", "_", os.path.basename(args.script).removesuffix(".py"))[:40]
     prefix = f"{stem}-{_digest(os.geteuid(), place, allocation, args.script)[:8]}"
-    follows = bool(is_static(args) and meeting.written and meeting.node_rank)
-    return Family(prefix, f"{prefix}{_digest(args.arguments)[:8]}", follows)
+    follows = bool(is_static(args) and rendezvous.written and rendezvous.node_rank)
+    return CommandIdentity(prefix, f"{prefix}{_digest(args.arguments)[:8]}", follows)
 
 
-def claim_node_name(job: str, meeting: Meeting, held: ExitStack) -> str:
+def claim_node_name(job: str, rendezvous: Rendezvous, held: ExitStack) -> str:
     """torchrun lets one machine be several hosts of a job. Later ones are HOST-2, HOST-3 ..."""
     lock, host = held.enter_context(socket.socket(socket.AF_UNIX)), socket.gethostname()
     for number in itertools.count(1):
         try:
-            lock.bind(f"\0ftd-host-{_digest(os.geteuid(), job, meeting.written)[:32]}-{number}")
+            lock.bind(f"\0ftd-host-{_digest(os.geteuid(), job, rendezvous.written)[:32]}-{number}")
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 continue

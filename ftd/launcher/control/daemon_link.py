@@ -7,7 +7,7 @@ from contextlib import suppress
 import trio
 
 from ftd.errors import FtdError
-from ftd.launcher.processes.children import Child
+from ftd.launcher.processes.children import HelperProcess
 from ftd.protocol.channel import Channel, Outbox
 from ftd.protocol.control import LauncherHello, Refused, Welcome
 from ftd.protocol.framing import MAX_JOB_FRAME_BYTES, Disconnected
@@ -31,7 +31,7 @@ class DaemonLink:
         self._path, self._name, self._say = path, name, say
         self._outbox: Outbox | None = None
         self._may_start = True
-        self._child: Child | None = None
+        self._child: HelperProcess | None = None
         self._failed_starts = 0
         self._was_welcome, self._refusal = False, ""
 
@@ -126,4 +126,4 @@ class DaemonLink:
             raise FtdError(f"a daemon cannot start at {self._path}; choose another --socket")
         self._failed_starts += 1
         arguments = ["daemon", "--private", f"--socket={self._path}", f"--node-name={self._name}"]
-        self._child = Child("ftd", arguments, stdin=subprocess.PIPE)
+        self._child = HelperProcess("ftd", arguments, stdin=subprocess.PIPE)

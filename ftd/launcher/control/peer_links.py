@@ -31,7 +31,7 @@ IDLE_S = 30
 QUEUED = 16  # messages are whole states, so the oldest are the ones to drop
 
 
-class Links:
+class PeerLinks:
     def __init__(
         self,
         me: Member,

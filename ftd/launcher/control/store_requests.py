@@ -20,13 +20,13 @@ from ftd.store.ledger import Ledger
 
 CLAIMS_FOLDER = "claims"
 DELETE_RETRY_S = 10
-MAX_DOOMED = 1000
+MAX_QUEUED_DELETES = 1000
 
 
-class Clerk:
+class StoreRequests:
     def __init__(self, me: str, store: Store, ledger: Ledger, say: Callable[[str], None]) -> None:
         self._me, self._store, self._ledger, self._say = me, store, ledger, say
-        self._doomed: dict[str, bool] = {}  # pruned folders, with whether each has failed to go
+        self._to_delete: dict[str, bool] = {}  # pruned folders, with whether each has failed to go
 
     async def serve(self, request: Append | Poll | PostClaim) -> Appended | Polled | ClaimsRead:
         match request:
@@ -47,7 +47,7 @@ class Clerk:
                     return Polled(error=str(error))
             case PostClaim(claim):
                 try:
-                    return ClaimsRead(await self._contest(claim))
+                    return ClaimsRead(await self._post_claim(claim))
                 except StoreError as error:
                     return ClaimsRead(error=str(error))
 
@@ -61,9 +61,9 @@ class Clerk:
                 self._store, body.folder, job, body.snapshot, layout, request.files
             )
         if await self._ledger.append(request.after, body, self._me) and isinstance(body, Pruned):
-            self._doom(body.folders)
+            self._queue_delete(body.folders)
 
-    async def _contest(self, claim: Claim) -> tuple[Claim, ...]:
+    async def _post_claim(self, claim: Claim) -> tuple[Claim, ...]:
         folder = f"{CLAIMS_FOLDER}/{claim.generation}"
         await self._store.put(f"{folder}/{claim.claimant}", msgspec.json.encode(claim))
         claims = []
@@ -76,14 +76,14 @@ class Clerk:
         await for_each(await self._store.list(folder), read, at_once=8)
         return tuple(claims)
 
-    async def keep_heartbeat(self, orders: Cell[Orders]) -> None:
+    async def write_heartbeats(self, orders: Cell[Orders]) -> None:
         for beat in itertools.count():
             await orders.until(lambda orders: orders.coordinating)
             with suppress(StoreError):
                 await self._store.put(HEARTBEAT_KEY, f"{self._me} {beat}\n".encode())
             await trio.sleep(timing.HEARTBEAT_S)
 
-    async def keep_tidy(self, orders: Cell[Orders], view: Cell[View]) -> None:
+    async def collect_garbage(self, orders: Cell[Orders], view: Cell[View]) -> None:
         """As coordinator, deletes what the ledger has pruned, and what dead writers left."""
 
         def mess(view: View) -> object:
@@ -92,7 +92,7 @@ class Clerk:
         while True:
             await orders.until(lambda orders: orders.coordinating)
             seen = view.value
-            self._doom(seen.state.pruned)  # an earlier coordinator may not have got to them
+            self._queue_delete(seen.state.pruned)  # an earlier coordinator may not have got to them
             await self.delete_pruned()
             with suppress(StoreError):
                 for checkpoint in seen.state.checkpoints[-1:]:
@@ -100,19 +100,19 @@ class Clerk:
                 for name in await self._store.list(CLAIMS_FOLDER):
                     if name.isdecimal() and int(name) < seen.state.generation:
                         await self._store.delete_folder(f"{CLAIMS_FOLDER}/{name}")
-            with trio.move_on_after(DELETE_RETRY_S if self._doomed else math.inf):
+            with trio.move_on_after(DELETE_RETRY_S if self._to_delete else math.inf):
                 await view.until(lambda view: mess(view) != mess(seen))  # noqa: B023
 
-    def _doom(self, folders: tuple[str, ...]) -> None:
-        for folder in folders[: MAX_DOOMED - len(self._doomed)]:
-            self._doomed.setdefault(folder, False)
+    def _queue_delete(self, folders: tuple[str, ...]) -> None:
+        for folder in folders[: MAX_QUEUED_DELETES - len(self._to_delete)]:
+            self._to_delete.setdefault(folder, False)
 
     async def delete_pruned(self) -> None:
-        for folder, has_failed in list(self._doomed.items()):
+        for folder, has_failed in list(self._to_delete.items()):
             try:
                 await self._store.delete_folder(folder)
-                self._doomed.pop(folder, None)
+                self._to_delete.pop(folder, None)
             except StoreError as error:
                 if not has_failed:
                     self._say(f"cannot yet delete {folder}, which is no longer needed: {error}")
-                self._doomed[folder] = True
+                self._to_delete[folder] = True

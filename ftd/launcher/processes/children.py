@@ -13,7 +13,7 @@ EXIT_TIMEOUT_S = 2
 running: set[int] = set()
 
 
-class Child:
+class HelperProcess:
     """In a session of its own, so that Ctrl-C reaches the launcher alone."""
 
     def __init__(self, what: str | list[str], arguments: Sequence[str], **options: Any) -> None:

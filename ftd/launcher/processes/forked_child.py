@@ -15,15 +15,15 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ftd.launcher.processes.bootstrap import cold_command, first_path, run_script
-from ftd.launcher.processes.preload import Preloaded
+from ftd.launcher.processes.preload import PreloadedModules
+from ftd.protocol.forkserver import ScriptKind, TrainerSpec
 from ftd.protocol.open_files import flush_files
-from ftd.protocol.warm import Kind, Trainer
 
 CANNOT_RUN = 127  # as in a shell
 
 
-class FreshStart:
-    def __init__(self, kind: Kind, trainer: Trainer) -> None:
+class ForkedChild:
+    def __init__(self, kind: ScriptKind, trainer: TrainerSpec) -> None:
         os.environ.update(trainer.environment)
         if trainer.cpus:
             os.sched_setaffinity(0, trainer.cpus)
@@ -47,7 +47,7 @@ class FreshStart:
             os.write(2, os.fsencode(f"ftd: cannot run {command[0]}: {error.strerror}\n"))
         os._exit(CANNOT_RUN)
 
-    def warm(self, preloaded: Preloaded, tell_cold: Callable[[str], None]) -> None:
+    def warm(self, preloaded: PreloadedModules, tell_cold: Callable[[str], None]) -> None:
         path = first_path(self._kind, self._command[0]) + sys.path
         if difference := preloaded.difference("numpy", path) or preloaded.difference("torch", ()):
             tell_cold(difference)
@@ -60,7 +60,7 @@ class FreshStart:
         run_script(self._kind, self._command, self._logs_errors)
 
     def _start_again_on_difference(
-        self, preloaded: Preloaded, tell_cold: Callable[[str], None]
+        self, preloaded: PreloadedModules, tell_cold: Callable[[str], None]
     ) -> None:
         """For what the source did not show, such as a variable that comes from a file."""
         pid, folder, cpus = os.getpid(), os.getcwd(), os.sched_getaffinity(0)
@@ -89,7 +89,7 @@ class FreshStart:
         atexit.register(settle)  # torch's own exit handlers import it
 
 
-def _forget_parent(preloaded: Preloaded) -> None:
+def _forget_parent(preloaded: PreloadedModules) -> None:
     # Before 3.12 a fork leaves the parent's id on the main thread.
     threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
     # Python reseeds `random` after a fork; torch and NumPy would repeat the parent's streams.

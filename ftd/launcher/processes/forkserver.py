@@ -28,27 +28,36 @@ from ftd.launcher.processes.descendants import (
     show_stacks_to,
 )
 from ftd.launcher.processes.env_scan import why_cold
-from ftd.launcher.processes.forked_child import FreshStart
-from ftd.launcher.processes.preload import Preloaded, has_started_cuda
+from ftd.launcher.processes.forked_child import ForkedChild
+from ftd.launcher.processes.preload import PreloadedModules, has_started_cuda
 from ftd.protocol.blocking import BlockingChannel
+from ftd.protocol.forkserver import (
+    ColdFallback,
+    Exited,
+    Kill,
+    Killed,
+    Prepare,
+    Ready,
+    Spawn,
+    Started,
+)
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.records import Address
 from ftd.protocol.signals import trainer_stop_signals
-from ftd.protocol.warm import Cold, Exited, Kill, Killed, Prepare, Spawn, Started, Warm
 
 # A scheduler sends these to every process of a job; what follows is the launcher's business.
 IGNORED_SIGNALS = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 REASON_BYTES = 4096
 
 
-class WarmParent:
+class ForkServer:
     def __init__(self, channel: BlockingChannel) -> None:
         ignored = IGNORED_SIGNALS | trainer_stop_signals()
         self._handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ignored}
         self._channel = channel
         self._plan: Prepare = channel.receive(Prepare)
         self._warm = self._plan.warm and self._plan.kind != "program"
-        self._preloaded = Preloaded()
+        self._preloaded = PreloadedModules()
         self._trainers: dict[int, int] = {}  # local ranks by pid
         self._unreaped: set[int] = set()  # trainers and servers
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -58,14 +67,14 @@ class WarmParent:
     def serve(self) -> Callable[[], None]:
         """Returns only in a new trainer, with its stack unwound, and gives what it is to do."""
         adopt_orphans()
-        self._channel.send(Warm(self._preload()))
+        self._channel.send(Ready(self._preload()))
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         while True:
             if self._warm and self._why_cold[0]:
                 self._warm = False
                 reason = self._why_cold[:].partition(b"\0")[0]
-                self._channel.send(Cold(reason.decode(errors="replace")))
+                self._channel.send(ColdFallback(reason.decode(errors="replace")))
             order: Spawn | Kill | None = self._channel.take(Spawn | Kill)
             if order is None:
                 ready = select.select([self._channel.socket.fileno(), self._wake], [], [])[0]
@@ -117,7 +126,7 @@ class WarmParent:
                 if (local_rank := self._trainers.pop(ended[0], None)) is not None:
                     self._channel.send(Exited(local_rank, os.waitstatus_to_exitcode(ended[1])))
 
-    def _spawn(self, order: Spawn) -> FreshStart | None:
+    def _spawn(self, order: Spawn) -> ForkedChild | None:
         if order.store is not None:
             listener = self._channel.descriptor()
             if self._fork() == 0:
@@ -132,7 +141,7 @@ class WarmParent:
                 continue
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
-            start = FreshStart(self._plan.kind, trainer)
+            start = ForkedChild(self._plan.kind, trainer)
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._plan.open_files, hard))
             return start
@@ -184,7 +193,7 @@ def main() -> None:
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
     try:
-        train = WarmParent(BlockingChannel(socket.socket(fileno=descriptor))).serve()
+        train = ForkServer(BlockingChannel(socket.socket(fileno=descriptor))).serve()
     except Disconnected:
         kill_descendants()
         os._exit(0)

@@ -22,8 +22,17 @@ from ftd.launcher.processes.descendants import (
     kill_descendants,
 )
 from ftd.protocol.channel import Channel
+from ftd.protocol.forkserver import (
+    ColdFallback,
+    Exited,
+    Kill,
+    Killed,
+    Prepare,
+    Ready,
+    Spawn,
+    Started,
+)
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.warm import Cold, Exited, Kill, Killed, Prepare, Spawn, Started, Warm
 
 WARM_UP_TIMEOUT_S = 900  # imports from a busy network file system
 MAX_EARLY_DEATHS = 3
@@ -34,7 +43,7 @@ SLOW_EXIT_S = 10.0
 ANSWER_S = 40.0  # for the warm parent to finish a sweep
 
 
-class Processes:
+class ForkServerClient:
     def __init__(
         self, environment: Mapping[str, str], plan: Prepare, say: Callable[[str], None]
     ) -> None:
@@ -57,7 +66,7 @@ class Processes:
             self._has_warmed = False
             ours, theirs = socket.socketpair()
             with theirs:
-                parent = children.Child(
+                parent = children.HelperProcess(
                     interpreter("ftd.launcher.processes.forkserver"),
                     [str(theirs.fileno())],
                     env=self._environment,
@@ -85,7 +94,7 @@ class Processes:
     async def _listen(self, channel: Channel) -> None:
         with trio.move_on_after(WARM_UP_TIMEOUT_S) as importing:
             await channel.send(self._plan)
-            warm = await channel.receive(Warm)
+            warm = await channel.receive(Ready)
         if importing.cancelled_caught:
             raise FtdError(f"torch has not finished importing after {WARM_UP_TIMEOUT_S} s")
         if warm.error:
@@ -95,13 +104,13 @@ class Processes:
         self._channel, self._has_warmed = channel, True
         self.ready.set(True)
         while True:
-            event = await channel.receive(Started | Exited | Killed | Cold)
+            event = await channel.receive(Started | Exited | Killed | ColdFallback)
             if isinstance(event, Killed):
                 if self._swept(event.stuck):
                     self.ready.set(True)
                 else:
                     await channel.send(Kill())
-            elif isinstance(event, Cold):
+            elif isinstance(event, ColdFallback):
                 self._plan = replace(self._plan, warm=False)
                 self._say(f"trainers start cold, so restarts are slower: {event.reason}")
             elif isinstance(event, Started):

@@ -32,7 +32,7 @@ _LIBRARY_OF = {"numpy": "numpy", "torch": "torch", "functorch": "torch", "traine
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
-class Preloaded:
+class PreloadedModules:
     def __init__(self) -> None:
         self.read = ReadAtImport()
         self.on_difference: Callable[[str], None] | None = None
@@ -99,7 +99,7 @@ class Preloaded:
         if module is None or module.__spec__ is None:
             return None
         spec = copy.copy(module.__spec__)
-        spec.loader = _Revealer(spec.loader, lambda: self._reveal(_LIBRARY_OF[name]))  # type: ignore[assignment]
+        spec.loader = _RevealingLoader(spec.loader, lambda: self._reveal(_LIBRARY_OF[name]))  # type: ignore[assignment]
         return spec
 
     def _reveal(self, wanted: str) -> None:
@@ -119,7 +119,7 @@ class Preloaded:
             self.on_revealed()
 
 
-class _Revealer:
+class _RevealingLoader:
     """A loader. `import` returns whatever is in sys.modules once the module has been run."""
 
     def __init__(self, loader: object, reveal: Callable[[], None]) -> None:

@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from string import Template
 
-from ftd.protocol.warm import Kind
+from ftd.protocol.forkserver import ScriptKind
 
 
 @dataclass(frozen=True)
-class Script:
-    kind: Kind
+class UserScript:
+    kind: ScriptKind
     words: tuple[str, ...]  # a path or a module, and its arguments; of a program, only those
     program: str = ""
 

@@ -20,7 +20,7 @@ from ftd.store.base import HEARTBEAT_KEY, Store, StoreError
 LOOKS_PER_BEAT = 10
 
 
-class Kinship:
+class CopiedJobGuard:
     def __init__(
         self,
         store: Store,

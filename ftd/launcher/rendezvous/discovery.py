@@ -13,7 +13,7 @@ import trio
 from ftd.core import timing
 from ftd.errors import FtdError
 from ftd.launcher.rendezvous.abandoned import is_alive
-from ftd.launcher.rendezvous.endpoint import Identity, ask_endpoint, check_same_store
+from ftd.launcher.rendezvous.endpoint import JobIdentity, ask_endpoint, check_same_store
 from ftd.protocol.records import Address
 from ftd.store.base import Store
 from ftd.store.catalog import checkpoint_folders
@@ -24,14 +24,16 @@ OWN_ARGUMENTS_S = 5
 
 
 @dataclass(frozen=True)
-class Family:
+class CommandIdentity:
     prefix: str  # stands for the command, less the script's arguments
     name: str  # the prefix, and those arguments
     follows: bool  # in a static launch, node 0 opens the job
 
 
-class Finder:
-    def __init__(self, store: str, family: Family, host: str, say: Callable[[str], None]) -> None:
+class JobDiscovery:
+    def __init__(
+        self, store: str, family: CommandIdentity, host: str, say: Callable[[str], None]
+    ) -> None:
         self._store, self._family, self._host, self._say = store, family, host, say
         self._over: set[str] = set()
 
@@ -60,7 +62,7 @@ class Finder:
             if is_late and not said:
                 said = True
                 self._say(f"waiting for node 0 to open the job in {root.location}")
-            mine = Identity(family.name, "", root.location, self._host, family.prefix)
+            mine = JobIdentity(family.name, "", root.location, self._host, family.prefix)
             if endpoint is not None and (theirs := await ask_endpoint(endpoint, mine)):
                 await check_same_store(self._store, mine, theirs)
             await trio.sleep(timing.POLL_S)

@@ -22,19 +22,19 @@ ASK_EVERY_S = 0.25
 VISIBLE_S = 5  # for a network file system to show what another host has written
 
 
-class Identity(msgspec.Struct, frozen=True):
+class JobIdentity(msgspec.Struct, frozen=True):
     name: str
     job: str
     location: str
     host: str
     family: str = ""  # of a job without an id
 
-    def clash(self, other: "Identity") -> str:
+    def clash(self, other: "JobIdentity") -> str:
         if other.name != self.name or other.job == self.job:
             return ""
         return self.two_stores(other)
 
-    def two_stores(self, other: "Identity") -> str:
+    def two_stores(self, other: "JobIdentity") -> str:
         return (
             f"hosts {self.host} and {other.host} do not see the same store: the job is "
             f"at {self.location} on one and, separately, at {other.location} on the other; "
@@ -43,7 +43,7 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 async def check_endpoint(
-    store: str, endpoint: Address, mine: Identity, say: Callable[[str], None]
+    store: str, endpoint: Address, mine: JobIdentity, say: Callable[[str], None]
 ) -> None:
     """Whoever can listen at the endpoint does. The others ask it, until they have an answer."""
     warned = False
@@ -54,7 +54,7 @@ async def check_endpoint(
             channel = Channel(sock)
             await channel.send(mine)
             # Anybody can call here, so what they say stops nothing.
-            if (clash := mine.clash(await channel.receive(Identity))) and not warned:
+            if (clash := mine.clash(await channel.receive(JobIdentity))) and not warned:
                 warned = True
                 say(clash)
 
@@ -74,7 +74,7 @@ async def check_endpoint(
         await trio.sleep(ASK_EVERY_S)
 
 
-async def check_before_creating(store: str, endpoint: Address, mine: Identity) -> None:
+async def check_before_creating(store: str, endpoint: Address, mine: JobIdentity) -> None:
     """Refuses to create a job that the endpoint's host already runs in another store."""
     # Nameless, or that host would warn of a clash that a slow file system may yet resolve.
     theirs = await ask_endpoint(endpoint, replace(mine, name=""))
@@ -87,7 +87,7 @@ async def check_before_creating(store: str, endpoint: Address, mine: Identity) -
         raise FtdError(mine.two_stores(theirs))
 
 
-async def check_same_store(store: str, mine: Identity, theirs: Identity) -> None:
+async def check_same_store(store: str, mine: JobIdentity, theirs: JobIdentity) -> None:
     """Without an id, hosts on different stores may not even agree on the job's name."""
     if not mine.family or theirs.family != mine.family or theirs.job == mine.job:
         return
@@ -97,7 +97,7 @@ async def check_same_store(store: str, mine: Identity, theirs: Identity) -> None
         raise FtdError(mine.two_stores(theirs))
 
 
-async def _shows(store: str, theirs: Identity) -> bool:
+async def _shows(store: str, theirs: JobIdentity) -> bool:
     """Whether their job appears in this host's store. A store that fails is no evidence."""
     with suppress(StoreError):
         async with open_store(join_location(store, theirs.name)) as job:
@@ -110,11 +110,11 @@ async def _shows(store: str, theirs: Identity) -> bool:
     return True
 
 
-async def ask_endpoint(endpoint: Address, mine: Identity) -> Identity | None:
+async def ask_endpoint(endpoint: Address, mine: JobIdentity) -> JobIdentity | None:
     with suppress(OSError, Disconnected), trio.move_on_after(ASK_S):
         stream = await trio.open_tcp_stream(*endpoint)
         with Channel(stream.socket) as channel:
-            theirs: Identity = await channel.receive(Identity)
+            theirs: JobIdentity = await channel.receive(JobIdentity)
             await channel.send(mine)
             return theirs
     return None

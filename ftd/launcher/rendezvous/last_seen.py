@@ -22,7 +22,12 @@ from ftd.core import timing
 from ftd.durable import load_versioned
 from ftd.errors import FtdError
 from ftd.launcher.rendezvous.abandoned import CALL_S
-from ftd.launcher.rendezvous.mounts import Ground, absent_mount, ground_of, replaced_folder
+from ftd.launcher.rendezvous.mounts import (
+    PathFingerprint,
+    absent_mount,
+    fingerprint_of,
+    replaced_folder,
+)
 from ftd.protocol.records import Address, View
 from ftd.protocol.secure import greets
 from ftd.store.base import LEDGER_FOLDER
@@ -40,13 +45,13 @@ MOUNT_PATIENCE_S = 10  # a mount may come up just after the service that needs i
 FILES_S = 5  # the home directory may be on a mount that hangs
 
 
-class Note(msgspec.Struct, frozen=True):
+class LastSeen(msgspec.Struct, frozen=True):
     format: int
     location: str
     job: str = ""
     status: str = ""
     hosts: tuple[tuple[str, Address], ...] = ()
-    ground: Ground = Ground()
+    ground: PathFingerprint = PathFingerprint()
 
 
 def notes_folder() -> Path:
@@ -55,7 +60,7 @@ def notes_folder() -> Path:
     return Path(base, "ftd", "jobs")
 
 
-class Whereabouts:
+class LastSeenGuard:
     def __init__(self, store: str, run_id: str, say: Callable[[str], None]) -> None:
         self._folder = folder_of(store) if store and "://" not in store else ""
         self._location = join_location(self._folder or store, run_id)
@@ -63,12 +68,12 @@ class Whereabouts:
         # Hosts may share a home directory, but not their mounts.
         about = ascii((socket.gethostname(), self._location)).encode()
         self._path = notes_folder() / f"{hashlib.sha256(about).hexdigest()[:32]}.json"
-        self._written: Note | None = None
+        self._written: LastSeen | None = None
         self._has_failed = False
 
     async def wait_for_store(self, store_timeout: float) -> None:
         """Raises if the store seems to be away, and does not come back."""
-        note = await self._try("read", self._load) or Note(FORMAT, self._location)
+        note = await self._try("read", self._load) or LastSeen(FORMAT, self._location)
         patience = min(store_timeout, MOUNT_PATIENCE_S)
         deadline, is_said = trio.current_time() + patience, False
         while doubt := await self._doubt(note):
@@ -79,10 +84,10 @@ class Whereabouts:
                 self._say(f"the job is not at {note.location}; waiting {patience:g} s for it")
             await trio.sleep(timing.POLL_S)
 
-    def _load(self) -> Note | None:
-        return load_versioned(str(self._path), Note, FORMAT, "where the job was")
+    def _load(self) -> LastSeen | None:
+        return load_versioned(str(self._path), LastSeen, FORMAT, "where the job was")
 
-    async def _doubt(self, note: Note) -> str:
+    async def _doubt(self, note: LastSeen) -> str:
         """Why no job may be created or joined there, if so."""
         if note.status == "open":
             async with open_store(note.location) as store:
@@ -100,26 +105,28 @@ class Whereabouts:
             )
         return ""
 
-    def _sign_of_unmounting(self, note: Note) -> str:
+    def _sign_of_unmounting(self, note: LastSeen) -> str:
         if os.path.isdir(join_location(note.location, LEDGER_FOLDER)):
             return ""
         if point := absent_mount(self._folder, note.ground):
             return f"nothing is mounted at {point}"
         is_unfinished = note.status in ("open", "stopped")
-        if is_unfinished and (folder := replaced_folder(note.ground, ground_of(self._folder))):
+        if is_unfinished and (folder := replaced_folder(note.ground, fingerprint_of(self._folder))):
             return f"{folder} is not the folder in which this host left an unfinished one"
         return ""
 
     @asynccontextmanager
     async def kept(self, location: str, view: Cell[View]) -> AsyncIterator[None]:
         """Keeps the note up to date with the job at `location`."""
-        ground = await _briefly(lambda: ground_of(self._folder)) if self._folder else None
+        ground = await _briefly(lambda: fingerprint_of(self._folder)) if self._folder else None
 
-        def current() -> Note:
+        def current() -> LastSeen:
             state, generation = view.value.state, view.value.generation
             members = generation.members[:HOSTS_NOTED] if generation else ()
             hosts = tuple((member.name, member.address) for member in members)
-            return Note(FORMAT, location, state.job, state.status, hosts, ground or Ground())
+            return LastSeen(
+                FORMAT, location, state.job, state.status, hosts, ground or PathFingerprint()
+            )
 
         async def write() -> None:
             if (note := current()) != self._written:
@@ -137,7 +144,7 @@ class Whereabouts:
             nursery.cancel_scope.cancel()
         await write()
 
-    def _write(self, note: Note) -> None:
+    def _write(self, note: LastSeen) -> None:
         folder = self._path.parent
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # Several launchers on one machine may write the same note.
@@ -176,7 +183,7 @@ async def _briefly(look: Callable[[], Result]) -> Result | None:
     return None
 
 
-async def _still_runs(note: Note) -> str:
+async def _still_runs(note: LastSeen) -> str:
     """The name of one of its hosts whose launcher is still there."""
     names = []
 

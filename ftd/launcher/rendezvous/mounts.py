@@ -12,14 +12,14 @@ MOUNTED, CONFIGURED = "/proc/self/mounts", "/etc/fstab"
 _SHARED_TYPES = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|glusterfs|panfs|wekafs|efs")
 
 
-class Ground(Struct, frozen=True):
+class PathFingerprint(Struct, frozen=True):
     """What a path rests on."""
 
     mount: str = ""
     inodes: dict[str, int] = {}  # of the path and each folder above it that exists, deepest first
 
 
-def ground_of(path: str) -> Ground:
+def fingerprint_of(path: str) -> PathFingerprint:
     """Blocks."""
     inodes = {}
     for folder in (Path(path), *Path(path).parents):
@@ -27,10 +27,10 @@ def ground_of(path: str) -> Ground:
             inodes[str(folder)] = folder.stat().st_ino
     real = Path(os.path.realpath(path))
     above = (point for point, _, _ in _table(MOUNTED) if real.is_relative_to(point))
-    return Ground(max(above, key=len, default=""), inodes)
+    return PathFingerprint(max(above, key=len, default=""), inodes)
 
 
-def absent_mount(path: str, before: Ground) -> str:
+def absent_mount(path: str, before: PathFingerprint) -> str:
     """A bare mount point that `path` was under, or that fstab puts it under. Blocks."""
     real = Path(os.path.realpath(path))
     expected = [before.mount] if before.mount else []
@@ -46,7 +46,7 @@ def absent_mount(path: str, before: Ground) -> str:
     return next((point for point in expected if mounted and point not in mounted), "")
 
 
-def replaced_folder(before: Ground, now: Ground) -> str:
+def replaced_folder(before: PathFingerprint, now: PathFingerprint) -> str:
     """Deleting a store leaves the folder above it. Unmounting puts another in that one's place."""
     folder, inode = next(iter(now.inodes.items()), ("", 0))
     return folder if before.inodes.get(folder, inode) != inode else ""

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftd.errors import FtdError
-from ftd.launcher.processes.script import Placement, Script
-from ftd.launcher.rendezvous.discovery import Family
+from ftd.launcher.processes.script import Placement, UserScript
+from ftd.launcher.rendezvous.discovery import CommandIdentity
 from ftd.launcher.rendezvous.salvage import salvage
 from ftd.launcher.torchrun.logs import LogOptions
 from ftd.network import default_address, is_loopback, listen_on, resolve, source_towards
@@ -26,12 +26,12 @@ KEY_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Options:
-    script: Script
+class LaunchOptions:
+    script: UserScript
     settings: Settings
     store: str
     run_id: str
-    family: Family | None  # if the hosts have yet to agree on `run_id`
+    family: CommandIdentity | None  # if the hosts have yet to agree on `run_id`
     node_name: str
     nproc: int
     node_rank: int | None
@@ -91,7 +91,7 @@ async def find_start(store: Store, view: View, which: str | None) -> StartFrom |
     return StartFrom(entry.commit.snapshot, entry.commit.folder, store.location * entry.foreign)
 
 
-def listen(options: Options, view: View) -> socket.socket:
+def listen(options: LaunchOptions, view: View) -> socket.socket:
     address = resolve(options.local_addr) if options.local_addr else _route(options, view)
     try:
         return listen_on(address)
@@ -102,7 +102,7 @@ def listen(options: Options, view: View) -> socket.socket:
         ) from None
 
 
-def _route(options: Options, view: View) -> str:
+def _route(options: LaunchOptions, view: View) -> str:
     """The host's name may resolve to loopback or to nothing, so it is never asked."""
     if options.settings.nnodes[1] == 1:
         return "127.0.0.1"

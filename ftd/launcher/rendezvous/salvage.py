@@ -17,7 +17,7 @@ from ftd.store.ledger import Ledger, lacks_generation
 
 
 @dataclass(frozen=True)
-class _Remains:
+class _JobFolder:
     folders: Sequence[str]
     view: View | None
     has_key: bool
@@ -79,12 +79,12 @@ async def salvage(
     return None if view else 0
 
 
-async def _look(store: Store, ledger: Ledger) -> _Remains:
+async def _look(store: Store, ledger: Ledger) -> _JobFolder:
     # In the reverse of the order in which they appear, so that a job's birth looks like no loss.
     folders = await checkpoint_folders(store)
     has_run = await store.get(HEARTBEAT_KEY) is not None
     view = await ledger.find()
-    return _Remains(folders, view, await store.get(KEY_NAME) is not None, has_run)
+    return _JobFolder(folders, view, await store.get(KEY_NAME) is not None, has_run)
 
 
 def _rests_on_resume_from(view: View) -> bool:
@@ -96,7 +96,7 @@ def _rests_on_resume_from(view: View) -> bool:
     return not newest or newest[0].snapshot < start
 
 
-async def _require_newest(store: Store, remains: _Remains, resume_from: str | None) -> None:
+async def _require_newest(store: Store, remains: _JobFolder, resume_from: str | None) -> None:
     """Any other value may be left over from an earlier run, and would silently lose steps."""
     problem = f"the job at {store.location} has lost {remains.loss or 'its ledger'}"
     for folder in reversed(remains.folders):

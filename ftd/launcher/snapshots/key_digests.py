@@ -9,7 +9,7 @@ from ftd.protocol.snapshots import SnapshotId
 SNAPSHOTS_KEPT = 8  # more than have slots, as the question may come after a slot was recycled
 
 
-class Audits:
+class KeyDigestCache:
     def __init__(self) -> None:
         self._encoded: dict[SnapshotId, list[bytes]] = {}
 

@@ -29,7 +29,7 @@ class Region:
         self._memory: list[memoryview] = []
         os.ftruncate(self.fd, size)
         self._memory.append(memoryview(mmap.mmap(self.fd, size)))
-        weakref.finalize(self, _undertaker().put, (self.fd, self._memory)).atexit = False
+        weakref.finalize(self, _free_queue().put, (self.fd, self._memory)).atexit = False
 
     @property
     def view(self) -> memoryview:
@@ -48,7 +48,7 @@ class Region:
 
 
 @cache
-def _undertaker() -> SimpleQueue[tuple[int, list[memoryview]]]:
+def _free_queue() -> SimpleQueue[tuple[int, list[memoryview]]]:
     """Freeing takes about 0.2 s a GiB, during which the event loop has pings to answer."""
     regions: SimpleQueue[tuple[int, list[memoryview]]] = SimpleQueue()
 

@@ -17,13 +17,13 @@ MAX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Recorded:
+class ErrorFile:
     raised: Raised
     timestamp: float
     document: dict[str, Any]
 
 
-def read_error_file(path: str) -> Recorded | None:
+def read_error_file(path: str) -> ErrorFile | None:
     """None if there is none, or if it makes no sense, as when its writer was killed."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         found = os.stat(path)
@@ -34,7 +34,7 @@ def read_error_file(path: str) -> Recorded | None:
         if not isinstance(message, str):
             message, details = message["message"], message["extraInfo"]
         raised = _describe(message, details.get("py_callstack", ""))
-        return Recorded(raised, float(details.get("timestamp", 0)), document)
+        return ErrorFile(raised, float(details.get("timestamp", 0)), document)
     return None
 
 

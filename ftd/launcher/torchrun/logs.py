@@ -13,7 +13,7 @@ from msgspec import Struct
 from ftd.errors import FtdError
 from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
 from ftd.launcher.torchrun.tee import Tail, Tailer
-from ftd.launcher.torchrun.torch_helper import Consultant
+from ftd.launcher.torchrun.torch_helper import TorchHelper
 
 LABEL = "[${host} rank ${rank}] "
 TORCHRUN_PREFIX = "[${role_name}${local_rank}]:"
@@ -30,7 +30,7 @@ class LogOptions(Struct, frozen=True):
     plugin: str = ""
 
 
-class Places(Struct):
+class LogPaths(Struct):
     """torchrun's LogsDest: paths by local rank. A stream without one goes to the console."""
 
     stdouts: dict[int, str] = {}
@@ -47,12 +47,12 @@ class Logs:
     def __init__(
         self, options: LogOptions, run_id: str, host: str, role: str, say: Callable[[str], None]
     ) -> None:
-        self.places = Places()  # of the latest start
+        self.places = LogPaths()  # of the latest start
         self._options, self._run_id, self._say = options, run_id, say
         self._names = {"host": host, "role_name": role}
         self._starts = 0
         self._folder = ""
-        self._plugin, self._tailer = Consultant(), Tailer()
+        self._plugin, self._tailer = TorchHelper(), Tailer()
 
     def __enter__(self) -> Self:
         options = self._options
@@ -81,7 +81,7 @@ class Logs:
                 with suppress(OSError):  # it holds a log or an error file
                     os.rmdir(folder)
 
-    def begin(self, generation: int, environments: Sequence[dict[str, str]]) -> Places:
+    def begin(self, generation: int, environments: Sequence[dict[str, str]]) -> LogPaths:
         """Makes the files of a start, and follows those that are teed. May block."""
         start, self._starts = self._starts, self._starts + 1
         try:
@@ -97,15 +97,15 @@ class Logs:
                 self._say(f"generation {generation} logs to {os.path.commonpath(files)}")
         except (OSError, ValueError, FtdError) as error:
             self._say(f"cannot keep logs ({error}); generation {generation} writes to the console")
-            places = Places()
+            places = LogPaths()
         self.places = places
         return places
 
-    def _lay_out(self, attempt: str) -> Places:
+    def _lay_out(self, attempt: str) -> LogPaths:
         options = self._options
         if not self._folder:
-            return Places()
-        places = Places(
+            return LogPaths()
+        places = LogPaths(
             filtered_stdout=f"{attempt}/filtered_stdout.log",
             filtered_stderr=f"{attempt}/filtered_stderr.log",
         )
@@ -127,7 +127,7 @@ class Logs:
                     teed[local_rank] = files[local_rank]
         return places
 
-    def _ask_plugin(self, start: int, environments: Sequence[dict[str, str]]) -> Places:
+    def _ask_plugin(self, start: int, environments: Sequence[dict[str, str]]) -> LogPaths:
         # A plugin names its folder by the restart count, which a planned change leaves as it is.
         given = [
             {**each, "TORCHELASTIC_RUN_ID": self._run_id, "TORCHELASTIC_RESTART_COUNT": str(start)}
@@ -135,12 +135,12 @@ class Logs:
         ]
         options = msgspec.json.encode(self._options).decode()
         answer = self._plugin.ask("place_logs", options=options, environments=given)
-        places = msgspec.convert(answer, Places, str_keys=True)
+        places = msgspec.convert(answer, LogPaths, str_keys=True)
         for local_rank, environment in places.environments.items():
             places.environments[local_rank] = dict(environment.items() - given[local_rank].items())
         return places
 
-    def _tails(self, places: Places, environments: Sequence[dict[str, str]]) -> list[Tail]:
+    def _tails(self, places: LogPaths, environments: Sequence[dict[str, str]]) -> list[Tail]:
         template, tails = Template(self._options.prefix or TORCHRUN_PREFIX), []
         for stream, teed, filtered, phrases in (
             (STDOUT, places.tee_stdouts, places.filtered_stdout, self._options.filters[0]),

@@ -12,14 +12,14 @@ from ftd.launcher.processes import children
 ANSWER_TIMEOUT_S = 900  # imports from a busy network file system
 
 
-class Consultant:
+class TorchHelper:
     """The process starts with the first question. `torch_helper_main` lists them."""
 
     def __init__(self) -> None:
-        self._child: children.Child | None = None
+        self._child: children.HelperProcess | None = None
 
     def ask(self, question: str, **details: Any) -> Any:
-        self._child = self._child or children.Child(
+        self._child = self._child or children.HelperProcess(
             "ftd.launcher.torchrun.torch_helper_main",
             [],
             stdin=subprocess.PIPE,

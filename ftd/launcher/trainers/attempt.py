@@ -12,8 +12,8 @@ import trio
 from ftd.cell import Notifier
 from ftd.core.detection.failure_blame import blame_order
 from ftd.core.detection.hangs import most_patient
-from ftd.launcher.context import Host
-from ftd.launcher.trainers.graceful_stop import Grace
+from ftd.launcher.context import LauncherContext
+from ftd.launcher.trainers.graceful_stop import GracefulStop
 from ftd.launcher.trainers.link import TrainerLink
 from ftd.launcher.trainers.replication import Replication
 from ftd.launcher.trainers.rescue import rescue
@@ -22,13 +22,13 @@ from ftd.launcher.trainers.spawning import start_trainers
 from ftd.launcher.trainers.trace import trace
 from ftd.protocol.blocking import peer_credentials
 from ftd.protocol.channel import Channel
+from ftd.protocol.forkserver import Exited
 from ftd.protocol.job.facts import Failure, FailureKind
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import Generation
 from ftd.protocol.signals import stop_signals
 from ftd.protocol.trainer import Quit, Raised
-from ftd.protocol.warm import Exited
 
 QUIT_S = 0.5  # for a trainer's side thread to flush its files
 CLEAN_UP_S = 1.0  # for a trainer's own `finally` blocks, after an error of its own
@@ -43,7 +43,7 @@ _SIGNS_OF_A_SIGNAL = ("KeyboardInterrupt", "RuntimeError: DataLoader worker")
 
 
 class Attempt:
-    def __init__(self, host: Host, generation: Generation) -> None:
+    def __init__(self, host: LauncherContext, generation: Generation) -> None:
         self.generation = generation
         self._host = host
         self._ranks = generation.ranks()[host.me.nonce]
@@ -65,7 +65,7 @@ class Attempt:
             host.settings.store_timeout,
             host.say,
         )
-        self._grace = Grace(lambda: host.processes.trainers.values(), host.say)
+        self._grace = GracefulStop(lambda: host.processes.trainers.values(), host.say)
 
     async def run(self, store_socket: socket.socket | None) -> None:
         host, number = self._host, self.generation.number
@@ -97,7 +97,7 @@ class Attempt:
             trainer.give_back()
         self._restorer.release()  # if cut short, it would hold its copies until a full collection
         if host.facts.value.trainers == "running":
-            host.note(trainers="stopped")
+            host.update_facts(trainers="stopped")
 
     async def _await_stop(self) -> Orders:
         """A script without hooks gets this host's signal even if the coordinator is slow."""
@@ -127,7 +127,7 @@ class Attempt:
 
     def _is_any_host_saving(self, here: bool) -> bool:
         """A sharded save needs every rank until the slowest host has written its files."""
-        self._host.note(saving=here)
+        self._host.update_facts(saving=here)
         return here or self._host.orders.value.saving
 
     def stage(self) -> Stage:
@@ -154,7 +154,7 @@ class Attempt:
             partial(self._said, local_rank),
             partial(self._replication.add, local_rank),
         )
-        self._host.note(attached=len(self._trainers) == len(self._ranks))
+        self._host.update_facts(attached=len(self._trainers) == len(self._ranks))
         started = self._host.processes.trainers.get(local_rank)
         if started is not None and started.pid != peer_credentials(channel.socket)[0]:
             self._wrapped[local_rank] = None
@@ -191,7 +191,7 @@ class Attempt:
 
     def _report_failure(self) -> None:
         if self._failures and not self._in_grace:
-            self._host.note(failure=min(self._failures.values(), key=blame_order))
+            self._host.update_facts(failure=min(self._failures.values(), key=blame_order))
 
     def _expect_signal(self) -> None:
         """Holds a failure back, as other ranks may be saving on the same signal."""
@@ -228,7 +228,7 @@ class Attempt:
             self.raised(exited.local_rank, Raised(kind, summary, ""))
         elif self._host.orders.value.trainers == "run":
             rank = self._ranks[exited.local_rank]
-            self._host.note(exited=(*self._host.facts.value.exited, rank))
+            self._host.update_facts(exited=(*self._host.facts.value.exited, rank))
         self._changed.fire()
 
     async def _notice_end(self) -> None:
@@ -244,7 +244,7 @@ class Attempt:
                 await self._host.facts.until(lambda facts: facts.exiting)
                 return  # the script may only have saved
         if not self._failures and self._host.orders.value.trainers == "run":
-            self._host.note(trainers="done")
+            self._host.update_facts(trainers="done")
 
     async def _last_words(self) -> None:
         """A last snapshot may still be in a socket, which a trainer's children may hold open."""

@@ -11,18 +11,18 @@ import psutil
 import trio
 
 from ftd.launcher.processes.janitors import janitor
-from ftd.launcher.trainers.own_saves import Saves
+from ftd.launcher.trainers.own_saves import SaveWatcher
 
 POLL_S = 0.02
 
 
-class Grace:
+class GracefulStop:
     """For one generation's trainers."""
 
     def __init__(
         self, trainers: Callable[[], Iterable[psutil.Process]], say: Callable[[str], None]
     ) -> None:
-        self.saves = Saves(trainers, say)
+        self.saves = SaveWatcher(trainers, say)
         self._trainers, self._say = trainers, say
 
     async def give(

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import trio
 
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.torchrun.error_files import (
     ERROR_FILE_VARIABLE,
     pass_on_root_cause,
@@ -17,16 +17,16 @@ from ftd.network import listen_on
 from ftd.protocol.blocking import peer_uid
 from ftd.protocol.channel import Channel, serve
 from ftd.protocol.control import PROTOCOL
+from ftd.protocol.forkserver import Exited
 from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit, Raised
-from ftd.protocol.warm import Exited
 
 HELLO_TIMEOUT_S = 10
 
 
-class Trainers:
-    def __init__(self, host: Host, master_port: int = 0) -> None:
+class TrainerGroup:
+    def __init__(self, host: LauncherContext, master_port: int = 0) -> None:
         self._host = host
         self._exit_codes: dict[int, int] = {}
         host.processes.before_exit = self._read_last_error
@@ -74,7 +74,7 @@ class Trainers:
     def _reserve_port(self) -> socket.socket:
         """For the workers' store, should this host be first in the next generation."""
         reserved = self._fixed.dup() if self._fixed else listen_on(self._host.me.address[0])
-        self._host.note(master_port=reserved.getsockname()[1])
+        self._host.update_facts(master_port=reserved.getsockname()[1])
         return reserved
 
     async def _next_generation(self) -> None:
@@ -88,7 +88,7 @@ class Trainers:
             # Ranks elsewhere may have called the port already, so it serves no later generation.
             store_socket, self._reserved = self._reserved, self._reserve_port()
             starts &= store_socket.getsockname()[1] == generation.master_port
-        host.note(
+        host.update_facts(
             generation=orders.generation,
             trainers="running" if starts else "stopped",
             attached=False,
@@ -118,7 +118,7 @@ class Trainers:
         if attempt is None or attempt.generation.number != hello.generation:
             return
         if isinstance(hello, Imported):
-            self._host.note(expects_hooks=True)
+            self._host.update_facts(expects_hooks=True)
         elif isinstance(hello, Crashed):
             attempt.raised(hello.local_rank, hello.raised)
             await channel.send(Quit())

@@ -13,7 +13,7 @@ import psutil
 import trio
 
 from ftd.core.detection.hang_blame import merge_stacks
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.protocol.job.facts import StackDump
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import StackGroup
@@ -41,22 +41,22 @@ class _Thread(msgspec.Struct):
     owns_gil: bool = False
 
 
-async def watch_for_work(host: Host, stage: Callable[[], Stage | None]) -> None:
+async def watch_for_work(host: LauncherContext, stage: Callable[[], Stage | None]) -> None:
     while True:
         await host.orders.until(lambda orders: orders.watch)
         before = None
         while host.orders.value.watch:
-            host.note(stage=stage())
+            host.update_facts(stage=stage())
             trainers, attached = list(host.processes.trainers.values()), host.facts.value.attached
             usage = await trio.to_thread.run_sync(
                 _usage, trainers, attached, abandon_on_cancel=True
             )
             if before is not None and _shows_work(before, usage):
-                host.note(work=host.facts.value.work + 1)
+                host.update_facts(work=host.facts.value.work + 1)
             before = usage
             with trio.move_on_after(LOOK_EVERY_S):
                 await host.orders.until(lambda orders: not orders.watch)
-        host.note(stage=None)
+        host.update_facts(stage=None)
 
 
 def _usage(trainers: list[psutil.Process], attached: bool) -> dict[int, tuple[int, float]]:
@@ -82,14 +82,14 @@ def _shows_work(before: dict[int, tuple[int, float]], after: dict[int, tuple[int
     return any(moved > WORK_BYTES or cpu_s > WORK_CPU_S for moved, cpu_s in changes)
 
 
-async def answer_inspections(host: Host) -> None:
+async def answer_inspections(host: LauncherContext) -> None:
     answered = ""
     while True:
         answered = (await host.orders.until(lambda o: o.inspect != answered)).inspect  # noqa: B023
-        host.note(stacks=StackDump(answered, await _stacks(host)) if answered else None)
+        host.update_facts(stacks=StackDump(answered, await _stacks(host)) if answered else None)
 
 
-async def _stacks(host: Host) -> tuple[StackGroup, ...]:
+async def _stacks(host: LauncherContext) -> tuple[StackGroup, ...]:
     generation, groups = host.view.value.generation, []
     ranks = generation.ranks().get(host.me.nonce, ()) if generation else ()
 

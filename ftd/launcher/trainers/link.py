@@ -7,11 +7,11 @@ from contextlib import suppress
 import trio
 
 from ftd.cell import Notifier
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile, Slot
 from ftd.launcher.snapshots.hashing import digest
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
-from ftd.launcher.trainers.restore import Restorer, Unrestorable
+from ftd.launcher.trainers.restore import RestoreFailed, Restorer
 from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.progress import STAGES, Stage
@@ -39,7 +39,7 @@ class TrainerLink:
         self,
         channel: Channel,
         local_rank: int,
-        host: Host,
+        host: LauncherContext,
         restorer: Restorer,
         changed: Notifier,
         on_raised: Callable[[Raised], None],
@@ -75,7 +75,7 @@ class TrainerLink:
             async with trio.open_nursery() as nursery:
                 try:
                     await self.send(await self._restorer.point(), stage_file)
-                except Unrestorable as error:
+                except RestoreFailed as error:
                     await self.send(Denied(error.kind, str(error)))
                 while True:
                     await self._handle(await self._channel.receive(FromTrainer), nursery)
@@ -90,7 +90,7 @@ class TrainerLink:
             case Read(name, ranges):
                 try:
                     file = await self._restorer.read(name, ranges)
-                except Unrestorable as error:
+                except RestoreFailed as error:
                     await self.send(Denied(error.kind, str(error)))
                 else:
                     await self.send(Readable(file.offset, file.info.size), file.region.fd)
@@ -99,7 +99,7 @@ class TrainerLink:
             case Notice(cause):
                 self._host.notices.add(cause)
             case Protected(protection) if self.local_rank == 0:
-                self._host.note(protection=protection)
+                self._host.update_facts(protection=protection)
             case Lease(size):
                 self.give_back()
                 self._leasing = trio.CancelScope()

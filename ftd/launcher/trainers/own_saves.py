@@ -28,7 +28,7 @@ class _Opened(NamedTuple):
     size: int
 
 
-class Saves:
+class SaveWatcher:
     def __init__(
         self, trainers: Callable[[], Iterable[psutil.Process]], say: Callable[[str], None]
     ) -> None:

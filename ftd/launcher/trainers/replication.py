@@ -6,7 +6,7 @@ import trio
 
 from ftd.cell import Notifier
 from ftd.core.checkpoint.slots import SLOTS
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import replica_lane
 from ftd.launcher.snapshots.transfer import Replica, send_replica
 from ftd.protocol.framing import Disconnected
@@ -19,7 +19,7 @@ RETRY_S = 0.5
 
 
 class Replication:
-    def __init__(self, host: Host, generation: Generation) -> None:
+    def __init__(self, host: LauncherContext, generation: Generation) -> None:
         members = generation.members
         self._host, self._ranks = host, generation.ranks()[host.me.nonce]
         self._keeper = members[(members.index(host.me) + 1) % len(members)]

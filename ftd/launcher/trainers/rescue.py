@@ -7,7 +7,7 @@ import trio
 
 from ftd.cell import Notifier
 from ftd.core import timing
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
 from ftd.launcher.trainers.link import TrainerLink
 from ftd.protocol.records import Generation
@@ -20,7 +20,10 @@ SLOWER = 10
 
 
 async def rescue(
-    host: Host, generation: Generation, trainers: Collection[TrainerLink], changed: Notifier
+    host: LauncherContext,
+    generation: Generation,
+    trainers: Collection[TrainerLink],
+    changed: Notifier,
 ) -> None:
     """Ends early if the job goes on without it. `changed` fires on news of any trainer."""
 

@@ -14,7 +14,7 @@ from itertools import groupby
 
 import trio
 
-from ftd.launcher.control.peer_links import Links
+from ftd.launcher.control.peer_links import PeerLinks
 from ftd.launcher.snapshots.buffers import Buffers, HeldFile
 from ftd.launcher.snapshots.hashing import is_intact
 from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region
@@ -40,7 +40,7 @@ _PASSING = (Disconnected, trio.TooSlowError, StoreError)
 _FOR_GOOD = (Corrupt, Absent, OtherVersion, NotHeld)
 
 
-class Unrestorable(Exception):
+class RestoreFailed(Exception):
     def __init__(self, kind: FailureKind, reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
@@ -84,7 +84,7 @@ class Restorer:
         generation: Generation,
         me: str,
         buffers: Buffers,
-        links: Links,
+        links: PeerLinks,
         store: Store,
         store_timeout: float,
         say: Callable[[str], None],
@@ -120,14 +120,14 @@ class Restorer:
             try:
                 manifest = await self._await_manifest(restore)
             except StoreError as error:
-                raise Unrestorable(_blame(error), str(error)) from None
+                raise RestoreFailed(_blame(error), str(error)) from None
             layout, names = manifest.layout, {file.info.name for file in manifest.files}
             ranks = {rank for rank in range(layout.world_size) if rank_file(rank) in names}
         return RestorePoint(restore.snapshot.step, layout, tuple(sorted(ranks)))
 
     async def prefetch(self, ranks: range) -> None:
         """While the trainers start, gets and verifies what they are sure to read in full."""
-        with suppress(Unrestorable):  # a trainer's own read will meet it again
+        with suppress(RestoreFailed):  # a trainer's own read will meet it again
             layout = (point := await self.point()).layout
             if layout is None:
                 return
@@ -161,7 +161,7 @@ class Restorer:
                     elif reading.queue:
                         self._say_once(f"trying another copy, as {source.name} gave none", error)
                 except OutOfMemory as error:
-                    raise Unrestorable("host", str(error)) from None
+                    raise RestoreFailed("host", str(error)) from None
                 else:
                     source.failing_since = None
                     return file
@@ -292,12 +292,12 @@ def _blame(error: Exception) -> FailureKind:
     return "host" if isinstance(error, StoreError) else "follow_on"
 
 
-def _verdict(name: str, problems: Iterable[tuple[FailureKind, str]]) -> Unrestorable:
+def _verdict(name: str, problems: Iterable[tuple[FailureKind, str]]) -> RestoreFailed:
     """The restore point is condemned only if every copy is damaged."""
     kinds = {reason: kind for kind, reason in problems}
     gravest: tuple[FailureKind, ...] = ("host", "follow_on")
     kind: FailureKind = next((each for each in gravest if each in kinds.values()), "corrupt")
-    return Unrestorable(kind, f"{name}: {'; '.join(kinds) or 'nobody holds it'}")
+    return RestoreFailed(kind, f"{name}: {'; '.join(kinds) or 'nobody holds it'}")
 
 
 def _blocks(ranges: Iterable[tuple[int, int]] | None, size: int) -> set[int]:

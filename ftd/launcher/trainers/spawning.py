@@ -6,16 +6,16 @@ import time
 
 import trio
 
-from ftd.launcher.context import Host
+from ftd.launcher.context import LauncherContext
 from ftd.launcher.torchrun.environment import TIMER_FILE_VARIABLE, trainer_environment
 from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
+from ftd.protocol.forkserver import Spawn, TrainerSpec
 from ftd.protocol.records import Generation
 from ftd.protocol.trainer import Contact
-from ftd.protocol.warm import Spawn, Trainer
 
 
 async def start_trainers(
-    host: Host, generation: Generation, store_socket: socket.socket | None
+    host: LauncherContext, generation: Generation, store_socket: socket.socket | None
 ) -> None:
     os.makedirs(host.scratch, 0o700, exist_ok=True)  # a cleaner of /tmp may have been by
     environments = [
@@ -29,7 +29,7 @@ async def start_trainers(
     if os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
         timer_file = os.environ.get(TIMER_FILE_VARIABLE, f"{host.scratch}/timers")
     trainers = tuple(
-        Trainer(
+        TrainerSpec(
             command=host.script.command(local_rank),
             environment={
                 **environment,
@@ -50,7 +50,7 @@ async def start_trainers(
         store_socket.close()
 
 
-def _contacts(host: Host, generation: Generation) -> list[Contact]:
+def _contacts(host: LauncherContext, generation: Generation) -> list[Contact]:
     return [
         Contact(
             host.daemon_socket,

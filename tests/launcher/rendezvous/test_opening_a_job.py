@@ -11,9 +11,9 @@ from ftd.cell import Cell
 from ftd.core import timing
 from ftd.errors import FtdError
 from ftd.launcher.rendezvous import abandoned, endpoint, last_seen, mounts
-from ftd.launcher.rendezvous.copied_job import Kinship
-from ftd.launcher.rendezvous.discovery import Family, Finder
-from ftd.launcher.rendezvous.last_seen import Whereabouts
+from ftd.launcher.rendezvous.copied_job import CopiedJobGuard
+from ftd.launcher.rendezvous.discovery import CommandIdentity, JobDiscovery
+from ftd.launcher.rendezvous.last_seen import LastSeenGuard
 from ftd.launcher.rendezvous.open_job import find_start, open_job
 from ftd.network import listen_on
 from ftd.protocol.job.facts import HostFacts
@@ -31,7 +31,8 @@ from tests.store.support import until
 def hurry(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setattr(abandoned, "TAKEOVER_S", 0)
-    for name, seconds in {"LEASE_REFUSED": 0.3, "POLL": 0.02, "HEARTBEAT": 0.05}.items():
+    shorter = {"TAKEOVER_LEASE_REFUSED_S": 0.3, "POLL_S": 0.02, "HEARTBEAT_S": 0.05}
+    for name, seconds in shorter.items():
         monkeypatch.setattr(timing, name, seconds)
 
 
@@ -115,14 +116,16 @@ async def test_a_lost_start_from_another_job_is_not_taken_for_scratch(job):
 
 async def test_a_run_without_an_id_passes_over_a_folder_with_only_checkpoints(job, tmp_path):
     await job.store.delete_folder("ledger")
-    finder = Finder(str(tmp_path / "mnt/store"), Family("l", "lm", False), "n1", print)
+    finder = JobDiscovery(
+        str(tmp_path / "mnt/store"), CommandIdentity("l", "lm", False), "n1", print
+    )
     assert await finder.find(None, 1) == "lm-2"
 
 
 async def test_only_pings_reach_hosts_whose_heartbeat_has_not_shown(job):
     found, sent = job.ledger.view, []
     [member], view = found.generation.members, Cell(found)
-    kinship = Kinship(job.store, view, bytes(32), lambda to, message: sent.append(message))
+    kinship = CopiedJobGuard(job.store, view, bytes(32), lambda to, message: sent.append(message))
     report = Report(replace(member, nonce="me"), 5, 0, HostFacts())
     await job.open("takeover", rolls_back=True)
     for message in (report, Push(job.ledger.view.head, None), LauncherPing()):
@@ -139,7 +142,7 @@ async def test_only_pings_reach_hosts_whose_heartbeat_has_not_shown(job):
 
 
 def host(tmp_path, said=None):
-    return Whereabouts(str(tmp_path / "mnt/store"), "lm-1", (said or []).append)
+    return LastSeenGuard(str(tmp_path / "mnt/store"), "lm-1", (said or []).append)
 
 
 async def take_note(job, tmp_path):
@@ -186,7 +189,7 @@ async def test_a_host_with_no_note_learns_of_the_job_from_the_endpoint(job, tmp_
     with listen_on("127.0.0.1") as free:
         address = free.getsockname()
     store, said = str(tmp_path / "mnt/store"), []
-    theirs = endpoint.Identity("lm-1", job.ledger.view.state.job, job.store.location, "n1")
+    theirs = endpoint.JobIdentity("lm-1", job.ledger.view.state.job, job.store.location, "n1")
     mine = replace(theirs, job="", host="n2")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(endpoint.check_endpoint, store, address, theirs, said.append)
@@ -212,6 +215,6 @@ async def test_a_note_that_cannot_be_kept_costs_one_line(job, tmp_path):
 async def test_only_the_newest_notes_are_kept(job, tmp_path, monkeypatch):
     monkeypatch.setattr(last_seen, "NOTES_KEPT", 2)
     for name in "abcd":
-        async with Whereabouts(str(tmp_path), name, print).kept(name, Cell(job.ledger.view)):
+        async with LastSeenGuard(str(tmp_path), name, print).kept(name, Cell(job.ledger.view)):
             pass
     assert len(list(last_seen.notes_folder().iterdir())) == 2

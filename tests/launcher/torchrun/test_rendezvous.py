@@ -137,7 +137,7 @@ def test_one_host_keeps_its_master_port_through_a_restart_or_says_that_it_is_tak
     met(cluster, 2)
     start("b", line)
     met(cluster, 4)
-    cluster.child("a", "warm_parent").children()[-1].kill()
+    cluster.child("a", "forkserver").children()[-1].kill()
     ports = [event["MASTER_PORT"] for event in met(cluster, 6)]
     (cluster.folder / "finish").touch()
     all_finish(cluster)

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from ftd.launcher.trainers import own_saves
-from ftd.launcher.trainers.graceful_stop import Grace
+from ftd.launcher.trainers.graceful_stop import GracefulStop
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def running(source, folder):
     said = []
     try:
         process.stdout.readline()
-        yield process, Grace(lambda: [process], said.append), said
+        yield process, GracefulStop(lambda: [process], said.append), said
     finally:
         if process.poll() is None:
             process.kill()

@@ -11,7 +11,7 @@ import trio
 from ftd.launcher.control import peer_links
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.trainers import restore
-from ftd.launcher.trainers.restore import Restorer, Unrestorable
+from ftd.launcher.trainers.restore import RestoreFailed, Restorer
 from ftd.protocol.records import Generation, Holder, Member, Restore
 from ftd.protocol.snapshots import Layout, SnapshotId, shared_file
 
@@ -19,7 +19,7 @@ HOLDER = """
 import sys, trio
 from types import SimpleNamespace
 from ftd.launcher.snapshots.buffers import HeldFile
-from ftd.launcher.control.peer_links import Links
+from ftd.launcher.control.peer_links import PeerLinks
 from ftd.launcher.snapshots.shared_memory import Region
 from ftd.network import listen_on
 from ftd.protocol.records import Member
@@ -33,7 +33,8 @@ async def hold():
     held = SimpleNamespace(file=lambda _, name: HeldFile(FileInfo(name, 5, digests), region, 0))
     print(listener.getsockname()[1], flush=True)
     me = Member(sys.argv[1], sys.argv[1], listener.getsockname(), 1)
-    await Links(me, b"key", None, held, print, print).run(trio.socket.from_stdlib_socket(listener))
+    peers = PeerLinks(me, b"key", None, held, print, print)
+    await peers.run(trio.socket.from_stdlib_socket(listener))
 
 trio.run(hold)
 """
@@ -59,7 +60,7 @@ def holder(monkeypatch):
 def joiner(members, outsiders=()):
     """Returns its restorer, and the mock that counts its calls to others and hears what it says."""
     me, buffers, heard = Member("me", "me", ("127.0.0.1", 1), 1), Buffers(1, Mock()), Mock()
-    heard.connect.side_effect = peer_links.Links(
+    heard.connect.side_effect = peer_links.PeerLinks(
         me, b"key", Mock(), buffers, Mock(), Mock()
     ).connect
     holders = tuple(Holder(m.nonce, m.address, True, ()) for m in (*members, *outsiders))
@@ -100,7 +101,7 @@ async def test_holders_that_refuse_are_gone_at_once_and_all_others_are_tried(hol
     process.wait()
     many = [Member(name, name, gone.address, 1) for name in "abcd"]
     restorer, heard = joiner(many)
-    with pytest.raises(Unrestorable, match="refused") as raised:
+    with pytest.raises(RestoreFailed, match="refused") as raised:
         await restorer.read(shared_file(0), None)
     assert (raised.value.kind, heard.connect.call_count) == ("follow_on", 4)
     restorer, _ = joiner([*many, holder("e")[1]])
@@ -111,6 +112,6 @@ async def test_a_holder_that_nobody_would_put_out_is_given_up(holder, monkeypatc
     monkeypatch.setattr(restore, "OUTSIDER_S", 0.5)
     process, outsider = holder("a")
     process.send_signal(signal.SIGSTOP)
-    with trio.fail_after(30), pytest.raises(Unrestorable, match="timed out") as raised:
+    with trio.fail_after(30), pytest.raises(RestoreFailed, match="timed out") as raised:
         await joiner([], [outsider])[0].read(shared_file(0), None)
     assert raised.value.kind == "follow_on"

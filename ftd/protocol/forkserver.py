@@ -7,10 +7,10 @@ from msgspec import Struct
 from ftd.protocol.records import Address
 
 # How a trainer's command is run. All but a program are Python's to run.
-Kind = Literal["file", "module", "run_path", "program"]
+ScriptKind = Literal["file", "module", "run_path", "program"]
 
 
-class Trainer(Struct, frozen=True):
+class TrainerSpec(Struct, frozen=True):
     command: tuple[bytes, ...]  # the script or program, and its arguments
     environment: dict[str, str]  # additions
     stdout: str = ""  # a file, in place of the launcher's stream
@@ -18,48 +18,48 @@ class Trainer(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
 
 
-class Message(Struct, frozen=True, tag=True):
+class ForkServerMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Prepare(Message, frozen=True):
-    kind: Kind
+class Prepare(ForkServerMessage, frozen=True):
+    kind: ScriptKind
     target: bytes
     warm: bool
     open_files: int  # the limit that the launcher was started with
 
 
-class Cold(Message, frozen=True):
+class ColdFallback(ForkServerMessage, frozen=True, tag="Cold"):
     """From now on, each trainer gets a new interpreter."""
 
     reason: str
 
 
-class Warm(Message, frozen=True):
+class Ready(ForkServerMessage, frozen=True, tag="Warm"):
     error: str = ""
 
 
-class Spawn(Message, frozen=True):
+class Spawn(ForkServerMessage, frozen=True):
     """With `store`, comes with a socket that already listens there."""
 
-    trainers: tuple[Trainer, ...]  # by local rank
+    trainers: tuple[TrainerSpec, ...]  # by local rank
     store: Address | None
     timer_file: str = ""  # where to serve torch's FileTimerClient
 
 
-class Started(Message, frozen=True):
+class Started(ForkServerMessage, frozen=True):
     local_rank: int
     pid: int
 
 
-class Exited(Message, frozen=True):
+class Exited(ForkServerMessage, frozen=True):
     local_rank: int
     code: int  # negative for a signal
 
 
-class Kill(Message, frozen=True):
+class Kill(ForkServerMessage, frozen=True):
     pass
 
 
-class Killed(Message, frozen=True):
+class Killed(ForkServerMessage, frozen=True):
     stuck: tuple[int, ...]  # those that have yet to die, for which the launcher asks again

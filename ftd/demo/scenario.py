@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ftd.demo.display import Display
-from ftd.demo.hosts import FTD, Cluster
+from ftd.demo.hosts import FTD, LocalCluster
 from ftd.demo.journal import Journal, Step
 from ftd.errors import FtdError
 
@@ -21,8 +21,8 @@ STEPS_BETWEEN_FAULTS = 25
 T = TypeVar("T")
 
 
-class Story:
-    def __init__(self, cluster: Cluster, display: Display, store: Path, scratch: Path) -> None:
+class DemoScenario:
+    def __init__(self, cluster: LocalCluster, display: Display, store: Path, scratch: Path) -> None:
         self.weights = scratch / "weights.npz"
         self._cluster, self._display, self._store = cluster, display, store
         self._journal = Journal(scratch / "steps.jsonl")
