@@ -25,7 +25,7 @@ from ftd.protocol.job.peers import PeerMessage
 from ftd.protocol.job.progress import TrainerOrders
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host
-from ftd.sim.storm import host_names, jostle
+from ftd.sim.storm import host_names, inject_loss_and_pauses
 from ftd.sim.trainers import Script
 
 GPUS = 8
@@ -182,7 +182,10 @@ def measure(report: Report, sizes: list[int], seed: int) -> None:
 
 def endure(report: Report, hosts: int, seconds: int, seed: int) -> None:
     cluster = training(hosts, LOSSY_STEP_S, seed)
-    first_step, pauses = cluster.step, jostle(cluster, seconds, LOSS, PAUSING, LONGEST_PAUSE_S)
+    first_step, pauses = (
+        cluster.step,
+        inject_loss_and_pauses(cluster, seconds, LOSS, PAUSING, LONGEST_PAUSE_S),
+    )
     restarts = len(cluster.attempts) - 1
     report.add(
         f"{hosts}",

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from ftd.core.incidents import describe, plural, source
 from ftd.protocol.gossip import MAX_HOSTS
 from ftd.protocol.records import Committed, Ended, Generation, Noticed, Record
-from ftd.sim.coverage import Coverage
+from ftd.sim.coverage import KindCoverage
 from ftd.sim.mutations import WITHOUT
 from ftd.sim.storm import Storm
 from ftd.sim.violation import Violation
@@ -37,7 +37,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def _phrase(record: Record) -> str:
+def _describe_record(record: Record) -> str:
     match body := record.body:
         case Generation():
             doing = f"training from step {body.start_step} ({source(body)})"
@@ -55,12 +55,13 @@ def _phrase(record: Record) -> str:
 def _print_timeline(storm: Storm) -> None:
     print(storm.summary)
     records = [view.head for view in storm.cluster.ledger[1:]]
-    written = [(r.time, f"  record {r.seq} by {r.author}: {_phrase(r)}") for r in records]
+    written = [(r.time, f"  record {r.seq} by {r.author}: {_describe_record(r)}") for r in records]
     for when, line in sorted(storm.log + written):
         print(f"{when:9.3f}  {line}")
 
 
-def _run(seed: int, options: argparse.Namespace, coverage: Coverage) -> bool:
+def _run(seed: int, options: argparse.Namespace, coverage: KindCoverage) -> bool:
+    """Runs one seed and prints its outcome. Returns whether it passed."""
     storm, problem = Storm(seed, options.hosts), ""
     try:
         storm.run()
@@ -89,7 +90,7 @@ def _run(seed: int, options: argparse.Namespace, coverage: Coverage) -> bool:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
-    began, coverage = time.process_time(), Coverage()
+    began, coverage = time.process_time(), KindCoverage()
     with WITHOUT[options.without]() if options.without else nullcontext():
         seeds = range(options.seed, options.seed + options.seeds)
         passed = sum(_run(seed, options, coverage) for seed in seeds)

@@ -4,31 +4,31 @@ import zlib
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ftd.core.checkpoint import slots
 from ftd.protocol.consistency import Digest, Digests, Section, merge_digests
 from ftd.protocol.job.facts import Holding, UploadOrder, UploadProgress
-from ftd.protocol.snapshots import FileInfo, SnapshotId, StoredFile, rank_file
-
-if TYPE_CHECKING:
-    from ftd.sim.host import Host
+from ftd.protocol.snapshots import FileInfo, SnapshotId, StoredFile, rank_file, shared_file
+from ftd.sim.machine import Machine
 
 REPLICA_WAIT_S = 5.0  # for a slot
 UPLOAD_RETRY_S = 1.0
 
 
 def digest(snapshot: SnapshotId, name: str) -> bytes:
-    """Stands for a file's contents."""
-    return f"{snapshot.generation}/{snapshot.step}/{snapshot.final:d}/{name[:-12]}".encode()
+    """Returns a stand-in for a file's digest, which differs for each snapshot and name."""
+    return f"{snapshot.generation}/{snapshot.step}/{snapshot.final:d}/{name}".encode()
 
 
 def digests_of(
     sections: dict[Section, str], ranks: tuple[int, ...], differing: Collection[Section]
 ) -> Digests:
-    """As the hooks give them, for tensors too large to save on every rank unasked."""
+    """Returns the digests that the hooks would give for a state with these sections.
+
+    Its tensors are taken to be too large to save on every rank unasked.
+    """
     digests = [Digest(s, zlib.crc32(words.encode()), ranks) for s, words in sections.items()]
     large = (d for d in digests if d.section.kind in ("synced", "weights"))
     assumed = tuple(d for d in large if d.section.whole not in differing)
@@ -36,49 +36,51 @@ def digests_of(
 
 
 @dataclass(eq=False)
-class Slot:
+class SimSlot:
     size: int
     ready_at: float  # when it has been allocated
     leased: bool = True
     holding: Holding | None = None
 
 
-class Buffers:
-    """`ftd.core.checkpoint.slots` decides what is recycled, as it does for the launcher."""
+class SimBuffers:
+    """One host's slots. `ftd.core.checkpoint.slots` recycles them, as it does the real ones."""
 
-    def __init__(self, host: "Host") -> None:
-        self._host = host
-        self._own: list[Slot] = []
-        self._replicas: list[Slot] = []
+    def __init__(self, host: Machine) -> None:
+        self.host = host
+        self._own: list[SimSlot] = []
+        self._replicas: list[SimSlot] = []
         self._arrivals: deque[tuple[Holding, float]] = deque(maxlen=slots.SLOTS)
-        self.lease: Slot | None = None  # the trainers'
-        self._wanted: int | None = None
+        self.lease: SimSlot | None = None  # the trainers'
+        self._wanted_size: int | None = None
 
     def ask(self, size: int) -> None:
-        if self._wanted is None:
+        """Asks for a slot for the trainers. It appears as `lease` once one is free."""
+        if self._wanted_size is None:
             self.give_back()
-            self._wanted = size
+            self._wanted_size = size
             self.serve()
 
     def give_back(self) -> None:
         if self.lease:
             self.lease.leased = False
-        self.lease = self._wanted = None
+        self.lease = self._wanted_size = None
 
     def serve(self) -> None:
         """Hands slots to those who wait, whenever one may have come free."""
-        if self._wanted is not None and (slot := self._lease(self._own, self._wanted)):
-            self.lease, self._wanted = slot, None
+        if self._wanted_size is not None and (slot := self._lease(self._own, self._wanted_size)):
+            self.lease, self._wanted_size = slot, None
         while self._arrivals:
             replica, until = self._arrivals[0]
-            if self._host.cluster.now <= until:
+            if self.host.cluster.now <= until:
                 if not (slot := self._lease(self._replicas, 0)):
                     return
                 self._fill(self._replicas, slot, replica)
             self._arrivals.popleft()
 
-    def _lease(self, lane: list[Slot], size: int, rescuing: bool = False) -> Slot | None:
-        host = self._host
+    def _lease(self, lane: list[SimSlot], size: int, rescuing: bool = False) -> SimSlot | None:
+        """Returns a slot of `lane`: a free, recycled or new one. None if all must be kept."""
+        host = self.host
         if len(lane) == slots.SLOTS and all(slot.leased or slot.holding for slot in lane):
             held = {slot.holding.snapshot: slot.holding.shared for slot in lane if slot.holding}
             training = host.facts.trainers == "running"
@@ -90,40 +92,42 @@ class Buffers:
             for slot in self._own + self._replicas:
                 if slot.holding and slot.holding.snapshot == spent:
                     slot.holding = None
-            self._tell()
+            self._report_holdings()
         for slot in [slot for slot in lane if not (slot.leased or slot.holding)]:
             if slot.size >= size:
                 slot.leased = True
                 return slot
             lane.remove(slot)
-        lane.append(Slot(size, host.cluster.now + host.cluster.script.allocate_s))
+        lane.append(SimSlot(size, host.cluster.now + host.cluster.script.allocate_s))
         return lane[-1]
 
-    def seal(self, own: Holding, neighbour: "Host") -> None:
-        slot, self.lease, host = self.lease, None, self._host
+    def seal(self, own: Holding, neighbour: "SimBuffers") -> None:
+        """Fills the leased slot, and sends the neighbour a replica of the rank files."""
+        slot, self.lease, host = self.lease, None, self.host
         assert slot is not None
         self._fill(self._own, slot, own)
-        if neighbour is not host and host.cluster.carries_data(host, neighbour):
+        if neighbour is not self and host.cluster.carries_data(host, neighbour.host):
             delay = host.cluster.script.replica_s
-            neighbour.later(delay, neighbour.buffers.hold_replica, replace(own, shared=False))
+            neighbour.host.later(delay, neighbour.hold_replica, replace(own, shared=False))
 
-    def rescue(self, own: Holding, neighbour: "Host") -> None:
+    def rescue(self, own: Holding, neighbour: "SimBuffers") -> None:
         self.give_back()
         self.lease = self._lease(self._own, own.size, rescuing=True)
         if self.lease:
             self.seal(own, neighbour)
 
     def hold_replica(self, replica: Holding) -> None:
-        self._arrivals.append((replica, self._host.cluster.now + REPLICA_WAIT_S))
+        self._arrivals.append((replica, self.host.cluster.now + REPLICA_WAIT_S))
         self.serve()
 
-    def _fill(self, lane: list[Slot], slot: Slot, holding: Holding) -> None:
+    def _fill(self, lane: list[SimSlot], slot: SimSlot, holding: Holding) -> None:
         slot.leased = False
         if not any(s.holding and s.holding.snapshot == holding.snapshot for s in lane):
             slot.holding = holding
-            self._tell()
+            self._report_holdings()
 
     def _held(self) -> dict[SnapshotId, Holding]:
+        """Returns what is held of each snapshot, its own files and the replica together."""
         held = {slot.holding.snapshot: slot.holding for slot in self._replicas if slot.holding}
         for own in filter(None, (slot.holding for slot in self._own)):
             if replica := held.get(own.snapshot):
@@ -132,31 +136,32 @@ class Buffers:
             held[own.snapshot] = own
         return held
 
-    def _tell(self) -> None:
-        retention, generation = self._host.orders.retention, self._host.orders.generation
+    def _report_holdings(self) -> None:
+        retention, generation = self.host.orders.retention, self.host.orders.generation
         offered = (
             h
             for s, h in sorted(self._held().items())
             if not slots.is_void(s, retention, generation)
         )
-        self._host.tell(holdings=tuple(offered))
+        self.host.tell(holdings=tuple(offered))
 
     def holding(self, snapshot: SnapshotId) -> Holding | None:
         return self._held().get(snapshot)
 
-    def _holds(self, order: UploadOrder) -> bool:
-        holding = self.holding(order.snapshot)
-        ranks = set(map(rank_file, holding.ranks)) if holding else set()
-        shared = holding is not None and holding.shared
-        return all(shared if name.startswith("shared") else name in ranks for name in order.files)
+    def _file_names(self, snapshot: SnapshotId) -> set[str]:
+        if (holding := self.holding(snapshot)) is None:
+            return set()
+        parts = range(holding.layout.shared_parts if holding.shared else 0)
+        return {*map(shared_file, parts), *map(rank_file, holding.ranks)}
 
     def upload(self, order: UploadOrder) -> None:
-        host, cluster = self._host, self._host.cluster
+        """Ends an upload, or tries it again later, unless it is no longer ordered."""
+        host, cluster = self.host, self.host.cluster
         if order != host.orders.upload:
             return
-        if not self._holds(order):
+        if not self._file_names(order.snapshot).issuperset(order.files):
             host.tell(upload=UploadProgress(order, (), "no longer in memory", permanent=True))
-        elif not host.store.works or cluster.store_full:
+        elif not host.reaches_store or cluster.store_full:
             host.later(UPLOAD_RETRY_S, self.upload, order)
             host.tell(upload=UploadProgress(order, (), "no space left"))
         else:

@@ -11,7 +11,11 @@ NEVER = float("inf")
 
 
 class Clock:
-    """Events of one instant run in the order of their making, so a run is its seed's alone."""
+    """A queue of events in virtual time.
+
+    Events of one instant run in the order in which they were scheduled, so a run depends on nothing
+    but its seed.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -21,6 +25,7 @@ class Clock:
     def at(
         self, when: float, process: "Process | None", action: Action, args: tuple[Any, ...] = ()
     ) -> None:
+        """Schedules an action. One that belongs to a process is frozen and killed with it."""
         self.events += 1
         heappush(self._queue, (when, self.events, process, action, args))
 
@@ -31,7 +36,10 @@ class Clock:
         self.reaches(None, seconds)
 
     def reaches(self, condition: Callable[[], object] | None, within: float) -> bool:
-        """Runs until the condition holds, which it asks after every event, or the time is up."""
+        """Runs for at most `within` seconds, and returns whether the condition came to hold.
+
+        The condition is tested after every event.
+        """
         end, queue = self.now + within, self._queue
         while condition is None or not condition():
             if not queue or queue[0][0] > end:
@@ -75,6 +83,7 @@ class Process:
         self.clock.later(seconds, self.thaw)
 
     def trouble(self, lasting: float = 0) -> None:
+        """Notes that a fault is hindering it, so that evicting it breaks no invariant."""
         self.troubled_at = max(self.troubled_at, self.clock.now + lasting)
 
     def spawn(self, task: Coroutine[float, None, T], done: Callable[[T], object]) -> None:
@@ -85,6 +94,23 @@ class Process:
             done(stop.value)
         else:
             self.later(delay, self.spawn, task, done)
+
+
+class Timer:
+    """Calls `action` in a process once, at the earliest time that was asked for."""
+
+    def __init__(self, process: Process, action: Action) -> None:
+        self._process, self._action, self._due = process, action, NEVER
+
+    def ring_by(self, when: float) -> None:
+        if when < self._due:
+            self._due = when
+            self._process.clock.at(when, self._process, self._ring, (when,))
+
+    def _ring(self, when: float) -> None:
+        if when == self._due:  # or else an earlier time has replaced this one
+            self._due = NEVER
+            self._action()
 
 
 @types.coroutine

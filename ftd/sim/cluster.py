@@ -1,37 +1,31 @@
 """A job's hosts, network and store in virtual time. It checks the invariants as it runs."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from itertools import count, pairwise
+from itertools import pairwise
 from typing import Any, Self
 
 from ftd.core.incidents import Incident, all_incidents
-from ftd.core.ledger import extend
 from ftd.protocol.job.launcher import StartFrom
-from ftd.protocol.records import (
-    Address,
-    Claim,
-    Created,
-    Generation,
-    JobState,
-    Member,
-    Noticed,
-    Record,
-    Settings,
-)
-from ftd.sim.gossip import Gossiper, settle
-from ftd.sim.host import Host
+from ftd.protocol.records import Generation, Member, Noticed, Record, Settings, View
+from ftd.sim.gossip import settle
+from ftd.sim.host import Deployment, Host
 from ftd.sim.invariants import Invariants
-from ftd.sim.network import Cut, Network
-from ftd.sim.trainers import Script
+from ftd.sim.network import Cut
+from ftd.sim.script import Script
 from ftd.sim.world import World
 
 # Up to this many hosts meet through their job, as private daemons do. More are a standing pool.
 SMALL = 32
-DESCRIBED = 12
+DESCRIBED = 12  # records and hosts, in a failure's message
 
 
-class Cluster(Network):
+class Cluster(Deployment):
+    """What a test drives: it adds hosts, runs the clock, and tells what happened.
+
+    The faults of links are those of `Network`, and the faults of the store those of `VirtualStore`.
+    Further keywords are the job's `Settings`.
+    """
+
     def __init__(
         self,
         names: Collection[str] = "",
@@ -42,35 +36,10 @@ class Cluster(Network):
         nproc: int = 1,
         **settings: Any,
     ) -> None:
-        super().__init__(seed)
-        self.script, self.nproc = script or Script(), nproc
-        self.settings = Settings(nnodes=nnodes, **settings)
-        self.hosts: dict[str, Host] = {}  # the newest of each name
-        self.launchers: dict[str, Host] = {}  # by nonce
-        self.worlds: dict[int, World] = {}
-        self.gossipers: dict[Address, Gossiper] = {}
-        self.ports = count()
+        super().__init__(seed, script or Script())
+        self.settings, self.nproc = Settings(nnodes=nnodes, **settings), nproc
         self.invariants = Invariants(self)
-        # Called for each step that a generation finishes, and for each new record.
-        self.on_step: Callable[[], None] = lambda: None
-        self.on_record: Callable[[Record], None] = lambda record: None
-
-        # What the store holds. A folder or manifest has the digest of each file.
-        self.ledger = [extend(None, Created("uuid", "job"), "", "", 0)]
-        self.folders: dict[str, dict[str, bytes]] = {}
-        self.manifests: dict[str, dict[str, bytes]] = {}
-        self.claims: dict[int, dict[str, Claim]] = {}
-        self.heartbeat: bytes | None = None
-        self.store_requests = Counter[str]()
-
-        # How it behaves
-        self.store_s, self.upload_s = 0.005, 0.1
-        self.store_down = self.store_full = False
-        self.without_store: set[str] = set()
-        self.corrupt: set[str] = set()
-        self.lost_replies = 0.0  # the chance that a record lands, and its writer gets an error
-        self.late_writes = 0.0  # or that it lands only after the error
-
+        self.on_record: Callable[[Record], None] = lambda record: None  # for each new record
         for name in names:
             self.add(name)
         if len(names) > SMALL:
@@ -84,6 +53,7 @@ class Cluster(Network):
         until_step: int = 6,
         **options: Any,
     ) -> Self:
+        """Returns a cluster that has trained up to `until_step`."""
         cluster = cls(names, nnodes, **options)
         within = 10 + cluster.script.start_s + until_step * max(1, cluster.script.step_s)
         cluster.run_until(lambda: cluster.step >= until_step, within)
@@ -98,6 +68,7 @@ class Cluster(Network):
         settings: Settings | None = None,
         start_from: StartFrom | None = None,
     ) -> Host:
+        """Starts a launcher, on a new host or on one whose launcher has ended."""
         nonce = f"{name}#{len(self.launchers)}"
         member = Member(name, nonce, (name, len(self.launchers)), self.nproc, node_rank)
         host = Host(self, member, settings or self.settings, warm_s, start_from)
@@ -108,6 +79,7 @@ class Cluster(Network):
         return self.hosts[name]
 
     def partition(self, side: Iterable[str], data: bool = True) -> tuple[Cut, Cut]:
+        """Cuts these hosts off from the others, in both directions."""
         inside = self.hosts.keys() & set(side)
         outside = self.hosts.keys() - inside
         return self.sever(inside, outside, data), self.sever(outside, inside, data)
@@ -136,36 +108,15 @@ class Cluster(Network):
         self.run_until(lambda: not any(host.alive for host in self.launchers.values()), within)
         return {host.exit.code for host in self.hosts.values() if host.exit}
 
-    # The store
-
-    def create(self, seq: int, record: Record) -> bool:
-        """Create-if-absent, which is all that fences a stale writer."""
-        if seq < len(self.ledger):
-            return False
-        self.put(seq, record)
-        return True
-
-    def put(self, seq: int, record: Record) -> None:
-        self.ledger.append(self.invariants.check_record(seq, record))
-        if isinstance(record.body, Generation):
-            self.worlds[record.body.number] = World(self, record.body)
-        self.on_record(record)
-
-    def upload(self, folder: str, files: dict[str, bytes]) -> None:
-        self.store_requests["upload"] += len(files)
-        self.folders.setdefault(folder, {}).update(files)
-        self.invariants.check_files(folder)
-
-    def delete(self, folders: Iterable[str]) -> None:
-        for folder in folders:
-            if self.folders.pop(folder, None) is not None:
-                self.invariants.check_files(folder)
-
     # What happened
 
-    @property
-    def state(self) -> JobState:
-        return self.ledger[-1].head.state
+    def _append(self, view: View) -> None:
+        """Checks a new record, and forms the process group of a new generation."""
+        self.invariants.check_record(view)
+        super()._append(view)
+        if isinstance(body := view.head.body, Generation):
+            self.worlds[body.number] = World(self, body, lambda n: self.launchers[n].buffers)
+        self.on_record(view.head)
 
     @property
     def generation(self) -> Generation | None:
@@ -177,6 +128,7 @@ class Cluster(Network):
 
     @property
     def step(self) -> int:
+        """The last step that the newest generation has really finished."""
         return self.worlds[self.state.generation].reached if self.worlds else 0
 
     @property
@@ -185,7 +137,7 @@ class Cluster(Network):
 
     @property
     def steps_lost(self) -> int:
-        """By the trainers' own count, not the ledger's."""
+        """Steps that had to be done again, by the trainers' count and not the ledger's."""
         pairs = pairwise(self.worlds.values())
         return sum(old.reached - new.generation.start_step for old, new in pairs)
 
@@ -194,6 +146,7 @@ class Cluster(Network):
 
     @property
     def attempts(self) -> list[Generation]:
+        """The generations that trained."""
         return [generation for generation in self.bodies(Generation) if generation.training]
 
     @property
@@ -208,6 +161,7 @@ class Cluster(Network):
         return all_incidents(view.head for view in self.ledger)
 
     def describe(self) -> str:
+        """Returns the last records and the state of each host, to explain a failure."""
         records = [view.head for view in self.ledger[-DESCRIBED:]]
         lines = [f"{record.time:8.3f} {record.author} {record.body}" for record in records]
         for host in list(self.hosts.values())[:DESCRIBED]:

@@ -10,8 +10,8 @@ from ftd.sim.cluster import Cluster
 RECORD_KINDS = tuple(body.__name__.lower() for body in get_args(Body))
 
 
-class Coverage:
-    """Counts runs, so that one run with many of a kind counts once."""
+class KindCoverage:
+    """Counts the runs that reached each kind. A run with many of a kind counts once."""
 
     def __init__(self) -> None:
         self.records, self.causes = Counter[str](), Counter[str]()

@@ -1,6 +1,6 @@
 """The production job and gossip, driven as `ftd.daemon.session` drives them."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from ftd.core.gossip.events import ProbeHost
 from ftd.core.job import events
@@ -8,31 +8,38 @@ from ftd.core.job.events import Effect
 from ftd.core.job.job import Job
 from ftd.core.job.turns import Turns, origin
 from ftd.core.membership.pacing import rest_after
+from ftd.protocol.gossip import Address
 from ftd.protocol.job.launcher import Received
-from ftd.sim.clock import NEVER
+from ftd.sim.clock import Action, Process, Timer
+from ftd.sim.environment import Environment
 from ftd.sim.gossip import Gossiper
-
-if TYPE_CHECKING:
-    from ftd.sim.host import Host
 
 WAKE_S = 0.0005
 # A coordinator's turn takes this long for each host. `benchmarks/scale.py` measures it.
 TURN_S_PER_HOST = 10e-6
 
 
-class Daemon:
-    def __init__(self, host: "Host") -> None:
-        self._host, self._cluster = host, host.cluster
-        cluster = host.cluster
-        now, uptime_s = cluster.now, cluster.now - host.started_at
-        address = (host.name, 1024 + next(cluster.ports) % 60000)
-        self.job = Job(host.invocation, host.view, host.facts, host.orders, address, now, uptime_s)
-        self.started_at = now
-        self._turns = Turns(self.job, now)
+class SimDaemon:
+    """Feeds a job its events, and gives it turns.
+
+    `health` stands for the health monitor. `perform` is the launcher: it takes an order, and a
+    function to answer through.
+    """
+
+    def __init__(
+        self,
+        cluster: Environment,
+        host: Process,
+        job: Job,
+        address: Address,
+        health: Callable[[], events.HealthChecked],
+        perform: Action,
+    ) -> None:
+        self._cluster, self._host, self.job = cluster, host, job
+        self._health, self._order_launcher = health, perform
+        self._turns, self._timer = Turns(job, cluster.now), Timer(host, self._turn)
         self.gossip = Gossiper(cluster, cluster.gossipers, host, address, self._suspect)
-        self._wake_at = NEVER
         self._rests_until = 0.0
-        self.handle(events.DrainOrdered(host.drained, host.drained_now))
 
     def handle(self, event: events.Event) -> None:
         if not self.gossip.running:
@@ -41,23 +48,19 @@ class Daemon:
             self.gossip.meet(event.message.gossip)
         if self.job.handle(event, now := self._cluster.now):
             self._turns.heard(*origin(event), now)
-            self._follow()
+            self._schedule_turn()
 
     def _suspect(self) -> None:
-        self.handle(events.HostsSuspected(frozenset(self.gossip.doubted)))
+        self.handle(events.HostsSuspected(frozenset(self.gossip.suspected)))
 
-    def _follow(self) -> None:
-        at = max(self._turns.due, self._cluster.now + WAKE_S, self._rests_until)
-        if at < self._wake_at:
-            self._wake_at = at
-            self._cluster.at(at, self._host, self._turn, (at,))
+    def _schedule_turn(self) -> None:
+        self._timer.ring_by(max(self._turns.due, self._cluster.now + WAKE_S, self._rests_until))
 
-    def _turn(self, at: float) -> None:
-        if at != self._wake_at or not self.gossip.running:
+    def _turn(self) -> None:
+        if not self.gossip.running:
             return
-        self._wake_at = NEVER
         job, now = self.job, self._cluster.now
-        job.handle(events.HealthChecked(self._host.unfit, self._host.symptoms), now)
+        job.handle(self._health(), now)
         self._turns.begin(now)
         effects = job.take_turn(now)
         if job.coordinator:
@@ -69,7 +72,7 @@ class Daemon:
         else:
             self._perform(effects)
         self._turns.end(now)
-        self._follow()
+        self._schedule_turn()
 
     def _perform(self, effects: list[Effect]) -> None:
         for effect in effects:
@@ -78,4 +81,4 @@ class Daemon:
             if isinstance(effect, ProbeHost):
                 self.gossip.handle(effect)
             else:
-                self._host.perform(effect, self.handle)
+                self._order_launcher(effect, self.handle)

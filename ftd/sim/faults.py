@@ -1,4 +1,4 @@
-"""The faults of a storm. Each is a method that strikes a host, and returns how to mend it."""
+"""The faults of a storm."""
 
 from collections.abc import Callable, Sequence
 from random import Random
@@ -22,15 +22,18 @@ FAULTS = (
     *("no_store", "corrupt"),
 )
 
-Mend = Callable[[], object]
+Mend = Callable[[], object]  # a fault that leaves nothing to mend returns None
 
 
 class Faults:
+    """Each name in `FAULTS` is a method that strikes a host, and returns how to mend it."""
+
     def __init__(self, cluster: Cluster, names: Sequence[str], random: Random) -> None:
         self.cluster, self.names, self.random = cluster, names, random
         self.failures = self.hangs = self._filling = 0
 
     def _side(self, host: Host) -> set[str]:
+        """Returns this host and some others, as one side of a cut."""
         size = self.random.choice([0, 1, len(self.names) // 2 - 1])
         return {host.name, *self.random.sample(self.names, max(size, 0))}
 
@@ -51,9 +54,8 @@ class Faults:
         host.vanish()
         return lambda: self.restart(host)
 
-    def signal(self, host: Host) -> Mend:
-        host.signal()
-        return lambda: None  # the storm requeues whatever leaves
+    def signal(self, host: Host) -> None:
+        host.signal()  # the storm requeues whatever leaves
 
     def drain(self, host: Host) -> Mend:
         host.later(0, host.drain)
@@ -68,21 +70,19 @@ class Faults:
         return host.thaw
 
     def _may_fail(self) -> bool:
-        """After any more failures of its script, the job would be right to give up."""
+        """Counts a failure of the script. False once the job would be right to give up."""
         self.failures += 1
         return self.failures < MAX_TRIES - 1
 
-    def crash(self, host: Host) -> Mend:
+    def crash(self, host: Host) -> None:
         if self._may_fail():
             host.crash_trainer()
-        return lambda: None
 
-    def hang(self, host: Host) -> Mend:
+    def hang(self, host: Host) -> None:
         # A first step may take minutes, which would be most of the run's cost.
         if host.trainers and host.trainers.stage == "step" and self._may_fail():
             self.hangs += 1
             host.hang(holding_gil=self.random.random() < 0.3)
-        return lambda: None
 
     def slow(self, host: Host) -> Mend:
         host.slowdown = self.random.choice([1.3, 3])
@@ -124,7 +124,7 @@ class Faults:
         return self._set("store_down", True)
 
     def full(self, host: Host) -> Mend:
-        """Lasts until the last of several has ended, so that a checkpoint can get overdue."""
+        """Fills the store until the last of several such faults ends, so a save gets overdue."""
 
         def count(change: int) -> None:
             self._filling += change
@@ -173,19 +173,19 @@ class Faults:
         mends = [self.kill(each) for each in list(self.cluster.hosts.values())]
         return lambda: [mend() for mend in mends]
 
-    def corrupt(self, host: Host) -> Mend:
+    def corrupt(self, host: Host) -> Mend | None:
         """Damages the newest checkpoint, and takes away the copies in memory."""
         cluster, checkpoints = self.cluster, self.cluster.state.checkpoints
         if len(checkpoints) < 2 or cluster.corrupt:
-            return lambda: None
+            return None
         cluster.corrupt.add(checkpoints[-1].folder)
         return self.blackout(host)
 
-    def no_data(self, host: Host) -> Mend:
-        """Every trainer raises for a while, in a run that has trained."""
+    def no_data(self, host: Host) -> Mend | None:
+        """Makes every trainer raise an OSError for a while, in a run that has trained."""
         cluster, script, generation = self.cluster, self.cluster.script, self.cluster.generation
         if self.failures or not (generation and cluster.step > generation.start_step):
-            return lambda: None
+            return None
         self.failures = MAX_TRIES
         run = self._runs()
         script.lacks_data = lambda trainers: self._runs() == run
@@ -194,18 +194,18 @@ class Faults:
     def _runs(self) -> int:
         return sum(world.generation.opens is not None for world in self.cluster.worlds.values())
 
-    def _ask(self, host: Host, kind: RequestKind) -> Mend:
+    def _ask(self, host: Host, kind: RequestKind) -> Mend | None:
         if (job := host.job) is None:
-            return lambda: None
+            return None
         request = OperatorRequest(f"{kind}@{self.cluster.now}", kind)
         job.handle(OperatorAsked(request), self.cluster.now)
         return lambda: job.handle(OperatorAsked(None), self.cluster.now)
 
-    def checkpoint(self, host: Host) -> Mend:
+    def checkpoint(self, host: Host) -> Mend | None:
         return self._ask(host, "checkpoint")
 
-    def stacks(self, host: Host) -> Mend:
+    def stacks(self, host: Host) -> Mend | None:
         return self._ask(host, "stacks")
 
-    def stop(self, host: Host) -> Mend:
+    def stop(self, host: Host) -> Mend | None:
         return self._ask(host, "stop")

@@ -7,32 +7,33 @@ from ftd.core.gossip import events
 from ftd.core.gossip.node import Node
 from ftd.protocol.gossip import Address, Packet, State, encode
 from ftd.protocol.sealing import MAX_PACKET_BYTES, SEAL_BYTES
-from ftd.sim.clock import NEVER, Action, Process
+from ftd.sim.clock import Action, Process, Timer
 from ftd.sim.network import Network
 from ftd.sim.violation import BOUNDED, require
 
 CALL_TIMEOUT_S = 2.0
-TICK = events.Tick()
 
 
 class Gossiper:
+    """Runs one gossip node. `on_suspicion` is called whenever `suspected` changes."""
+
     def __init__(
         self,
         network: Network,
         listeners: "dict[Address, Gossiper]",
         process: Process,
         address: Address,
-        on_doubt: Action = lambda: None,
+        on_suspicion: Action = lambda: None,
     ) -> None:
         self.process, self.address = process, address
         self.node = Node(process.name, address, Random(network.random.random()), network.now)
-        self.doubted: set[str] = set()
+        self.suspected: set[str] = set()
         self.bytes_sent = 0
         self.running = True
-        self._network, self._listeners, self._on_doubt = network, listeners, on_doubt
-        self._timer = NEVER
+        self._network, self._listeners, self._on_suspicion = network, listeners, on_suspicion
+        self._timer = Timer(process, self._tick)
         listeners[address] = self
-        self._set_timer()
+        self._timer.ring_by(self.node.deadline)
 
     def stop(self) -> None:
         self.running = False
@@ -50,30 +51,25 @@ class Gossiper:
             if isinstance(effect, events.SendPacket):
                 self._send(effect)
             elif isinstance(effect, events.HostChanged):
-                self._doubt(effect.host.name, effect.host.state != "alive")
+                self._suspect(effect.host.name, effect.host.state != "alive")
             elif isinstance(effect, events.Call):
                 self._call(effect)
-        self._set_timer()
+        self._timer.ring_by(self.node.deadline)
         return effects
 
-    def _doubt(self, name: str, doubted: bool) -> None:
-        if doubted != (name in self.doubted):
-            self.doubted ^= {name}
-            self._on_doubt()
+    def _suspect(self, name: str, suspected: bool) -> None:
+        if suspected != (name in self.suspected):
+            self.suspected ^= {name}
+            self._on_suspicion()
 
-    def _set_timer(self) -> None:
-        if self.node.deadline < self._timer:
-            self._timer = self.node.deadline
-            self._network.at(self._timer, self.process, self._ring, (self._timer,))
-
-    def _ring(self, timer: float) -> None:
-        if timer != self._timer or not self.running:
+    def _tick(self) -> None:
+        if not self.running:
             return
-        self._timer, now = NEVER, self._network.now
+        now = self._network.now
         if self.node.deadline > now:
-            self._set_timer()
+            self._timer.ring_by(self.node.deadline)
         else:
-            self.handle(TICK)
+            self.handle(events.Tick())
             require(self.node.deadline > now, BOUNDED, "a gossip tick made no progress")
 
     def _send(self, send: events.SendPacket) -> None:
@@ -85,6 +81,7 @@ class Gossiper:
             self._network.datagram(self.process, target.process, target.handle, event)
 
     def _call(self, call: events.Call) -> None:
+        """Makes a request over TCP. The reply or the timeout answers it, whichever is first."""
         network, unanswered = self._network, [call]
 
         def answer(reply: Packet | State | None) -> None:

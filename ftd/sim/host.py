@@ -1,28 +1,18 @@
 """One host: a model of its launcher, and the faults that can strike it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from ftd.core import timing
-from ftd.core.job.events import CooldownCleared, DrainOrdered, Event, TrainerReported
+from ftd.core.job.events import CooldownCleared, DrainOrdered, HealthChecked
 from ftd.core.job.job import Job
+from ftd.exit_codes import FINISHED
 from ftd.protocol.consistency import KeyDigests
-from ftd.protocol.job.facts import (
-    STOP_COMMAND,
-    Audit,
-    HealthCheckResult,
-    HostFacts,
-    StackDump,
-    UploadProgress,
-)
+from ftd.protocol.job.facts import STOP_COMMAND, Audit, HealthCheckResult, StackDump, UploadProgress
 from ftd.protocol.job.launcher import (
     Exit,
     Invocation,
     LauncherEvent,
     LauncherOrder,
-    LedgerSeen,
     Orders,
     Probed,
     Received,
@@ -31,15 +21,16 @@ from ftd.protocol.job.launcher import (
 )
 from ftd.protocol.job.peers import HealthVerdict, LauncherPing, PeerMessage, Push
 from ftd.protocol.job.progress import TrainerOrders
-from ftd.protocol.records import Cause, Member, Settings, View
-from ftd.sim.buffers import Buffers
-from ftd.sim.clock import Process
-from ftd.sim.daemon import Daemon
-from ftd.sim.store import StoreClient
-from ftd.sim.trainers import Trainers
-
-if TYPE_CHECKING:
-    from ftd.sim.cluster import Cluster
+from ftd.protocol.records import Cause, Member, Settings
+from ftd.sim.buffers import SimBuffers
+from ftd.sim.daemon import SimDaemon
+from ftd.sim.environment import Environment
+from ftd.sim.machine import Machine
+from ftd.sim.script import Script
+from ftd.sim.store_client import StoreClient
+from ftd.sim.trainers import SimTrainers
+from ftd.sim.violation import HISTORY, RESTORE, require
+from ftd.sim.world import World
 
 STOP_S = 0.02
 RECONNECT_S = 0.05
@@ -48,36 +39,44 @@ HEALTH_CHECK_S = 1.0
 WATCH_S = 4.0
 
 
-class Host(Process):
+class Deployment(Environment):
+    """The environment with its hosts and process groups, through which they find each other."""
+
+    def __init__(self, seed: int, script: Script) -> None:
+        super().__init__(seed, script)
+        self.hosts: dict[str, Host] = {}  # the newest of each name
+        self.launchers: dict[str, Host] = {}  # by nonce
+        self.worlds: dict[int, World] = {}  # by generation
+
+
+class Host(Machine):
+    """One run of a launcher, which obeys its daemon. A restart makes a new `Host`."""
+
+    cluster: Deployment
+
     def __init__(
         self,
-        cluster: "Cluster",
+        cluster: Deployment,
         member: Member,
         settings: Settings,
         warm_s: float,
         start_from: StartFrom | None,
     ) -> None:
-        super().__init__(cluster, member.name)
-        self.cluster, self.me = cluster, member
-        self.view = cluster.ledger[-1]
+        super().__init__(cluster, member)
         self.invocation = Invocation(member, settings, "store/job", self.view.head.seq, start_from)
-        self.facts, self.orders = HostFacts(master_port=29500), Orders()
         self.exit: Exit | None = None
-        self.vanished = False
-        self.daemon: Daemon | None = None
-        self.trainers: Trainers | None = None
+        self.trainers: SimTrainers | None = None
         self.drained: Cause | None = None
         self.drained_now = False
         self.unfit: HealthVerdict | None = None  # the health monitor's verdict
         self.symptoms = ""
-        self.checkup_problem = ""
-        self.slowdown = 1.0
-        self.notes: list[str] = []
-        self.buffers = Buffers(self)
-        self.store = StoreClient(self, self._see)
+        self.checkup_problem = ""  # what a health check would find
+        self.notes: list[str] = []  # that its launcher has printed
+        self.buffers = SimBuffers(self)
+        self.store = StoreClient(self)
         self.started_at = cluster.now
         self._beating = False
-        self._stopping: Trainers | None = None
+        self._stopping: SimTrainers | None = None
         self._watching: Orders | None = None  # the orders that began the watch
         self.start_daemon()
         self.later(warm_s, lambda: self.tell(warm=True))
@@ -89,14 +88,14 @@ class Host(Process):
     # Faults
 
     def kill(self) -> None:
-        """The processes end, so their ports refuse and their connections close."""
+        """Ends its processes, so their ports refuse and their connections close."""
         super().kill()
         self.kill_daemon()
         if self.trainers:
             self.trainers.end()
 
     def vanish(self) -> None:
-        """The power fails, and nothing tells the others."""
+        """Cuts its power, so nothing tells the others."""
         self.vanished = self.alive or self.vanished
         self.kill()
 
@@ -105,18 +104,20 @@ class Host(Process):
             self.trainers.fail("signal", "SIGKILL")
 
     def hang(self, holding_gil: bool = False) -> None:
-        """The present trainers reach no further collective."""
+        """Keeps the present trainers from reaching another collective."""
         if self.trainers:
             self.trainers.hung, self.trainers.holds_gil = True, holding_gil
 
     def signal(self) -> None:
+        """Sends its launcher SIGTERM."""
         self.later(0, lambda: self.tell(exiting="SIGTERM"))
 
     def drain(self, drained: bool = True, now: bool = False) -> None:
+        """Drains it, at a step boundary or `now`; or with False, undrains it."""
         self.drained_now = now
         self.drained = Cause("drained", self.name) if drained else None
-        self._emit(DrainOrdered(self.drained, now))
-        self._emit(CooldownCleared())
+        self.emit(DrainOrdered(self.drained, now))
+        self.emit(CooldownCleared())
 
     def kill_daemon(self) -> None:
         if self.daemon:
@@ -128,49 +129,34 @@ class Host(Process):
     def start_daemon(self) -> None:
         if not self.alive or self.daemon:
             return
-        self.daemon = Daemon(self)
+        now, uptime_s = self.cluster.now, self.cluster.now - self.started_at
+        address = (self.name, 1024 + next(self.cluster.ports) % 60000)
+        job = Job(self.invocation, self.view, self.facts, self.orders, address, now, uptime_s)
+        self.daemon = SimDaemon(self.cluster, self, job, address, self._health, self.perform)
+        self.emit(DrainOrdered(self.drained, self.drained_now))
         if self.trainers:
             self.trouble()
             self.later(RECONNECT_S, self.trainers.replay)
 
     # What the daemon is told
 
-    def _emit(self, event: Event) -> None:
-        if self.daemon:
-            self.daemon.handle(event)
-
-    def tell(self, **changes: object) -> None:
-        self.facts = replace(self.facts, **changes)
-        self._emit(self.facts)
-
-    def _see(self, view: View) -> None:
-        self.cluster.invariants.check_view(view)
-        self.view = view
-        self._emit(LedgerSeen(view))
-
-    def trainers_report(self, trainers: Trainers) -> None:
-        if self.daemon is None:
-            return
-        number, progress = trainers.generation.number, trainers.progress
-        for local_rank, rank in enumerate(trainers.ranks):
-            if local_rank and progress.stall_samples:
-                seen = replace(progress.stall_samples[0], rank=rank)
-                progress = replace(progress, stall_samples=(seen,))
-            self.daemon.handle(TrainerReported(number, local_rank, progress))
+    def _health(self) -> HealthChecked:
+        return HealthChecked(self.unfit, self.symptoms)
 
     def _receive(self, sender: "Host", message: PeerMessage) -> None:
         if isinstance(message, LauncherPing):
-            self.cluster.reply(self, sender, sender._emit, Probed(self.me.nonce, True))
+            self.cluster.reply(self, sender, sender.emit, Probed(self.me.nonce, True))
         elif isinstance(message, Push):
             self.store.ledger.adopt(message.head, message.generation)
         else:
-            self._emit(Received(sender.me.nonce, message))
+            self.emit(Received(sender.me.nonce, message))
 
     # What the daemon orders
 
     def perform(
         self, order: LauncherOrder | TrainerOrders, answer: Callable[[LauncherEvent], None]
     ) -> None:
+        """Carries out one of the daemon's effects. A store request's result goes to `answer`."""
         if isinstance(order, Send):
             self._send(self.cluster.launchers[order.to.nonce], order.message)
         elif isinstance(order, Orders):
@@ -185,26 +171,23 @@ class Host(Process):
         if target.alive:
             cluster.stream(self, target, target._receive, self, message)
         elif not target.vanished and cluster.carries(self, target):
-            cluster.reply(target, self, self._emit, Probed(target.me.nonce, False))
+            cluster.reply(target, self, self.emit, Probed(target.me.nonce, False))
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         self._beating = self.orders.coordinating
         if self._beating:
-            self.store.beat()
-            self.later(timing.HEARTBEAT_S, self._beat)
+            self.store.heartbeat()
+            self.later(timing.HEARTBEAT_S, self._heartbeat)
 
     def _obey(self, orders: Orders) -> None:
+        """Acts on whatever differs from the previous orders."""
         before, self.orders = self.orders, orders
         if orders.note and orders.note != before.note:
             self.notes.append(orders.note)
         if orders.exit:
-            self.exit = orders.exit
-            self.cluster.invariants.check_exit(self)
-            if before.coordinating and self.store.works:
-                self.cluster.delete(self.view.state.pruned)
-            return self.kill()
+            return self._exit(orders.exit, before.coordinating)
         if not self._beating:
-            self._beat()
+            self._heartbeat()
         if orders.upload != before.upload:
             self.tell(upload=orders.upload and UploadProgress(orders.upload))
             if orders.upload:
@@ -214,7 +197,7 @@ class Host(Process):
         if orders.audit != before.audit:
             self.later(INSPECT_S, self._answer_audit, orders.audit)
         if orders.health_check != before.health_check:
-            self.later(HEALTH_CHECK_S, self._check_up, orders.health_check)
+            self.later(HEALTH_CHECK_S, self._answer_health_check, orders.health_check)
         if orders.watch != before.watch:
             self._watching = orders if orders.watch else None
             if orders.watch:
@@ -224,15 +207,23 @@ class Host(Process):
         if orders.dismissed and not self.facts.exiting:
             self.tell(exiting=STOP_COMMAND)
         self.buffers.serve()
-        self._follow_orders()
+        self._reconcile_trainers()
+
+    def _exit(self, exit: Exit, was_coordinating: bool) -> None:
+        self.exit, state = exit, self.view.state
+        if exit.code == FINISHED and self.cluster.script.hooked:
+            last = self.cluster.worlds[state.generation].reached
+            saved = state.checkpoints and state.checkpoints[-1].snapshot.step == last
+            require(saved, HISTORY, f"{self.name} exits 0 with step {last} not committed")
+        if was_coordinating and self.reaches_store:
+            self.cluster.delete(state.pruned)
+        self.kill()
 
     def _inspect(self, inspection: str) -> None:
-        self.tell(
-            stacks=StackDump(inspection, self.trainers.signs.stacks() if self.trainers else ())
-        )
+        self.tell(stacks=StackDump(inspection, self.trainers.stacks() if self.trainers else ()))
 
     def _answer_audit(self, audit: Audit | None) -> None:
-        """Each section has one key."""
+        """Reports the digest of each key, as if each section had just one."""
         holding = self.buffers.holding(audit.snapshot) if audit else None
         digests = (*holding.digests.assumed, *holding.digests.kept) if holding else ()
         tables = (
@@ -242,11 +233,11 @@ class Host(Process):
         )
         self.tell(audit=audit, audited=tuple(tables))
 
-    def _check_up(self, number: int) -> None:
+    def _answer_health_check(self, number: int) -> None:
         self.tell(health_check=HealthCheckResult(number, self.checkup_problem))
 
     def _watch(self, since: Orders) -> None:
-        """What the launcher sees of stalled trainers from outside."""
+        """Reports what the launcher sees of stalled trainers from outside, while so ordered."""
         if since is not self._watching:
             return
         trainers = self.trainers
@@ -256,13 +247,14 @@ class Host(Process):
                 self.tell(stage=trainers.stage, work=work)
         self.later(WATCH_S, self._watch, since)
 
-    def _follow_orders(self) -> None:
+    def _reconcile_trainers(self) -> None:
+        """Stops trainers that should not run, or moves on to the ordered generation."""
         orders, facts, trainers = self.orders, self.facts, self.trainers
         if facts.trainers == "running" and trainers:
             must_stop = facts.generation != orders.generation or orders.trainers != "run"
             if must_stop and self._stopping is not trainers:
                 self._stopping = trainers
-                self.later(STOP_S, self._freeze, trainers)
+                self.later(STOP_S, self._freeze_trainers, trainers)
         elif facts.generation != orders.generation:
             run = orders.trainers == "run" and self.view.state.generation == orders.generation
             self.tell(
@@ -275,17 +267,22 @@ class Host(Process):
                 expects_hooks=facts.expects_hooks or (run and self.cluster.script.hooked),
             )
             if run:
-                self.trainers = Trainers(self, self.cluster.worlds[orders.generation])
-                self.trainers.orders = (self.job and self.job.trainer_orders) or TrainerOrders()
-                self.cluster.invariants.check_start(self, self.trainers)
-                self.buffers.serve()
+                self._start_trainers(self.cluster.worlds[orders.generation])
 
-    def _freeze(self, trainers: Trainers) -> None:
+    def _start_trainers(self, world: World) -> None:
+        self.trainers = SimTrainers(self, self.buffers, world)
+        self.trainers.orders = (self.job and self.job.trainer_orders) or TrainerOrders()
+        told, recorded = self.view.generation, world.generation
+        points = [g and g.restore and g.restore.snapshot for g in (told, recorded)]
+        require(points[0] == points[1], RESTORE, f"{self.name} restores {points[0]} alone")
+        self.buffers.serve()
+
+    def _freeze_trainers(self, trainers: SimTrainers) -> None:
         how = self.orders.trainers if self.orders.generation == self.facts.generation else ""
         wait_s = trainers.freeze(self.orders.rescue_s if how == "rescue" else 0)
         self.later(wait_s, self._kill_trainers, trainers, how)
 
-    def _kill_trainers(self, trainers: Trainers, how: str) -> None:
+    def _kill_trainers(self, trainers: SimTrainers, how: str) -> None:
         if trainers.alive:
             if how == "rescue" and self.orders.generation == self.facts.generation:
                 trainers.rescue()
@@ -299,4 +296,4 @@ class Host(Process):
     def _reap(self) -> None:
         if self.facts.trainers == "running":
             self.tell(trainers="stopped")
-        self._follow_orders()
+        self._reconcile_trainers()

@@ -1,22 +1,15 @@
-"""The checks of a run. They go by what the trainers and the store really did."""
+"""The checks that need a whole run. They go by what the trainers and the store really did."""
 
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from ftd.core.gossip.syncs import MAX_SEEDS
-from ftd.core.ledger import IllegalRecord, extend
-from ftd.exit_codes import FINISHED
-from ftd.protocol.records import Committed, Generation, Record, View
+from ftd.protocol.records import Committed, Generation, View
 from ftd.protocol.snapshots import Layout, SnapshotId, rank_file, shared_file
 from ftd.sim.buffers import digest
-from ftd.sim.violation import BOUNDED, DIGESTS, HISTORY, LEDGER, MAJORITY, RESTORE, require, violate
-
-if TYPE_CHECKING:
-    from ftd.sim.cluster import Cluster
-    from ftd.sim.host import Host
-    from ftd.sim.trainers import Trainers
-    from ftd.sim.world import World
+from ftd.sim.host import Deployment, Host
+from ftd.sim.violation import BOUNDED, DIGESTS, HISTORY, LEDGER, MAJORITY, RESTORE, require
+from ftd.sim.world import World
 
 # A host counts as healthy once no fault has touched it for this long.
 HEALTHY_AFTER_S = 20.0
@@ -28,56 +21,30 @@ PLANNED_CAUSES = ("joined", "drained", "signalled", "degraded", "straggler")
 
 
 class Invariants:
-    def __init__(self, cluster: "Cluster") -> None:
+    """Checks each record against the true history, and daemons for tables that grow.
+
+    What the store, a host or a process group can see alone, it checks itself.
+    """
+
+    def __init__(self, cluster: Deployment) -> None:
         self._cluster = cluster
         self._durable: tuple[int, ...] = ()  # the history of the newest commit
 
-    def check_record(self, seq: int, record: Record) -> View:
-        """Returns the ledger with this record, which is about to be stored."""
-        ledger, body = self._cluster.ledger, record.body
-        require(seq >= len(ledger), LEDGER, f"{record.author} overwrote record {seq}")
-        require(seq == record.seq == len(ledger), LEDGER, f"record {seq} leaves a gap")
-        last = ledger[-1]
-        try:
-            view = extend(last, body, record.author, record.nonce, record.time)
-        except IllegalRecord as error:
-            violate(LEDGER, str(error))
-        require(view.head == record, LEDGER, f"record {seq} does not follow from its predecessor")
+    def check_record(self, view: View) -> None:
+        """Checks the head of `view`, which is about to be stored."""
+        last, record, body = self._cluster.ledger[-1], view.head, view.head.body
         if not (isinstance(body, Generation) and body.opens):
             world = self._cluster.worlds.get(last.state.generation)
             is_member = world is not None and record.author in world.ranks
-            require(is_member, LEDGER, f"{record.author} is no member, and wrote record {seq}")
+            require(
+                is_member, LEDGER, f"{record.author} is no member, and wrote record {record.seq}"
+            )
         if isinstance(body, Generation):
             self._check_generation(body, view)
         elif isinstance(body, Committed) and last.state.saving:
             self._check_commit(body, last.state.saving.layout)
-        return view
 
-    def check_view(self, view: View) -> None:
-        ledger, seq = self._cluster.ledger, view.head.seq
-        is_stored = seq < len(ledger) and ledger[seq].head.nonce == view.head.nonce
-        require(is_stored, LEDGER, f"a host acts on a record {seq} that the store does not have")
-
-    def check_start(self, host: "Host", trainers: "Trainers") -> None:
-        told, recorded = host.view.generation, trainers.generation
-        points = [g and g.restore and g.restore.snapshot for g in (told, recorded)]
-        require(points[0] == points[1], RESTORE, f"{host.name} restores {points[0]} alone")
-
-    def check_files(self, folder: str) -> None:
-        """After any change to this folder."""
-        cluster = self._cluster
-        if any(c.folder == folder for c in cluster.state.checkpoints + cluster.state.passed_over):
-            intact = cluster.folders.get(folder) == cluster.manifests[folder]
-            require(intact, DIGESTS, f"{folder} was changed after its commit")
-
-    def check_exit(self, host: "Host") -> None:
-        if host.exit and host.exit.code == FINISHED and self._cluster.script.hooked:
-            state = host.view.state
-            last = self._cluster.worlds[state.generation].reached
-            saved = state.checkpoints and state.checkpoints[-1].snapshot.step == last
-            require(saved, HISTORY, f"{host.name} exits 0 with step {last} not committed")
-
-    def check_memory(self, host: "Host") -> None:
+    def check_memory(self, host: Host) -> None:
         ranks = len(self._cluster.hosts) * host.me.nproc
         limit = ENTRIES_PER_RANK * ranks + SPARE_ENTRIES
         if host.daemon:
@@ -87,7 +54,7 @@ class Invariants:
                     require(fits, BOUNDED, f"{where} of {host.name} has {size} entries")
 
     def _history(self, snapshot: SnapshotId) -> tuple[int, ...]:
-        """Which generation computed each of its steps."""
+        """Returns, for each step up to this snapshot, the generation that computed it."""
         world = self._cluster.worlds.get(snapshot.generation)
         if world is None:
             return (-1,) * snapshot.step
@@ -113,19 +80,21 @@ class Invariants:
             divides = generation.world_size % view.state.settings.world_multiple == 0
             require(fits and divides, LEDGER, f"generation {generation.number} has a wrong size")
 
-    def _check_flush(self, previous: "World", generation: Generation) -> None:
+    def _check_flush(self, previous: World, generation: Generation) -> None:
+        """Requires that a planned change at which every host flushed loses no step."""
         flushed = sum(trainers.flushed for trainers in previous.trainers.values())
         planned = all(cause.kind in PLANNED_CAUSES for cause in generation.causes)
         if planned and not previous.hurried and flushed == len(previous.ranks):
             lost = previous.reached - generation.start_step
             require(lost <= 0, HISTORY, f"generation {generation.number} lost {lost} steps")
 
-    def _check_evictions(self, previous: "World", generation: Generation) -> None:
+    def _check_evictions(self, previous: World, generation: Generation) -> None:
+        """Requires that no majority is evicted while it trains, or is healthy and connected."""
         cluster, half = self._cluster, len(previous.ranks) / 2
         lost = {cause.host for cause in generation.causes if cause.kind == "lost"}
         takeover = any(cause.kind == "takeover" for cause in generation.causes)
-        evicted = [h for h in previous.neighbours if h.alive and (takeover or h.name in lost)]
-        evicted = [host for host in evicted if host.store.works]
+        hosts = [cluster.launchers[member.nonce] for member in previous.generation.members]
+        evicted = [h for h in hosts if h.alive and h.reaches_store and (takeover or h.name in lost)]
         if len(evicted) <= half:
             return
         detail = f"generation {generation.number} put out {', '.join(h.name for h in evicted)}"
@@ -157,7 +126,7 @@ class Invariants:
 
 
 def _tables(owner: object, seen: set[int]) -> Iterator[tuple[str, int]]:
-    """Every collection that the core keeps, so that a new one is checked unasked."""
+    """Yields the name and size of each collection that the core keeps, future ones too."""
     seen.add(id(owner))
     for name, value in getattr(owner, "__dict__", {}).items():
         if isinstance(value, dict | set | list | tuple | deque):

@@ -1,4 +1,4 @@
-"""Draws a job as people run them: its script's times and habits, and the hosts that are bad."""
+"""Draws a realistic job at random: its script, and the defects of its bad hosts."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from random import Random
 from typing import Literal
 from zlib import crc32
 
-from ftd.sim.script import Script
-from ftd.sim.trainers import Trainers
+from ftd.sim.script import Ranks, Script
 
 # Each range with its weight. A run costs CPU by its virtual length, so the long ones are rare.
 Ranges = dict[tuple[float, float], int]
@@ -18,19 +17,21 @@ LATE_S = (0.5, 8)  # short of what would be taken for a hang
 
 
 def _seconds(random: Random, ranges: Ranges) -> float:
+    """Draws a range by its weight, and a time within it on a logarithmic scale."""
     least, most = random.choices(list(ranges), list(ranges.values()))[0]
     return math.exp(random.uniform(math.log(least), math.log(most)))
 
 
 @dataclass
-class Habits:
+class RankSpread:
     """The most that a script's ranks differ by, for the bounds of a run."""
 
     late_s: float = 0
     skew_s: float = 0
 
 
-def draw_script(random: Random, large: bool) -> tuple[Script, Habits]:
+def draw_script(random: Random, large: bool) -> tuple[Script, RankSpread]:
+    """Draws a script. That of a `large` cluster stays plain, as each virtual second is costly."""
     script = Script(
         step_s=random.choice([1, 2]) if large else _seconds(random, STEP_S),
         snapshot_every=random.choice([None, None, 1, 3, 1000]),
@@ -40,9 +41,9 @@ def draw_script(random: Random, large: bool) -> tuple[Script, Habits]:
         rescue=random.random() < 0.7,
         survivors=random.choice(["raise", "raise", "block", "abort"]),
     )
-    habits = Habits()
+    spread = RankSpread()
     if large:
-        return script, habits
+        return script, spread
     script.start_s, script.exit_s = _seconds(random, START_S), _seconds(random, EXIT_S)
     script.works, script.hooked = random.random() < 0.7, random.random() < 0.93
     script.copy_s = random.choice([0, 0, 0.5]) * (script.snapshot_every is None)
@@ -53,13 +54,13 @@ def draw_script(random: Random, large: bool) -> tuple[Script, Habits]:
     if random.random() < 0.25:
         script.growth, script.allocate_s = random.choice([1 << 10, 1 << 20]), 0.3
     if random.random() < 0.3:
-        habits.late_s = max(random.uniform(*LATE_S), script.step_s * random.random())
+        spread.late_s = max(random.uniform(*LATE_S), script.step_s * random.random())
         every, rank = random.choice([1, 3, 5, 20]), random.randint(0, 1)
-        script.late_s = lambda t: habits.late_s * (rank in t.ranks and (t.step + 1) % every == 0)
+        script.late_s = lambda t: spread.late_s * (rank in t.ranks and (t.step + 1) % every == 0)
     if random.random() < 0.3:
-        habits.skew_s = 0.2 * script.start_s
-        script.extra_start_s = lambda t: habits.skew_s * (crc32(t.name.encode()) % 5) / 4
-    return script, habits
+        spread.skew_s = 0.2 * script.start_s
+        script.extra_start_s = lambda t: spread.skew_s * (crc32(t.name.encode()) % 5) / 4
+    return script, spread
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,16 @@ class Defect:
         after_steps = random.choice([None, 0, 1, 3]) if hooked else None
         return cls(random.choice(["raises", "aborts"]), after_steps)
 
-    def strikes(self, trainers: Trainers) -> bool:
-        """In the step that these trainers are in."""
+    def strikes(self, trainers: Ranks) -> bool:
+        """Whether it shows in the step that these trainers are in."""
         steps = trainers.step - trainers.generation.start_step
         return self.after_steps is not None and steps >= self.after_steps
 
 
 def afflict(script: Script, defects: dict[str, Defect]) -> None:
-    """`defects` may change as the run goes on."""
+    """Makes the script fail on the hosts in `defects`, which may change as the run goes on."""
 
-    def has(trainers: Trainers, *ways: str) -> bool:
+    def has(trainers: Ranks, *ways: str) -> bool:
         return trainers.name in defects and defects[trainers.name].how in ways
 
     script.aborts = lambda t: has(t, "aborts")

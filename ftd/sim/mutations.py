@@ -1,7 +1,7 @@
 """Safeguards that can be taken out, to show that the simulator notices."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -22,14 +22,9 @@ def _overwrite(cluster: Cluster, seq: int, record: Record) -> bool:
     return True
 
 
-@contextmanager
-def _void_by_the_clock() -> Iterator[None]:
-    """A snapshot is given up after 2 s, though a rank may yet reach its boundary."""
-    with (
-        patch.object(completion, "_is_only_copying", lambda *args: True),
-        patch.object(completion, "MAX_DOUBLINGS", 0),
-    ):
-        yield
+def _void_by_the_clock() -> AbstractContextManager[object]:
+    """Gives a snapshot up after 2 s, though a rank may yet reach its boundary."""
+    return patch.multiple(completion, _is_only_copying=lambda *args: True, MAX_DOUBLINGS=0)
 
 
 def _age_by_coordinator() -> AbstractContextManager[object]:

@@ -10,7 +10,7 @@ from ftd.sim.clock import Action, Clock, Process
 
 RETRANSMIT_S = 0.2  # Linux's shortest timeout, which doubles with each further loss
 HELD = 16  # messages that a launcher queues for one peer
-HARMLESS_DELAY_S = 0.5
+HARMLESS_DELAY_S = 0.5  # a longer one counts as a fault of both ends
 
 
 @dataclass(eq=False)
@@ -23,6 +23,8 @@ class Cut:
 
 
 class Network(Clock):
+    """Delivers a message by scheduling an action in its target. It has the faults of links."""
+
     def __init__(self, seed: int) -> None:
         super().__init__()
         self.random = Random(seed)
@@ -31,11 +33,12 @@ class Network(Clock):
         self.lag: dict[str, float] = {}  # added to all that a host sends or receives
         self.late_delivery = 0.0  # the chance that what a cut held up arrives once it is mended
         self.cuts: list[Cut] = []
-        self.dropped_at: dict[tuple[str, str], float] = {}
+        self.dropped_at: dict[tuple[str, str], float] = {}  # when a cut last stopped a message
         self._last_arrival: dict[tuple[Process, Process], float] = {}
         self._held: dict[tuple[Process, Process], deque[tuple[Action, tuple[Any, ...]]]] = {}
 
     def sever(self, sources: Iterable[str], targets: Iterable[str], data: bool) -> Cut:
+        """Cuts every link from a source to a target, in that direction only."""
         self.cuts.append(Cut(frozenset(sources), frozenset(targets), data))
         return self.cuts[-1]
 
@@ -43,6 +46,7 @@ class Network(Clock):
         return self.sever([source], [target], data=False)
 
     def mend(self, *cuts: Cut) -> None:
+        """Removes cuts. Messages that they held up may then arrive, by `late_delivery`."""
         self.cuts = [cut for cut in self.cuts if cut not in cuts]
         for source, target in [ends for ends in self._held if self.carries(*ends)]:
             held = self._held.pop((source, target))
@@ -54,6 +58,7 @@ class Network(Clock):
         self.mend(*self.cuts)
 
     def carries(self, source: Process, target: Process, transport: str = "tcp") -> bool:
+        """Whether `source` can reach `target`. Tests override it to tell the transports apart."""
         for cut in self.cuts:
             if source.name in cut.sources and target.name in cut.targets:
                 self.dropped_at[source.name, target.name] = self.now
@@ -61,6 +66,7 @@ class Network(Clock):
         return True
 
     def carries_data(self, source: Process, target: Process) -> bool:
+        """Whether collectives and snapshots can pass from `source` to `target`."""
         return not any(
             cut.data and source.name in cut.sources and target.name in cut.targets
             for cut in self.cuts
@@ -80,14 +86,14 @@ class Network(Clock):
             self.at(self.now + self._transit(source, target), target, action, args)
 
     def stream(self, source: Process, target: Process, action: Action, *args: object) -> None:
-        """Over a connection that `source` makes."""
+        """Sends in order, over a connection that `source` makes."""
         if self.carries(source, target):
             self.reply(source, target, action, *args)
         elif self.late_delivery:
             self._held.setdefault((source, target), deque(maxlen=HELD)).append((action, args))
 
     def reply(self, source: Process, target: Process, action: Action, *args: object) -> None:
-        """Over a connection that exists. A lost segment holds up all that follows it."""
+        """Sends over a connection that exists. A lost segment holds up all that follows it."""
         delay, timeout = self._transit(source, target), RETRANSMIT_S
         while self.loss and self.random.random() < self.loss:
             delay, timeout = delay + timeout, 2 * timeout

@@ -2,17 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from ftd.protocol.consistency import Section
+from ftd.protocol.records import Generation
 from ftd.sim.clock import NEVER
 
-if TYPE_CHECKING:
-    from ftd.sim.trainers import Trainers
+
+class Ranks(Protocol):
+    """What a script's callbacks can tell of the host's trainers that call them."""
+
+    name: str  # of the host
+    ranks: tuple[int, ...]
+    step: int
+    generation: Generation
 
 
 @dataclass
 class Script:
+    """Constants hold for every host. A callback answers for one host, at its present step."""
+
     steps: int = 10**6
     start_s: float = 0.1
     step_s: float = 0.25
@@ -21,27 +30,27 @@ class Script:
     sharded: bool = False
     per_rank: bool = False
     rescue: bool = True
-    hooked: bool = True
-    nonfinite_from: float = NEVER
+    hooked: bool = True  # whether it uses `trainer_hooks`
+    nonfinite_from: float = NEVER  # the first step whose state has a NaN
     epilogue_s: float = 0.05  # from leaving the block to the exit
     jitter: float = 0  # of a step's time, as the deviation of its logarithm
     works: bool = False  # whether start-up and `extra_s` show as work, as compiling would
-    extra_s: "Callable[[Trainers], float]" = lambda trainers: 0  # added to the coming step
-    phase: "Callable[[Trainers], str]" = lambda trainers: ""  # that `extra_s` is declared as
-    hangs: "Callable[[Trainers], bool]" = lambda trainers: False
-    crashes_on_import: "Callable[[Trainers], bool]" = lambda trainers: False
-    crashes: "Callable[[Trainers], bool]" = lambda trainers: False
-    stops: "Callable[[Trainers], bool]" = lambda trainers: False
-    breaks: "Callable[[Trainers], bool]" = lambda trainers: False
-    skips_snapshot: "Callable[[Trainers], bool]" = lambda trainers: False
-    fingerprint: "Callable[[Trainers], str]" = lambda trainers: "model"  # of its keys and shapes
+    extra_s: Callable[[Ranks], float] = lambda trainers: 0  # added to the coming step
+    phase: Callable[[Ranks], str] = lambda trainers: ""  # that `extra_s` is declared as
+    hangs: Callable[[Ranks], bool] = lambda trainers: False
+    crashes_on_import: Callable[[Ranks], bool] = lambda trainers: False
+    crashes: Callable[[Ranks], bool] = lambda trainers: False
+    stops: Callable[[Ranks], bool] = lambda trainers: False  # asks all ranks to stop
+    breaks: Callable[[Ranks], bool] = lambda trainers: False  # out of its loop
+    skips_snapshot: Callable[[Ranks], bool] = lambda trainers: False
+    fingerprint: Callable[[Ranks], str] = lambda trainers: "model"  # of its keys and shapes
     # What a host's ranks hold, by section, in words. The same words stand for equal contents.
-    holds: "Callable[[Trainers], dict[Section, str]]" = lambda trainers: {}
-    aborts: "Callable[[Trainers], bool]" = lambda trainers: False  # if it crashes, by SIGABRT
-    crashes_late: "Callable[[Trainers], bool]" = lambda trainers: False  # after its optimizer
-    lacks_data: "Callable[[Trainers], bool]" = lambda trainers: False  # and so raises an OSError
-    extra_start_s: "Callable[[Trainers], float]" = lambda trainers: 0
-    late_s: "Callable[[Trainers], float]" = lambda trainers: 0  # from optimizer to boundary
+    holds: Callable[[Ranks], dict[Section, str]] = lambda trainers: {}
+    aborts: Callable[[Ranks], bool] = lambda trainers: False  # if it crashes, by SIGABRT
+    crashes_late: Callable[[Ranks], bool] = lambda trainers: False  # after its optimizer
+    lacks_data: Callable[[Ranks], bool] = lambda trainers: False  # and so raises an OSError
+    extra_start_s: Callable[[Ranks], float] = lambda trainers: 0
+    late_s: Callable[[Ranks], float] = lambda trainers: 0  # from optimizer to boundary
     survivors: Literal["raise", "block", "abort"] = "raise"  # in a collective with a dead peer
     exit_s: float = 0  # from the kill until the trainers are gone
     copy_s: float = 0  # that a snapshot blocks

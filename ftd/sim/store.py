@@ -1,133 +1,69 @@
-"""One host's use of the virtual store. The ledger's reads and writes are the production code."""
+"""The virtual store: what it holds, how it fails, and the invariants that it checks itself."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, cast
+from collections import Counter
+from collections.abc import Iterable
 
-import msgspec
-
-from ftd.core.ledger import IllegalRecord
-from ftd.protocol.job.launcher import Append, Appended, ClaimsRead, Poll, Polled, PostClaim
-from ftd.protocol.records import Claim, Committed, Pruned, Record, View
-from ftd.sim.clock import sleep
-from ftd.store.base import Missing, StoreError
-from ftd.store.ledger import Ledger
-
-if TYPE_CHECKING:
-    from ftd.sim.host import Host
-
-LATEST_LANDING_S = 3.0
-_decoder = msgspec.json.Decoder(Record)
+from ftd.core.ledger import IllegalRecord, extend
+from ftd.protocol.records import Claim, Created, JobState, Record, View
+from ftd.sim.violation import DIGESTS, LEDGER, Violation, require
 
 
-class StoreClient:
-    """Serves the daemon's store requests, and is the `Store` under this host's ledger."""
+class VirtualStore:
+    """One job's ledger and checkpoints. Its methods act at once; `StoreClient` adds the faults."""
 
-    location = "store/job"
+    def __init__(self) -> None:
+        # What it holds. A folder or manifest has the digest of each file.
+        self.ledger = [extend(None, Created("uuid", "job"), "", "", 0)]
+        self.folders: dict[str, dict[str, bytes]] = {}
+        self.manifests: dict[str, dict[str, bytes]] = {}
+        self.claims: dict[int, dict[str, Claim]] = {}
+        self.heartbeat: bytes | None = None
+        self.store_requests = Counter[str]()
 
-    def __init__(self, host: "Host", on_news: Callable[[View], None]) -> None:
-        self._host, self._cluster = host, host.cluster
-        self.ledger = _Ledger(self, host, on_news)
-        self._read_back_fails = False
+        # How it behaves
+        self.store_s, self.upload_s = 0.005, 0.1
+        self.store_down = self.store_full = False
+        self.without_store: set[str] = set()  # hosts that cannot reach it
+        self.corrupt: set[str] = set()  # folders
+        self.lost_replies = 0.0  # the chance that a record lands, and its writer gets an error
+        self.late_writes = 0.0  # or that it lands only after the error
 
     @property
-    def works(self) -> bool:
-        return not self._cluster.store_down and self._host.name not in self._cluster.without_store
+    def state(self) -> JobState:
+        return self.ledger[-1].head.state
 
-    async def _request(self, kind: str, count: int = 1) -> None:
-        self._cluster.store_requests[kind] += count
-        await sleep(self._cluster.store_s)
-        if not self.works:
-            self._host.trouble()
-            raise StoreError("the store is down")
+    def create(self, seq: int, record: Record) -> bool:
+        """Stores a record unless its number is taken. Nothing else fences a stale writer."""
+        if seq < len(self.ledger):
+            return False
+        self.put(seq, record)
+        return True
 
-    async def get(self, key: str) -> bytes | None:
-        await self._request("get")
-        if self._read_back_fails:
-            self._read_back_fails = False
-            raise StoreError("no reply")
-        return b"record" if _seq(key) < len(self._cluster.ledger) else None
-
-    async def create(self, key: str, data: bytes) -> bool:
-        cluster, record = self._cluster, _decoder.decode(data)
-        await self._request("create")
-        chance = cluster.random.random
-        if chance() < cluster.late_writes:
-            cluster.later(chance() * LATEST_LANDING_S, cluster.create, _seq(key), record)
-        else:
-            created = cluster.create(_seq(key), record)
-            if chance() >= cluster.lost_replies:
-                return created
-            self._read_back_fails = chance() < 0.5
-        self._host.trouble()
-        raise StoreError("no reply")
-
-    async def serve(self, request: Append | Poll | PostClaim) -> Appended | Polled | ClaimsRead:
+    def put(self, seq: int, record: Record) -> None:
+        """Stores a record, which must be the valid successor of the newest."""
+        require(seq >= len(self.ledger), LEDGER, f"{record.author} overwrote record {seq}")
+        require(seq == record.seq == len(self.ledger), LEDGER, f"record {seq} leaves a gap")
         try:
-            if isinstance(request, Append):
-                await self._append(request)
-                return Appended()
-            if isinstance(request, PostClaim):
-                return ClaimsRead(await self._contest(request.claim))
-            await self.ledger.refresh()
-            if not request.heartbeat:
-                return Polled()
-            await self._request("get")
-            return Polled(self._cluster.heartbeat)
-        except (StoreError, IllegalRecord) as error:
-            if isinstance(request, Append):
-                return Appended(str(error), permanent=isinstance(error, Missing))
-            return (Polled if isinstance(request, Poll) else ClaimsRead)(error=str(error))
+            view = extend(self.ledger[-1], record.body, record.author, record.nonce, record.time)
+        except IllegalRecord as error:
+            raise Violation(LEDGER, str(error)) from error
+        require(view.head == record, LEDGER, f"record {seq} does not follow from its predecessor")
+        self._append(view)
 
-    async def _append(self, request: Append) -> None:
-        cluster, body = self._cluster, request.body
-        if self._host.view.head.seq != request.after:
-            return
-        if isinstance(body, Committed):
-            await self._request("manifest")
-            files = {file.info.name: file.info.digests for file in request.files}
-            if not files.keys() <= cluster.folders.get(body.folder, {}).keys():
-                raise Missing("files are missing")
-            cluster.manifests.setdefault(body.folder, files)
-        won = await self.ledger.append(request.after, body, self._host.me.nonce)
-        if won and isinstance(body, Pruned):
-            cluster.delete(body.folders)
+    def _append(self, view: View) -> None:
+        self.ledger.append(view)
 
-    async def _contest(self, claim: Claim) -> tuple[Claim, ...]:
-        await self._request("put")
-        claims = self._cluster.claims.setdefault(claim.generation, {})
-        claims[claim.claimant] = claim
-        await self._request("get", 1 + len(claims))
-        return tuple(claims.values())
+    def upload(self, folder: str, files: dict[str, bytes]) -> None:
+        self.store_requests["upload"] += len(files)
+        self.folders.setdefault(folder, {}).update(files)
+        self._check_files(folder)
 
-    def beat(self) -> None:
-        """The coordinator's chores."""
-        cluster = self._cluster
-        cluster.store_requests["put"] += 1
-        if self.works:
-            cluster.heartbeat = f"{self._host.me.nonce} {cluster.now}".encode()
-            cluster.delete(self._host.view.state.pruned)
-        else:
-            self._host.trouble()
+    def delete(self, folders: Iterable[str]) -> None:
+        for folder in folders:
+            if self.folders.pop(folder, None) is not None:
+                self._check_files(folder)
 
-
-class _Ledger(Ledger):
-    def __init__(self, store: StoreClient, host: "Host", on_news: Callable[[View], None]) -> None:
-        super().__init__(cast(Any, store), on_news)
-        self._cluster = host.cluster
-        self._appending = cast(Any, nullcontext())  # trio's lock needs trio's loop
-        self.view = host.view
-
-    def _stamp(self) -> tuple[str, float]:
-        return f"{self._cluster.random.getrandbits(64):016x}", self._cluster.now
-
-    async def _overtaken(self, after: int, body: object) -> None:
-        """The virtual store loses no records."""
-
-    def _decode(self, data: bytes, seq: int) -> Record:
-        """Thousands of hosts share one copy."""
-        return self._cluster.ledger[seq].head
-
-
-def _seq(key: str) -> int:
-    return int(key.removeprefix("ledger/").removesuffix(".json"))
+    def _check_files(self, folder: str) -> None:
+        if any(c.folder == folder for c in self.state.checkpoints + self.state.passed_over):
+            intact = self.folders.get(folder) == self.manifests[folder]
+            require(intact, DIGESTS, f"{folder} was changed after its commit")

@@ -1,6 +1,5 @@
 """A seeded storm of faults, then calm, in which the job must finish."""
 
-from collections.abc import Sequence
 from random import Random
 
 import msgspec
@@ -11,7 +10,7 @@ from ftd.sim.cluster import SMALL, Cluster
 from ftd.sim.faults import FAULTS, HARMLESS, OF_THE_STORE, PLANNED, Faults
 from ftd.sim.host import Host
 from ftd.sim.jobs import Defect, afflict, draw_script
-from ftd.sim.promises import Promises
+from ftd.sim.storm_invariants import StormInvariants
 from ftd.sim.violation import HISTORY, RESUMES, require
 
 PLANNED_ONLY = 0.08  # the share of storms
@@ -31,7 +30,9 @@ def host_names(count: int) -> list[str]:
     return [f"n{number}" for number in range(1, count + 1)]
 
 
-def jostle(cluster: Cluster, seconds: int, loss: float, share: float, longest_s: float) -> int:
+def inject_loss_and_pauses(
+    cluster: Cluster, seconds: int, loss: float, share: float, longest_s: float
+) -> int:
     """Loses packets, and each second pauses a share of the hosts. Returns how many paused."""
     random, pauses = cluster.random, 0
     ready_at = dict.fromkeys(cluster.hosts.values(), 0.0)  # so that two pauses never make one
@@ -47,6 +48,8 @@ def jostle(cluster: Cluster, seconds: int, loss: float, share: float, longest_s:
 
 
 class Storm:
+    """One run, drawn wholly from its seed: a job, its bad hosts, and the faults that strike it."""
+
     def __init__(self, seed: int, hosts: int | None = None) -> None:
         self.random = random = Random(seed)
         drawn = random.randint(2, 5)  # drawn in any case, so that naming it replays the run
@@ -57,7 +60,7 @@ class Storm:
             self.faults = list(PLANNED)
         self.log: list[tuple[float, str]] = []
         count, large = len(self.names), len(self.names) > SMALL
-        script, habits = draw_script(random, large)
+        script, spread = draw_script(random, large)
         most = count - random.randint(0, min(max(count - 2, 0), 3))
         multiple = 2 if most > 1 and random.random() < 0.2 else 1
         least = random.randint(1, most - most % multiple)
@@ -75,9 +78,9 @@ class Storm:
         cluster.store_s = random.choice([0.002, 0.05])
         cluster.upload_s = random.choice([0.05, 2])
         cluster.late_delivery = 0.5
-        self._strike = Faults(cluster, self.names, random)
-        self._step_s = script.step_s + habits.late_s
-        self._restart_s = script.start_s + habits.skew_s + script.exit_s + self._step_s
+        self._injector = Faults(cluster, self.names, random)
+        self._step_s = script.step_s + spread.late_s
+        self._restart_s = script.start_s + spread.skew_s + script.exit_s + self._step_s
         self._unit_s = max(1, script.step_s / 2, self._restart_s / 8)  # of the storm's own times
 
         self._defects: dict[str, Defect] = {}  # of the hosts that have gone bad by now
@@ -86,7 +89,7 @@ class Storm:
         if spare and not large and random.random() < WITH_BAD_HOSTS:
             bad = random.sample(self.names, random.randint(1, min(spare, 4)))
             self._to_go_bad = {name: Defect.draw(random, script.hooked) for name in bad}
-            self._strike.failures = 1
+            self._injector.failures = 1
             if not script.hooked:  # whose aborts on most hosts would look like echoes of a hang
                 self._to_go_bad |= {name: Defect("raises", None) for name in bad[1:]}
             if random.random() < 0.3:
@@ -94,17 +97,18 @@ class Storm:
         afflict(script, self._defects)
         self._is_planned = set(self.faults) <= set(PLANNED) and not self._to_go_bad
         script.rescue &= not self._is_planned
-        self._promises = Promises(cluster, self._step_s, self._defects)
+        self._invariants = StormInvariants(cluster, self._step_s, self._defects)
         if not script.hooked or (random.random() < 0.2 and not large):
             seconds = random.uniform(1, 8 if script.hooked else 80)
             script.steps = max(round(seconds / script.step_s), 1)  # may end amid the faults
 
     def run(self) -> None:
+        """Injects the faults, mends them, and lets the job finish. Raises `Violation`."""
         self._requeue()
         if set(self.faults) <= set(HARMLESS):
             self._go_bad()
-        self.rage(self.faults)
-        self.finish()
+        self._inject_faults()
+        self._finish()
         if self._is_planned:
             lost = self.cluster.steps_lost
             require(lost == 0, HISTORY, f"drains and signals alone lost {lost} steps")
@@ -112,7 +116,7 @@ class Storm:
     @property
     def summary(self) -> str:
         script, settings = self.cluster.script, self.cluster.settings
-        habits = (
+        fields = (
             f"{k}={v:.3g}" if isinstance(v, float) else f"{k}={v}"
             for k, v in vars(script).items()
             if v and not callable(v)
@@ -120,21 +124,21 @@ class Storm:
         return (
             f"hosts {settings.nnodes[0]}:{settings.nnodes[1]}, multiple {settings.world_multiple}, "
             f"a checkpoint each {settings.persist_interval:g} s, steps of up to "
-            f"{self._step_s:.3g} s; {' '.join(habits)}"
+            f"{self._step_s:.3g} s; {' '.join(fields)}"
         )
 
     def fingerprint(self) -> str:
-        """Equal for two runs only if they went alike."""
+        """Returns a hash that is equal for two runs only if they went alike."""
         cluster = self.cluster
         records = [view.head for view in cluster.ledger]
         run = (records, cluster.now, cluster.events, cluster.random.random())
         return xxh3_64(msgspec.msgpack.encode(run)).hexdigest()
 
     def _requeue(self) -> None:
-        """As a scheduler would, for each host that was asked to leave."""
+        """Restarts each host that was asked to leave, as a scheduler would."""
         for host in list(self.cluster.hosts.values()):
             if host.exit and host.exit.code in (STOPPED, DISMISSED):
-                self._strike.restart(host)
+                self._injector.restart(host)
         self.cluster.later(REQUEUE_S, self._requeue)
 
     def _go_bad(self) -> None:
@@ -143,7 +147,7 @@ class Storm:
         self._defects.update(self._to_go_bad)
         self._to_go_bad = {}
 
-    def rage(self, faults: Sequence[str]) -> None:
+    def _inject_faults(self) -> None:
         cluster, random, calm_at = self.cluster, self.random, 0.0
         most, durations = 8, [0.3, 0.3, 0.3, 3, 3, 3, 8, 8, 24]
         if len(self.names) > SMALL:  # a virtual second then costs several real ones
@@ -152,16 +156,16 @@ class Storm:
             cluster.reaches(lambda: cluster.step, within=FINISH_WITHIN_S + self._restart_s)
         cluster.run(random.uniform(0, 4 * self._unit_s))
         for _ in range(random.randint(2, most)):
-            fault, host = random.choice(faults), self._victim()
+            fault, host = random.choice(self.faults), self._victim()
             longest = random.choice(durations)
             if fault in LASTING and longest >= 8:
                 longest *= 4
             lasts = min(random.uniform(0, longest * self._unit_s), LONGEST_FAULT_S)
             self.log.append((cluster.now, f"{fault} at {host.name} for {lasts:.3f} s"))
-            cluster.later(lasts, getattr(self._strike, fault)(host))
+            cluster.later(lasts, getattr(self._injector, fault)(host) or (lambda: None))
             calm_at = max(calm_at, cluster.now + lasts)
             self._excuse(fault, cluster.now + lasts)
-            self._bide()
+            self._wait_for_next_fault()
             cluster.invariants.check_memory(host)
         cluster.run(max(calm_at - cluster.now, 0))
         self.log.append((cluster.now, "all is mended"))
@@ -169,14 +173,15 @@ class Storm:
             cluster.invariants.check_memory(cluster[name])
 
     def _excuse(self, fault: str, until: float) -> None:
-        promises = self._promises
+        """Tells the invariants until when this fault may rightly delay a checkpoint."""
+        invariants = self._invariants
         if fault in OF_THE_STORE:
-            promises.store_faulted_until = max(promises.store_faulted_until, until)
+            invariants.store_faulted_until = max(invariants.store_faulted_until, until)
         elif fault not in (*PLANNED, "checkpoint", "stacks"):
-            promises.faulted_until = max(promises.faulted_until, until)
+            invariants.faulted_until = max(invariants.faulted_until, until)
 
-    def _bide(self) -> None:
-        """Often until just after the next record, so that faults strike amid recoveries."""
+    def _wait_for_next_fault(self) -> None:
+        """Waits, often until just after the next record, so that faults strike amid recoveries."""
         cluster, records = self.cluster, len(self.cluster.ledger)
         longest = self.random.choice([0.05, 0.5, 4 * self._unit_s, None])
         if longest is None:
@@ -184,10 +189,13 @@ class Storm:
         cluster.run(self.random.uniform(0, longest or 4 * cluster.latency))
 
     def _bound_s(self, steps: int) -> float:
-        """For the job to finish once all is mended. All its steps may have to be done again."""
+        """Returns how long the job may take to finish once all is mended.
+
+        All its steps may have to be done again.
+        """
         script, restart_s = self.cluster.script, self._restart_s
         hanging = sum(defect.how == "hangs" for defect in self._defects.values())
-        hangs = self._strike.hangs + 4 * hanging
+        hangs = self._injector.hangs + 4 * hanging
         quiet_s = max(10, 10 * self._step_s, 2 * restart_s)
         restarts = 4 + hangs + 6 * len(self._defects)
         redone = steps * (self._step_s + script.copy_s + script.allocate_s)
@@ -199,7 +207,8 @@ class Storm:
         hung_s = hangs * quiet_s + (hangs > 1) * max(120, 3 * quiet_s) * 3.0**hanging
         return FINISH_WITHIN_S + redone + restarts * (restart_s + 2 * bool(self._defects)) + hung_s
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
+        """Gives the script a few more steps, and requires that every host then exits 0."""
         cluster, script = self.cluster, self.cluster.script
         if self._to_go_bad and cluster.state.status != "finished":
             # Only now, as the job could not do without them while other hosts were away.
@@ -238,6 +247,6 @@ class Storm:
         )
 
     def _victim(self) -> Host:
-        """The first members matter most, and would seldom be drawn among thousands."""
-        leaders = self.cluster.members[:2] if self.random.random() < 0.3 else []
-        return self.cluster[self.random.choice(leaders or self.names)]
+        """Draws a host. It favours the first members, which matter most, even among thousands."""
+        first = self.cluster.members[:2] if self.random.random() < 0.3 else []
+        return self.cluster[self.random.choice(first or self.names)]

@@ -1,26 +1,34 @@
 """Synchronous trainers as their launcher and daemon see them. A host's ranks move as one."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from ftd.core.checkpoint import slots
 from ftd.core.checkpoint.boundary import BarrierHold, BoundaryAction, SnapshotNeed, SnapshotSchedule
+from ftd.core.job.events import TrainerReported
 from ftd.protocol.consistency import Section
 from ftd.protocol.job.facts import Failure, FailureKind, Holding
-from ftd.protocol.job.progress import Progress, Stage, TrainerOrders
+from ftd.protocol.job.progress import (
+    WINDOW_S,
+    WINDOW_STEPS,
+    Progress,
+    Stage,
+    StallSample,
+    Timing,
+    TrainerOrders,
+)
+from ftd.protocol.records import StackGroup
 from ftd.protocol.snapshots import Layout, SnapshotId
-from ftd.sim.buffers import digests_of
+from ftd.sim.buffers import SimBuffers, digests_of
 from ftd.sim.clock import NEVER, Action
+from ftd.sim.machine import Machine
 from ftd.sim.script import Script
-from ftd.sim.signs import Signs
-from ftd.sim.world import STORE_IS_DOWN, World
+from ftd.sim.world import World
+from ftd.store.base import StoreError
 
-if TYPE_CHECKING:
-    from ftd.sim.host import Host
-
-__all__ = ["Script", "Trainers"]
+__all__ = ["Script", "SimTrainers"]
 
 SNAPSHOT_S = 0.01
 STATE_BYTES = 1 << 20
@@ -28,26 +36,36 @@ REPORT_EVERY_S = 0.1
 FIRST_ORDERS_S = 2.0
 HELD_POLL_S = 0.5
 SLOT_POLL_S = 0.05
+STORE_RETRY_S = 1
+# A rank is stalled after the longer of these two, and is then sampled this often.
+STALLED_S, STALLED_STEPS, SAMPLE_EVERY_S = 1.0, 2, 0.5
 
 
-class Trainers:
-    """`ftd.core.checkpoint.boundary` decides what they do at a boundary, as for the hooks."""
+class SimTrainers:
+    """Runs the script on one host, for one generation.
 
-    def __init__(self, host: "Host", world: World) -> None:
+    Each stage schedules the next: import, enter the block, then boundary, step and collective in a
+    loop, and at last leave the block. `ftd.core.checkpoint.boundary` decides what happens at a
+    boundary, as it does for the hooks.
+    """
+
+    def __init__(self, host: Machine, buffers: SimBuffers, world: World) -> None:
         self.host, self.world, self.script = host, world, host.cluster.script
+        self._cluster, self._buffers = host.cluster, buffers
         self.name, self.generation = host.name, world.generation
         self.ranks = tuple(world.ranks[host.me.nonce])
         self.step = self.generation.start_step
         self.alive = True
-        self.entered = self.failed = self.flushed = self.stopping = False
+        self.entered = False  # the hooks' `with` block
+        self.failed = self.flushed = self.stopping = False
         self.hung = self.holds_gil = False
         self.is_working = self.script.works or not self.script.hooked
         self.late_until = -NEVER  # its optimizer has stepped, and it reaches the boundary then
         self.collectives = 0
         self.own_s = 0.0
-        self.signs = Signs(self)
-        self.progress = Progress(self.step, persist_every=self.script.persist_every, taken=())
-        self.progress = replace(self.progress, stage="first")
+        self.progress = Progress(
+            self.step, persist_every=self.script.persist_every, taken=(), stage="first"
+        )
         self.orders = TrainerOrders()
         self._hold = BarrierHold(self.step, host.cluster.now)
         self._schedule = SnapshotSchedule(
@@ -55,7 +73,8 @@ class Trainers:
         )
         self._is_held = self._has_flushed = self._is_unsent = False
         self._size = self._capacity = 0
-        self._sent_at = -NEVER
+        self._sent_at, self._stepped_at = -NEVER, host.cluster.now
+        self._window = self.step + 1, host.cluster.now  # a first step is never timed
         world.trainers[host.me.nonce] = self
         self.later(self.script.start_s + self.script.extra_start_s(self), self._import)
 
@@ -64,6 +83,7 @@ class Trainers:
         return self.progress.stage if self.entered else "start"
 
     def later(self, delay: float, action: Action) -> None:
+        """Schedules an action, which is dropped if they have ended, failed or are stopping."""
         self.host.later(delay, self._act, action)
 
     def _act(self, action: Action) -> None:
@@ -71,12 +91,14 @@ class Trainers:
             action()
 
     def end(self) -> None:
+        """Ends the processes. Peers see their connections close, unless the host vanished."""
         if self.alive and not self.host.vanished:
             self.world.ended.append(self.host)
         self.alive = False
         self.world.leave(self)
 
-    def fail(self, kind: FailureKind, summary: str) -> None:
+    def fail(self, kind: FailureKind, summary: str, os_error: bool = False) -> None:
+        """Fails the first rank, and tells the daemon."""
         self.failed = True
         self.world.leave(self)
         has_traceback = kind not in ("signal", "abort")
@@ -86,32 +108,39 @@ class Trainers:
         # A rank that only saw a peer go stays, in case its state is to be rescued.
         if kind != "follow_on" or not self.entered:
             self.end()
-        os_error = summary.startswith("OSError")
         step = self.step if self.entered and has_traceback else None
         self.host.tell(failure=Failure(kind, self.ranks[0], summary, traceback, os_error, step))
 
     # The daemon's socket
 
     def replay(self) -> None:
+        """Sends their progress again, as after a reconnection."""
         if self.alive and self.entered:
             self.report(urgent=True)
 
     def report(self, urgent: bool = False, **changes: Any) -> None:
+        """Changes their progress, and sends it: at once if urgent, or else rate-limited."""
         self.progress = replace(self.progress, step=self.step, **changes)
         was_unsent, self._is_unsent = self._is_unsent, True
         if urgent:
             self._send()
         elif not was_unsent:
-            due_in = self._sent_at + REPORT_EVERY_S - self.host.cluster.now
+            due_in = self._sent_at + REPORT_EVERY_S - self._cluster.now
             self.host.later(max(due_in, 0), self._send)
 
     def _send(self) -> None:
-        if self._is_unsent and self.alive and not self.holds_gil:
-            self._is_unsent, self._sent_at = False, self.host.cluster.now
-            self.host.trainers_report(self)
+        if not self._is_unsent or not self.alive or self.holds_gil:
+            return
+        self._is_unsent, self._sent_at, progress = False, self._cluster.now, self.progress
+        for local_rank, rank in enumerate(self.ranks):
+            if local_rank and progress.stall_samples:
+                sample = replace(progress.stall_samples[0], rank=rank)
+                progress = replace(progress, stall_samples=(sample,))
+            self.host.emit(TrainerReported(self.generation.number, local_rank, progress))
 
     def orphan(self) -> None:
-        self._hold.orphan(self.host.cluster.now)
+        """Tells them that their daemon has gone."""
+        self._hold.orphan(self._cluster.now)
 
     def obey(self, orders: TrainerOrders) -> None:
         self.orders = orders
@@ -125,7 +154,7 @@ class Trainers:
 
     def _import(self) -> None:
         if self.script.lacks_data(self):
-            self.fail("exception", "OSError: the data is not mounted")
+            self._miss_data()
         elif self.script.crashes_on_import(self):
             self._crash("ImportError: no module named flash")
         elif self.script.hooked:
@@ -133,6 +162,9 @@ class Trainers:
             self._join(self._enter_block)
         else:
             self.later(self.script.steps * self.script.step_s, self._exit)
+
+    def _miss_data(self) -> None:
+        self.fail("exception", "OSError: the data is not mounted", os_error=True)
 
     def _crash(self, summary: str) -> None:
         if self.script.aborts(self):
@@ -147,15 +179,16 @@ class Trainers:
 
     def _enter_block(self) -> None:
         self.host.tell(attached=True)
-        problem = self.world.fetch(self)
-        if problem is STORE_IS_DOWN:
-            self.later(1, self._enter_block)
-        elif problem:
-            self.fail(*problem)
+        try:
+            failure = self.world.restore_failure(self.host)
+        except StoreError:
+            return self.later(STORE_RETRY_S, self._enter_block)
+        if failure:
+            self.fail(*failure)
         else:
-            self.entered, self._hold = True, BarrierHold(self.step, self.host.cluster.now)
+            self.entered, self._hold = True, BarrierHold(self.step, self._cluster.now)
             self.report(urgent=True)
-            self.signs.watch()
+            self._sample_stalls()
             if self.host.daemon:
                 self.obey(self.orders)
             self.later(0 if self.host.daemon else FIRST_ORDERS_S, self._reach_boundary)
@@ -174,41 +207,39 @@ class Trainers:
             then()
 
     def _arrive(self) -> None:
-        verdict = self._hold.arrive(self.step, self._has_flushed, self.host.cluster.now)
-        was_held, self._is_held = self._is_held, verdict is None
-        if verdict is BoundaryAction.GO:
+        """Does what the barrier says at this boundary, or waits while it holds them."""
+        action = self._hold.arrive(self.step, self._has_flushed, self._cluster.now)
+        was_held, self._is_held = self._is_held, action is None
+        if action is BoundaryAction.GO:
             self._begin_step()
-        elif verdict is BoundaryAction.END_LOOP:
+        elif action is BoundaryAction.END_LOOP:
             self._leave_block()
-        elif verdict is BoundaryAction.FLUSH:
+        elif action is BoundaryAction.FLUSH:
             self._has_flushed = True
             self._snapshot(SnapshotNeed.MUST, True, self._arrive)
         elif not was_held:
-            self._keep_polling()
+            self.later(HELD_POLL_S, self._keep_polling)
 
     def _poll_hold(self) -> None:
         if self._is_held:
             self._arrive()
 
     def _keep_polling(self) -> None:
-        def poll() -> None:
-            self._poll_hold()
-            if self._is_held:
-                self._keep_polling()
-
-        self.later(HELD_POLL_S, poll)
+        self._poll_hold()
+        if self._is_held:
+            self.later(HELD_POLL_S, self._keep_polling)
 
     def _snapshot(self, need: SnapshotNeed, final: bool, then: Action) -> None:
-        size, lease = STATE_BYTES + self.script.growth * self.step, self.host.buffers.lease
+        size, lease = STATE_BYTES + self.script.growth * self.step, self._buffers.lease
         self._size, self._capacity = size, slots.capacity(self._capacity, size, self._size)
         patience = need.patience(
             size, self.progress.step_s, lease is not None and lease.size < size
         )
         snapshot = SnapshotId(self.step, self.generation.number, final)
-        self._await_slot(snapshot, self.host.cluster.now + patience, then)
+        self._await_slot(snapshot, self._cluster.now + patience, then)
 
     def _await_slot(self, snapshot: SnapshotId, deadline: float, then: Action) -> None:
-        buffers, now = self.host.buffers, self.host.cluster.now
+        buffers, now = self._buffers, self._cluster.now
         if buffers.lease is None or buffers.lease.size < self._size:
             buffers.ask(self._capacity)
         skips = self.script.skips_snapshot(self)
@@ -227,9 +258,9 @@ class Trainers:
             then()
 
     def _seal(self, snapshot: SnapshotId, then: Action) -> None:
-        self.host.buffers.seal(self._holding(snapshot), self.world.neighbours[self.host])
+        self._buffers.seal(self._holding(snapshot), self.world.neighbours[self._buffers])
         if not snapshot.final:
-            self.host.buffers.ask(self._capacity)
+            self._buffers.ask(self._capacity)
         self._schedule.tried(snapshot, taken=True)
         self.report(snapshot_s=self.script.copy_s or SNAPSHOT_S, taken=self._schedule.taken)
         then()
@@ -246,9 +277,9 @@ class Trainers:
         return Holding(snapshot, layout, True, self.ranks, digests=digests)
 
     def freeze(self, patience_s: float) -> float:
-        """Returns how long a rescue waits for this rank, which from now on begins nothing new."""
+        """Lets them begin nothing new. Returns how long a rescue waits for their boundary."""
         self.stopping = True
-        late_s = max(self.late_until - self.host.cluster.now, 0)
+        late_s = max(self.late_until - self._cluster.now, 0)
         return min(late_s, patience_s) if self._can_rescue() else 0
 
     def _can_rescue(self) -> bool:
@@ -256,13 +287,14 @@ class Trainers:
         return able and self.alive and self.entered and not self.script.skips_snapshot(self)
 
     def rescue(self) -> None:
-        if not self._can_rescue() or self.late_until > self.host.cluster.now + 1e-9:
+        """Snapshots the last finished step, if the script and the moment allow that."""
+        if not self._can_rescue() or self.late_until > self._cluster.now + 1e-9:
             return
         if self.late_until > -NEVER:
             self._count_step()
         if self.step > self.generation.start_step:
             snapshot = SnapshotId(self.step, self.generation.number, final=True)
-            self.host.buffers.rescue(self._holding(snapshot), self.world.neighbours[self.host])
+            self._buffers.rescue(self._holding(snapshot), self.world.neighbours[self._buffers])
 
     # A step
 
@@ -270,7 +302,7 @@ class Trainers:
         script = self.script
         self.own_s = script.step_s * self.host.slowdown
         if script.jitter:
-            self.own_s *= self.host.cluster.random.lognormvariate(0, script.jitter)
+            self.own_s *= self._cluster.random.lognormvariate(0, script.jitter)
         extra_s, phase = script.extra_s(self), script.phase(self)
         self.is_working = script.works and extra_s > 0
         stage = "step" if self.step > self.generation.start_step else "first"
@@ -281,7 +313,7 @@ class Trainers:
         self.is_working = False
         self.hung = self.hung or self.script.hangs(self)
         if self.script.lacks_data(self):
-            self.fail("exception", "OSError: the data is not mounted")
+            self._miss_data()
         elif self.script.crashes(self):
             self._crash("ValueError: bad batch")
         else:
@@ -289,7 +321,7 @@ class Trainers:
 
     def _optimize(self) -> None:
         if late_s := self.script.late_s(self):
-            self.late_until = self.host.cluster.now + late_s
+            self.late_until = self._cluster.now + late_s
             self.later(late_s, self._finish_step)
         else:
             self._finish_step()
@@ -297,8 +329,8 @@ class Trainers:
     def _count_step(self) -> None:
         self.step, self.late_until = self.step + 1, -NEVER
         if self.step > self.world.reached:
-            self.world.reached, self.world.stepped_at = self.step, self.host.cluster.now
-            self.host.cluster.on_step()
+            self.world.reached, self.world.stepped_at = self.step, self._cluster.now
+            self._cluster.on_step()
 
     def _finish_step(self) -> None:
         if self.script.crashes_late(self):
@@ -307,14 +339,47 @@ class Trainers:
             self._hold.stopping = True
             self.report(urgent=True, stop_at=self._hold.boundary)
         self._count_step()
+        self._stepped_at = self._cluster.now
         self.report(
             urgent=self.step == self.generation.start_step + 1,
             step_s=self.world.step_s,
             phase="",
             stall_samples=(),
-            timing=self.signs.step_finished(),
+            timing=self._timing(),
         )
         self._reach_boundary()
+
+    # What the detectors are shown
+
+    def _timing(self) -> Timing | None:
+        """Returns the newest timing, which is renewed after each window of steps."""
+        timing, now = self.progress.timing, self._cluster.now
+        if self.step - self._window[0] < WINDOW_STEPS or now - self._window[1] < WINDOW_S:
+            return timing
+        self._window = self.step, now
+        parts = [self.own_s * share for share in (0.1, 0.3, 0.55, 0.05)]
+        return Timing(timing.serial + 1 if timing else 1, self.ranks[0], self.world.step_s, *parts)
+
+    def _sample_stalls(self) -> None:
+        """Reports where a stalled rank is, as the hooks' thread does if it can get the GIL."""
+        progress = self.progress
+        if self.holds_gil or progress.left:
+            return
+        patience = max(STALLED_S, STALLED_STEPS * progress.step_s)
+        due_in = self._stepped_at + patience - self._cluster.now
+        if due_in <= 0:
+            sample = StallSample(self.ranks[0], (("0", self.collectives),), self._frame())
+            work = progress.work + self.is_working
+            if (work, (sample,)) != (progress.work, progress.stall_samples):
+                self.report(work=work, stall_samples=(sample,))
+        self.later(max(due_in, SAMPLE_EVERY_S), self._sample_stalls)
+
+    def stacks(self) -> tuple[StackGroup, ...]:
+        return (StackGroup(self.ranks, (self._frame(),)),) if self.alive else ()
+
+    def _frame(self) -> str:
+        in_collective = self.world.is_waiting(self)
+        return "train.py:30 in all_reduce" if in_collective else "train.py:20 in forward"
 
     # The end
 

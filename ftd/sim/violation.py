@@ -1,6 +1,4 @@
-"""The promises that a simulated run can break."""
-
-from typing import NoReturn
+"""The nine invariants, and the error that a run raises when it breaks one."""
 
 LEDGER = "1. The ledger is gapless and immutable, and each record is valid after its predecessor"
 DIGESTS = "2. Every unpruned commit matches its digests"
@@ -14,13 +12,11 @@ BAD_HOSTS = "9. Unhealthy hosts never fail or roll back a job that can do withou
 
 
 class Violation(AssertionError):
+    """A run broke `invariant`, which is one of the constants above."""
+
     def __init__(self, invariant: str, detail: str) -> None:
         super().__init__(f"invariant {invariant}: {detail}")
         self.invariant = invariant
-
-
-def violate(invariant: str, detail: str) -> NoReturn:
-    raise Violation(invariant, detail)
 
 
 def require(condition: object, invariant: str, detail: str) -> None:

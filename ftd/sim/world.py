@@ -1,44 +1,62 @@
 """The process group of one generation: its collectives, and what its ranks can restore."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.records import Generation, Restore
-from ftd.protocol.snapshots import Layout
+from ftd.sim.buffers import SimBuffers
 from ftd.sim.clock import NEVER, Action
+from ftd.sim.environment import Environment
+from ftd.sim.machine import Machine
 from ftd.sim.violation import DIGESTS, RESTORE, require
-
-if TYPE_CHECKING:
-    from ftd.sim.cluster import Cluster
-    from ftd.sim.host import Host
-    from ftd.sim.trainers import Trainers
+from ftd.store.base import StoreError
 
 RETRY_S = 0.1
 WATCHDOG_S = 1.0  # until a survivor that aborts does so
-SURVEY_S = 0.01  # ranks that load this close together find the same files
-STORE_IS_DOWN: tuple[FailureKind, str] = ("host", "the store is down")  # a restore waits it out
+SAME_SEARCH_S = 0.01  # ranks that load this close together find the same files
+
+
+class Participant(Protocol):
+    """One host's trainers, as their process group sees them."""
+
+    host: Machine
+    own_s: float  # that its own part of the last step took
+    stopping: bool
+    flushed: bool
+
+    def later(self, delay: float, action: Action) -> None: ...
+
+    def fail(self, kind: FailureKind, summary: str) -> None: ...
 
 
 class World:
-    def __init__(self, cluster: "Cluster", generation: Generation) -> None:
-        self.cluster, self.generation = cluster, generation
-        self.trainers: dict[str, Trainers] = {}
+    """Makes a generation's hosts wait for each other, and records how far they really got.
+
+    `buffers_of` finds a launcher's buffers by its nonce.
+    """
+
+    def __init__(
+        self, cluster: Environment, generation: Generation, buffers_of: Callable[[str], SimBuffers]
+    ) -> None:
+        self.cluster, self.generation, self._buffers_of = cluster, generation, buffers_of
+        self.trainers: dict[str, Participant] = {}  # by nonce
         self.reached, self.stepped_at = generation.start_step, -NEVER
         self.step_s = 0.0  # of the slowest host, in the last step
         self.hurried = False  # a drain would not wait for a boundary, so it was no planned change
         self.ranks, self.size = generation.ranks(), generation.world_size
-        hosts = [cluster.launchers[member.nonce] for member in generation.members]
-        self.neighbours = dict(zip(hosts, hosts[1:] + hosts[:1], strict=True))
-        self.ended: list[Host] = []  # whose trainers have closed their connections
+        ring = [buffers_of(member.nonce) for member in generation.members]
+        self.neighbours = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+        self.ended: list[Machine] = []  # whose trainers have closed their connections
         self._names = {member.name for member in generation.members}
-        self._waiting: dict[Trainers, Action] = {}
-        self._paused: list[Trainers] = []
+        self._waiting: dict[Participant, Action] = {}
+        self._paused: list[Participant] = []
         self._watching = False
-        self._surveyed_at = -NEVER
-        self._survey: tuple[bool, set[int], bool] = (False, set(), False)
+        self._searched_at = -NEVER
+        self._in_reach: tuple[bool, set[int], bool] = (False, set(), False)
 
-    def join(self, trainers: "Trainers", then: Action) -> None:
-        """Enters a collective."""
+    def join(self, trainers: Participant, then: Action) -> None:
+        """Enters a collective. `then` runs once every host has entered it."""
         self._waiting[trainers] = then
         if self._release() or self._notices_loss(trainers):
             return
@@ -46,10 +64,10 @@ class World:
             self._watching = True
             self.cluster.later(RETRY_S, self._watch)
 
-    def has(self, trainers: "Trainers") -> bool:
+    def is_waiting(self, trainers: Participant) -> bool:
         return trainers in self._waiting
 
-    def leave(self, trainers: "Trainers") -> None:
+    def leave(self, trainers: Participant) -> None:
         self._waiting.pop(trainers, None)
 
     def _watch(self) -> None:
@@ -61,6 +79,7 @@ class World:
             self.cluster.later(RETRY_S, self._watch)
 
     def _release(self) -> bool:
+        """Ends the collective if all have arrived and can talk. Returns whether it did."""
         names = self._names
         if len(self._waiting) < len(names):
             return False
@@ -76,7 +95,8 @@ class World:
             trainers.later(self.cluster.delay(), then)
         return True
 
-    def _notices_loss(self, trainers: "Trainers") -> bool:
+    def _notices_loss(self, trainers: Participant) -> bool:
+        """Makes waiting trainers react to a dead peer. Returns whether they did."""
         reaction = self.cluster.script.survivors
         if reaction == "block" or trainers.stopping:
             return False
@@ -89,17 +109,18 @@ class World:
             trainers.fail("follow_on", "Connection closed by peer")
         return True
 
-    def fetch(self, trainers: "Trainers") -> tuple[FailureKind, str] | None:
-        """Why these trainers cannot load the restore point, if they cannot."""
+    def restore_failure(self, host: Machine) -> tuple[FailureKind, str] | None:
+        """Returns how loading the restore point fails on this host, or None if it loads.
+
+        Raises `StoreError` if it needs the store and that is down, which a restore waits out.
+        """
         restore, cluster = self.generation.restore, self.cluster
-        if restore is None:
-            return None
-        if restore.layout is not None and self._is_in_memory(trainers, restore, restore.layout):
+        if restore is None or self._is_in_memory(host, restore):
             return None
         if not restore.folder:
             return "follow_on", "the restore point is out of reach"
-        if not trainers.host.store.works:
-            return STORE_IS_DOWN
+        if not host.reaches_store:
+            raise StoreError("the store is down")
         if restore.folder in cluster.corrupt:
             return "corrupt", f"{restore.folder} does not match its digests"
         is_current = cluster.state.generation == self.generation.number
@@ -107,27 +128,34 @@ class World:
         require(is_there or not is_current, DIGESTS, f"{restore.folder} was pruned while in use")
         return None if is_there else ("corrupt", f"{restore.folder} is gone")
 
-    def _is_in_memory(self, trainers: "Trainers", restore: Restore, layout: Layout) -> bool:
-        cluster = self.cluster
-        if cluster.cuts or cluster.now - self._surveyed_at > SURVEY_S:
-            self._survey = self._survey_from(trainers.host, restore)
-            self._surveyed_at = -NEVER if cluster.cuts else cluster.now
-        shared, ranks, all_answer = self._survey
+    def _is_in_memory(self, host: Machine, restore: Restore) -> bool:
+        cluster, layout = self.cluster, restore.layout
+        if layout is None:
+            return False
+        if cluster.cuts or cluster.now - self._searched_at > SAME_SEARCH_S:
+            self._in_reach = self._search_memory(host, restore)
+            self._searched_at = -NEVER if cluster.cuts else cluster.now
+        shared, ranks, all_answer = self._in_reach
         needs_all = layout.sharded or layout.per_rank
         found = shared and (len(ranks) == layout.world_size or not needs_all)
         is_current = cluster.state.generation == self.generation.number
-        if not found and not restore.folder and all_answer and is_current:
-            require(False, RESTORE, f"{restore.snapshot} was never in memory, or was let go")
+        if all_answer and is_current and not restore.folder:
+            require(found, RESTORE, f"{restore.snapshot} was never in memory, or was let go")
         return found
 
-    def _survey_from(self, host: "Host", restore: Restore) -> tuple[bool, set[int], bool]:
-        """Whether the shared files are in reach, which rank files are, and if all holders are."""
+    def _search_memory(self, host: Machine, restore: Restore) -> tuple[bool, set[int], bool]:
+        """Returns what this host can fetch from the holders.
+
+        That is: whether the shared files are in reach, which rank files are, and whether every
+        holder answers.
+        """
         shared, ranks, all_answer = False, set[int](), True
         for holder in restore.holders:
-            peer = self.cluster.launchers[holder.nonce]
+            buffers = self._buffers_of(holder.nonce)
+            peer = buffers.host
             if not peer.alive or peer.frozen or not self.cluster.carries_data(host, peer):
                 all_answer = False
-            elif holding := peer.buffers.holding(restore.snapshot):
+            elif holding := buffers.holding(restore.snapshot):
                 shared |= holding.shared
                 ranks.update(holding.ranks)
         return shared, ranks, all_answer

@@ -15,7 +15,7 @@ from ftd.protocol.records import Pruned
 from ftd.sim import violation
 from ftd.sim.__main__ import main
 from ftd.sim.cluster import SMALL, Cluster
-from ftd.sim.storm import Storm, host_names, jostle
+from ftd.sim.storm import Storm, host_names, inject_loss_and_pauses
 from ftd.sim.trainers import Script
 from ftd.sim.violation import Violation
 
@@ -68,7 +68,7 @@ def test_storms_draw_the_whole_range_of_jobs():
 
 def test_loss_and_short_pauses_eject_nobody():
     cluster = Cluster.training(host_names(20), (2, 20), script=Script(step_s=0.2))
-    assert jostle(cluster, 60, loss=0.05, share=0.02, longest_s=1) > 10
+    assert inject_loss_and_pauses(cluster, 60, loss=0.05, share=0.02, longest_s=1) > 10
     assert (cluster.causes, len(cluster.attempts)) == ([], 1)
     assert cluster.step > 150
 

@@ -1,4 +1,4 @@
-"""Invariants 8 and 9, by what the trainers and the store really did and by no account of ftd's."""
+"""Invariants 8 and 9, which need to know when faults ended and which hosts are bad."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,12 @@ SLACK_S = 20.0
 SETTLING_S = 15.0  # after a fault, for hosts to find their coordinator
 
 
-class Promises:
+class StormInvariants:
+    """Checks that commits come on time, and that bad hosts cost the job no commit.
+
+    It goes by what the trainers and the store really did, never by ftd's own account.
+    """
+
     def __init__(self, cluster: Cluster, longest_step_s: float, bad: Collection[str]) -> None:
         self._cluster, self._step_s, self._bad = cluster, longest_step_s, bad
         self.faulted_until = 0.0  # by anything but a planned change or the script's own habits
@@ -20,9 +25,9 @@ class Promises:
         self._unsaved_since: float | None = None
         self._due_at: float | None = None
         self._recovering = False
-        cluster.on_step, cluster.on_record = self._stepped, self._recorded
+        cluster.on_step, cluster.on_record = self._on_step, self._on_record
 
-    def _recorded(self, record: Record) -> None:
+    def _on_record(self, record: Record) -> None:
         cluster, body = self._cluster, record.body
         saved = max(cluster.saved_steps, default=0)
         if saved != self._saved or cluster.step <= saved:
@@ -39,7 +44,7 @@ class Promises:
             distrusts = any(cause.kind == "distrusted" for cause in body.causes)
             require(not distrusts, BAD_HOSTS, f"the job went back past a commit for {hosts}")
 
-    def _stepped(self) -> None:
+    def _on_step(self) -> None:
         cluster, now = self._cluster, self._cluster.now
         if self._recovering:
             self._recovering, self.faulted_until = False, max(self.faulted_until, now)
