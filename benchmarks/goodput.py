@@ -40,7 +40,7 @@ class Costs:
     step_s: float = _cost(5, "a training step")
     nccl_s: float = _cost(60, "NCCL's start-up, after any restart")
     build_s: float = _cost(30, "building the model, after any restart")
-    import_s: float = _cost(30, "a cold start and rendezvous, which ftd's warm parent saves")
+    import_s: float = _cost(30, "a cold start and rendezvous, which ftd's fork server saves")
     load_s: float = _cost(120, "loading from the store")
     memory_load_s: float = _cost(10, "loading from a host's or its peer's memory")
     upload_s: float = _cost(120, "writing a checkpoint to the store")
@@ -82,7 +82,10 @@ class Policy(NamedTuple):
 
 
 def replay(events: Sequence[Event], hosts: int, spares: int, seed: int) -> list[Change]:
-    """A spare takes a lost host's place. Without one, the job shrinks until a host returns."""
+    """Returns the interruptions that a trace causes.
+
+    A spare takes a lost host's place. Without one, the job shrinks until a host returns.
+    """
     names = list(dict.fromkeys(event.node_id for event in events))
     if len(names) > hosts:
         raise ValueError(f"the trace names {len(names)} hosts; give at least that as --hosts")
@@ -123,7 +126,7 @@ def goodput(policy: Policy, changes: Sequence[Change], span_s: float) -> float:
 
 
 def time_to_decide(step_s: float) -> float:
-    """From a silent death just after a step, to the next generation."""
+    """Simulates the time from a silent death just after a step to the next generation."""
     cluster = Cluster.training("abcd", until_step=2, script=Script(step_s=step_s))
     cluster["c"].vanish()
     began = cluster.now
@@ -132,6 +135,7 @@ def time_to_decide(step_s: float) -> float:
 
 
 def policies(costs: Costs, decide_s: float, between_faults_s: float) -> list[Policy]:
+    """Returns ftd, and two ways to restart from a checkpoint: tuned and plain."""
     start_s, defaults = costs.nccl_s + costs.build_s, Settings()
     period = snapshot_period(None, costs.step_s, costs.snapshot_s, defaults.snapshot_budget)
     snapshots_s = (period or 1) * costs.step_s

@@ -21,6 +21,7 @@ TARGET_S = 1
 
 
 def trial(cluster, driver, victim, generation):
+    """Fails a GPU and undrains its host. Returns the delays, and the generation after that."""
     rest = HOSTS.replace(victim, "")
     began = time.time()
     driver.xid(2, 79)

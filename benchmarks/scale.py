@@ -10,8 +10,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -31,7 +30,7 @@ from ftd.sim.trainers import Script
 GPUS = 8
 STEP_S = 1.0
 QUIET_S = 4.0
-LOSSY_STEP_S = 0.25  # so short that most pauses stall the job, and put every host on trial
+LOSSY_STEP_S = 0.25  # so short that most pauses stall the job, and have hosts probed
 LOSS = 0.05
 PAUSING = 0.01
 LONGEST_PAUSE_S = 1.0
@@ -87,8 +86,7 @@ class Meter:
         return effects
 
 
-@dataclass
-class Recovery:
+class Recovery(NamedTuple):
     agreed_s: float
     requests: int
     gossip_rate: float
@@ -103,7 +101,7 @@ def training(hosts: int, step_s: float, seed: int) -> Cluster:
 
 
 def gossip_rate(cluster: Cluster, during: Callable[[], object]) -> float:
-    """Bytes sent by a host in a second."""
+    """Returns the bytes that a host sends in a second, while `during` runs."""
     pool, began = list(cluster.gossipers.values()), cluster.now
     before = sum(gossiper.bytes_sent for gossiper in pool)
     during()
@@ -112,7 +110,7 @@ def gossip_rate(cluster: Cluster, during: Callable[[], object]) -> float:
 
 
 def recover(cluster: Cluster, place: int) -> Recovery:
-    """A host dies silently just after a step, which is when the job notices latest."""
+    """Measures the recovery from a silent death just after a step, when it is noticed latest."""
     step = cluster.step
     cluster.run_until(lambda: cluster.step > step, within=10)
     cluster.run(0.01)
@@ -139,48 +137,30 @@ def recover(cluster: Cluster, place: int) -> Recovery:
     return recovery
 
 
-def measure(report: Report, sizes: list[int], seed: int) -> None:
-    base: dict[str, float] = {}  # for each host, at the first size
-    for hosts in sizes:
-        cluster = training(hosts, STEP_S, seed)
-        cluster.run(QUIET_S / 2)  # the rumours of the start have then died down
-        rate = gossip_rate(cluster, lambda: cluster.run(QUIET_S))  # noqa: B023
-        flat = rate <= 1.25 * base.setdefault("gossip", rate)
-        report.add(
-            f"{hosts}", "Gossip, bytes a second a host", f"{rate:.0f}", report.verdict("flat", flat)
-        )
-        for who, place in (("member", hosts // 2), ("coordinator", 0)):
-            result = recover(cluster, place)
-            each = result.requests / hosts
-            linear = each <= 1.25 * base.setdefault(who, each)
-            for measure, figure, target, is_met in (
-                (
-                    "agreed generation, virtual s",
-                    f"{result.agreed_s:.2f}",
-                    "5",
-                    result.agreed_s < 5,
-                ),
-                (
-                    "store requests",
-                    f"{result.requests} ({each:.2f} a host)",
-                    "linear",
-                    linear,
-                ),
-                (
-                    "coordinator's CPU s",
-                    f"{result.cpu_s:.2f} ({result.detail})",
-                    "1",
-                    result.cpu_s < 1,
-                ),
-            ):
-                report.add(
-                    f"{hosts}", f"Dead {who}: {measure}", figure, report.verdict(target, is_met)
-                )
-            report.add(f"{hosts}", f"Dead {who}: gossip meanwhile", f"{result.gossip_rate:.0f}", "")
-            cluster.run(1)
+def measure_recovery(report: Report, hosts: int, seed: int, base: dict[str, float]) -> None:
+    """Adds the rows for one size. `base` has the costs for each host at the first size."""
+
+    def add(measure: str, figure: str, target: str, is_met: bool) -> None:
+        report.add(f"{hosts}", measure, figure, report.verdict(target, is_met))
+
+    cluster = training(hosts, STEP_S, seed)
+    cluster.run(QUIET_S / 2)  # the rumours of the start have then died down
+    rate = gossip_rate(cluster, lambda: cluster.run(QUIET_S))
+    flat = rate <= 1.25 * base.setdefault("gossip", rate)
+    add("Gossip, bytes a second a host", f"{rate:.0f}", "flat", flat)
+    for who, place in (("member", hosts // 2), ("coordinator", 0)):
+        agreed_s, requests, rate, cpu_s, detail = recover(cluster, place)
+        each = requests / hosts
+        linear = each <= 1.25 * base.setdefault(who, each)
+        add(f"Dead {who}: agreed generation, virtual s", f"{agreed_s:.2f}", "5", agreed_s < 5)
+        add(f"Dead {who}: store requests", f"{requests} ({each:.2f} a host)", "linear", linear)
+        add(f"Dead {who}: coordinator's CPU s", f"{cpu_s:.2f} ({detail})", "1", cpu_s < 1)
+        report.add(f"{hosts}", f"Dead {who}: gossip meanwhile", f"{rate:.0f}", "")
+        cluster.run(1)
 
 
-def endure(report: Report, hosts: int, seconds: int, seed: int) -> None:
+def measure_under_loss(report: Report, hosts: int, seconds: int, seed: int) -> None:
+    """Adds a row that says whether packet loss and short pauses cost the job a restart."""
     cluster = training(hosts, LOSSY_STEP_S, seed)
     first_step, pauses = (
         cluster.step,
@@ -212,11 +192,13 @@ def main() -> int:
     # A collection would walk every host's objects, and charge that to whichever was running.
     gc.disable()
     report = Report("Hosts", "Measure", "Result", "Target")
-    measure(report, options.hosts, options.seed)
+    base: dict[str, float] = {}
+    for hosts in options.hosts:
+        measure_recovery(report, hosts, options.seed, base)
     gc.enable()
     gc.set_threshold(100_000)
     for hosts in options.lossy_hosts:
-        endure(report, hosts, options.lossy_seconds, options.seed)
+        measure_under_loss(report, hosts, options.lossy_seconds, options.seed)
     return report.finish()
 
 

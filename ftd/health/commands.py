@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
 
 
 async def run_check(check: CheckCommand) -> Outcome:
+    """Runs the command within its timeout. Whatever it leaves running is killed."""
     try:
         async with child(check.command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
             tail = await wait_for_output_tail(run.process, check.timeout, KEPT_BYTES)

@@ -1,4 +1,4 @@
-"""The parent's side of the probe process."""
+"""Runs the NVML probe as a child, so that a hung driver cannot hang the caller."""
 
 import ctypes
 from collections.abc import Callable
@@ -14,11 +14,11 @@ NO_LIBRARY = GpuSurvey(trouble="absent", detail=f"there is no {LIBRARY}")
 CPU_MODE = "no NVIDIA driver, so CPU mode: GPU health is not watched"
 
 _PROBE = "ftd.health.probe"
-_decoder = msgspec.json.Decoder(GpuSurvey | Xid)
+_decoder: msgspec.json.Decoder[GpuSurvey | Xid] = msgspec.json.Decoder(GpuSurvey | Xid)
 
 
 async def has_library(name: str) -> bool:
-    """Loading it does not touch the driver, and spares a host without one any child."""
+    """Whether a library loads. That does not touch the driver, and spares a CPU host a child."""
     try:
         await trio.to_thread.run_sync(ctypes.CDLL, name, abandon_on_cancel=True)
     except OSError:
@@ -27,6 +27,7 @@ async def has_library(name: str) -> bool:
 
 
 async def survey_once(patience: float, *, identities_only: bool = False) -> GpuSurvey:
+    """Returns one survey, or why there was none within `patience` seconds."""
     if not await has_library(LIBRARY):
         return NO_LIBRARY
     arguments = ["list"] if identities_only else ["watch", "3600"]
@@ -68,6 +69,7 @@ async def follow_probe(
 
 
 async def _next_message(probe: Child, patience: float, limit: float) -> GpuSurvey | Xid:
+    """Returns the probe's next message, or a survey that says how the probe failed."""
     try:
         line = await probe.line(patience)
     except TimeoutError:
@@ -75,10 +77,9 @@ async def _next_message(probe: Child, patience: float, limit: float) -> GpuSurve
     if line is None:
         return GpuSurvey(trouble="unreadable", detail=f"the NVML probe {await probe.ending()}")
     try:
-        message: GpuSurvey | Xid = _decoder.decode(line)
+        return _decoder.decode(line)
     except msgspec.DecodeError as error:  # ftd was upgraded under a running daemon
         return GpuSurvey(trouble="unreadable", detail=f"the NVML probe made no sense: {error}")
-    return message
 
 
 def _unstarted(error: OSError) -> GpuSurvey:

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Callable
 
-import msgspec
 import torch
 
 from ftd.health.lifeline import run_until_orphaned
@@ -16,6 +15,7 @@ COPY_BYTES = 64 << 20
 
 
 def exercise(device: torch.device, seconds: float) -> Result:
+    """Multiplies matrices on a device for `seconds`, copies bytes there and back, and checks."""
     name = f"compute {device}"
     try:
         wrong, rounds = _multiply(device, seconds)
@@ -34,6 +34,7 @@ def exercise(device: torch.device, seconds: float) -> Result:
 
 
 def _multiply(device: torch.device, seconds: float) -> tuple[int, int]:
+    """Returns how many products were wrong, and how many were computed."""
     # Small integers make every sum exact, in any order and under TF32.
     left, right = torch.randint(-2, 3, (2, SIDE, SIDE)).float()
     expected = (left.double() @ right.double()).float().to(device)
@@ -46,6 +47,7 @@ def _multiply(device: torch.device, seconds: float) -> tuple[int, int]:
 
 
 def _copy(device: torch.device) -> tuple[bool, float]:
+    """Returns whether the bytes came back intact, and their rate in bytes a second."""
     sent = torch.empty(COPY_BYTES // 8, dtype=torch.int64, pin_memory=device.type == "cuda")
     back = torch.zeros_like(sent.random_(), pin_memory=device.type == "cuda")
     there = torch.zeros_like(sent, device=device)
@@ -55,20 +57,17 @@ def _copy(device: torch.device) -> tuple[bool, float]:
     return torch.equal(sent, back), 2 * COPY_BYTES / elapsed
 
 
-def main(write: Callable[[bytes], None]) -> None:
-    def tell(result: Result) -> None:
-        write(msgspec.json.encode(result))
-
+def main(send: Callable[[Result], None]) -> None:
     if torch.version.cuda is None:
-        tell(Result("compute cuda", "warning", "not tested, as this torch is built without CUDA"))
+        send(Result("compute cuda", "warning", "not tested, as this torch is built without CUDA"))
         return
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        tell(Result("compute cuda", "failed", str(error).partition("\n")[0]))
+        send(Result("compute cuda", "failed", str(error).partition("\n")[0]))
         return
     for index in range(torch.cuda.device_count()):
-        tell(exercise(torch.device("cuda", index), float(sys.argv[1])))
+        send(exercise(torch.device("cuda", index), float(sys.argv[1])))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Port state from sysfs. A read asks the adapter's firmware, so it belongs in a thread."""
+"""Reads InfiniBand ports from sysfs. That asks the adapter's firmware, so use a thread."""
 
 from pathlib import Path
 

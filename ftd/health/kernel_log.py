@@ -16,7 +16,7 @@ MAX_LINE_BYTES = 8192
 
 
 class KernelLog:
-    """Old lines are skipped: a fault that still matters also shows in NVML."""
+    """Reports the Xids in new lines. Old lines are skipped: a lasting fault shows in NVML too."""
 
     def __init__(self, path: str) -> None:
         self._path = path

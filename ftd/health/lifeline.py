@@ -1,4 +1,4 @@
-"""The inside of a child that may block in the driver, and yet must not outlive its parent."""
+"""The main function of a child that may block in the driver, yet must end with its parent."""
 
 import os
 import threading
@@ -6,15 +6,20 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+import msgspec
 
-def run_until_orphaned(main: Callable[[Callable[[bytes], None]], None]) -> NoReturn:
-    """Calls `main` with a function that sends the parent a line. The parent holds our input."""
+
+def run_until_orphaned(main: Callable[[Callable[[object], None]], None]) -> NoReturn:
+    """Calls `main` with a function that sends the parent a message, as a line of JSON.
+
+    The process ends when `main` returns, or when the parent closes its standard input.
+    """
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints is no message
 
-    def write(line: bytes) -> None:
+    def send(message: object) -> None:
         try:
-            pipe.write(line + b"\n")
+            pipe.write(msgspec.json.encode(message) + b"\n")
             pipe.flush()
         except OSError:
             os._exit(1)
@@ -30,5 +35,5 @@ def run_until_orphaned(main: Callable[[Callable[[bytes], None]], None]) -> NoRet
 
     threading.excepthook = die
     threading.Thread(target=await_parent, daemon=True).start()
-    main(write)
+    main(send)
     os._exit(0)  # a library's own clean-up could hang

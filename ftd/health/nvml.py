@@ -13,7 +13,7 @@ from ftd.core.health.readings import Gpu, GpuReading, ReadError, pci_address
 # Numbers, since older bindings lack some of the names.
 _INVALID_ARGUMENT, _NOT_FOUND = 2, 6
 _UNSUPPORTED = {3, 13, 25}
-_TROUBLES: dict[int, ReadError] = {4: "forbidden", 15: "lost", 16: "reset_required"}
+_READ_ERRORS: dict[int, ReadError] = {4: "forbidden", 15: "lost", 16: "reset_required"}
 _RECOVERY_ACTION = 230
 _LINK_ERRORS = (208, 215)  # receive errors and recoveries, by link
 _OLD_LINK_ERRORS = (52, 59)  # replays and recoveries, of all links
@@ -22,6 +22,8 @@ _XID_EVENTS, _DOUBLE_BIT_EVENTS = 0x8, 0x2
 
 
 class Device:
+    """One GPU. A call that fails gives None, and is noted in the `troubles` of the reading."""
+
     def __init__(self, index: int) -> None:
         self._troubles: dict[ReadError, str] = {}
         self.handle: Any = None
@@ -62,11 +64,11 @@ class Device:
             return
 
     def read(self, thorough: bool) -> GpuReading:
-        self._troubles = {}
+        """Takes a reading. Unless `thorough`, the slow values are those of an earlier one."""
         if thorough:
             self._read_slow()
         reading = replace(self._slow)
-        # That the GPU is lost, the calls below tell more freshly.
+        # An old "lost" is dropped, as the calls below tell whether that still holds.
         self._troubles = {k: why for k, why in reading.troubles.items() if k != "lost" or thorough}
         reading.ecc_uncorrected = self._get("TotalEccErrors", 1, 0)
         reading.recovery_action = next(iter(self._fields([(_RECOVERY_ACTION, 0)])), None)
@@ -81,6 +83,7 @@ class Device:
         return reading
 
     def _read_slow(self) -> None:
+        self._troubles = {}
         slow = self._slow = GpuReading(self.gpu)
         slow.ecc_corrected = self._get("TotalEccErrors", 0, 0)
         if rows := self._get("RemappedRows"):
@@ -116,7 +119,10 @@ class Device:
         slow.nvlink_errors = sum(counts) if counts else None
 
     def _fields(self, wanted: list[tuple[int, int]]) -> list[int]:
-        """The binding does not check a field's own result, and a failed one reads as 0."""
+        """Returns the values of those (field, scope) pairs that can be read.
+
+        The binding does not check a field's own result, and a failed one would read as 0.
+        """
         values = []
         for field in (wanted and self._get("FieldValues", wanted)) or ():
             if field.nvmlReturn:
@@ -126,6 +132,7 @@ class Device:
         return values
 
     def _get_either(self, name: str, older: str, *arguments: object) -> Any:
+        """Makes a call, or its `older` form where the driver or the binding lacks it."""
         before = len(self._troubles)
         value = self._get(name, *arguments)
         is_unsupported = value is None and len(self._troubles) == before
@@ -145,5 +152,5 @@ class Device:
     def _note(self, name: str, code: int) -> None:
         # The last two are what a GPU says of a link, a sensor or an instance that it lacks.
         if code not in _UNSUPPORTED and code not in (_INVALID_ARGUMENT, _NOT_FOUND):
-            trouble = _TROUBLES.get(code, "unreadable")
+            trouble = _READ_ERRORS.get(code, "unreadable")
             self._troubles.setdefault(trouble, f"NVML's {name} failed: {nv.NVMLError(code)}")

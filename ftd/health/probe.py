@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
 import pynvml as nv
 
-from ftd.core.health.readings import GpuReading, GpuSurvey, Xid
+from ftd.core.health.readings import GpuReading, GpuSurvey, SurveyError, Xid
 from ftd.health.lifeline import run_until_orphaned
 from ftd.health.nvml import Device
 
@@ -21,12 +20,14 @@ THOROUGH_EVERY = 5  # polls
 EVENT_WAIT_MS = 500
 # An application can raise thousands of Xids a second, and each asks for a poll.
 QUIET_S = 0.25
-_NO_DRIVER, _FORBIDDEN = (9, 12), (4, 17)
+_START_ERRORS: dict[int, SurveyError] = {9: "absent", 12: "absent", 4: "forbidden", 17: "forbidden"}
 
 Send = Callable[[GpuSurvey | Xid], None]
 
 
 class NvmlProbe:
+    """Sends surveys of all GPUs, and each Xid that NVML announces."""
+
     def __init__(self, send: Send) -> None:
         self._send = send
         self._look_now = threading.Event()
@@ -37,9 +38,11 @@ class NvmlProbe:
             self._version = nv.nvmlSystemGetDriverVersion()
 
     def list(self) -> None:
+        """Sends one survey, with nothing but the identities."""
         self._send(GpuSurvey(tuple(device.identify() for device in self._devices), self._version))
 
     def watch(self, interval: float) -> None:
+        """Sends a survey each `interval` seconds, and at once after an event."""
         events = None
         with suppress(nv.NVMLError):
             events = nv.nvmlEventSetCreate()
@@ -88,7 +91,7 @@ class NvmlProbe:
             self._look_now.set()
 
     def _uuid_of(self, handle: object) -> str:
-        """Asks the driver nothing, as it may be about to hang."""
+        """Finds the GPU of a handle without asking the driver, which may be about to hang."""
         matches = (d.gpu.uuid for d in self._devices if _address(d.handle) == _address(handle))
         return next(matches, "")
 
@@ -97,20 +100,12 @@ def _address(handle: object) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value  # type: ignore[arg-type]
 
 
-def main(write: Callable[[bytes], None]) -> None:
-    def send(message: GpuSurvey | Xid) -> None:
-        write(msgspec.json.encode(message))
-
+def main(send: Send) -> None:
     try:
         probe = NvmlProbe(send)
     except nv.NVMLError as error:
-        detail = f"NVML does not start: {error}"
-        if error.value in _NO_DRIVER:
-            send(GpuSurvey(trouble="absent", detail=detail))
-        else:
-            forbidden = error.value in _FORBIDDEN
-            send(GpuSurvey(trouble="forbidden" if forbidden else "unreadable", detail=detail))
-        return
+        trouble = _START_ERRORS.get(error.value, "unreadable")
+        return send(GpuSurvey(trouble=trouble, detail=f"NVML does not start: {error}"))
     if sys.argv[1] == "list":
         probe.list()
     else:

@@ -28,6 +28,8 @@ class CheckCommand(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class HealthConfig(Rules, frozen=True, kw_only=True):
+    """The policy's rules, and where and how often the probes read."""
+
     enabled: bool = True
     interval: Seconds = 2
     driver_timeout: Seconds = 15

@@ -1,4 +1,4 @@
-"""The file in which quarantine outlives the daemon and a reboot."""
+"""The file in which a host's health verdicts outlive the daemon and a reboot."""
 
 import os
 from pathlib import Path

@@ -9,13 +9,13 @@ _INDEX = re.compile(r"\+?(\d{1,9})", re.ASCII)  # as strtoul reads it, so `1gpu`
 
 
 def hides_all_gpus(environment: Mapping[str, str]) -> bool:
-    """As an empty list does, or -1, or NoDevFiles."""
+    """Whether CUDA_VISIBLE_DEVICES names no GPU, as an empty list, -1 or NoDevFiles do."""
     first = environment.get("CUDA_VISIBLE_DEVICES", "0").strip()
     return not (_INDEX.match(first) or first.startswith(("GPU-", "MIG-")))
 
 
 def used_gpus(survey: GpuSurvey, environment: Mapping[str, str]) -> tuple[str, ...] | None:
-    """UUIDs, or None where they cannot be told. In doubt, it names too many."""
+    """Returns the UUIDs of the GPUs in use, or None if unknown. In doubt, it names too many."""
     if hides_all_gpus(environment) or survey.trouble in ("absent", "forbidden"):
         return ()
     if survey.trouble:

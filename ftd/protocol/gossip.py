@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from ftd.protocol.health import Level
 
@@ -31,8 +32,14 @@ class HostInfo(Struct, frozen=True, omit_defaults=True):
     busy: bool = False
     cleared: int = 0
     health: Level = "healthy"
-    problem: str = ""  # the reason for the verdict
+    problem: str = ""  # the reason for `health`
     gpus: int = 0
+
+    def truncated(self) -> "HostInfo":
+        """Returns a copy whose texts fit a datagram. The problem has the first claim on room."""
+        problem = truncate(self.problem, MAX_PROBLEM_BYTES)
+        room = min(MAX_NOTE_BYTES, MAX_INFO_TEXT_BYTES - len(problem.encode()))
+        return replace(self, note=truncate(self.note, room), problem=problem)
 
 
 class Drain(Struct, frozen=True, omit_defaults=True):
@@ -49,6 +56,11 @@ class Drain(Struct, frozen=True, omit_defaults=True):
     def precedence(self) -> tuple[int, str, bool, str]:
         # The last two make hosts agree even if a writer reuses a version.
         return self.version, self.by, self.drained, self.reason
+
+    def truncated(self) -> "Drain":
+        """Returns a copy whose texts fit a datagram."""
+        reason, by = truncate(self.reason, MAX_REASON_BYTES), truncate(self.by, MAX_NAME_BYTES)
+        return replace(self, reason=reason, by=by)
 
 
 class Host(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +95,8 @@ class Ack(Struct, frozen=True, array_like=True, tag=3):
 
 
 class Nack(Struct, frozen=True, array_like=True, tag=4):
+    """A helper's word that the target stayed silent. It shows that the prober can still hear."""
+
     sequence: int
 
 
@@ -107,7 +121,7 @@ class State(Struct, frozen=True, array_like=True, tag=6):
 
 
 class MessageRejected(Exception):
-    """Input that changes nothing. `problem` is one of a few fixed phrases, safe to log."""
+    """A message was dropped. `problem` is one of a few fixed phrases, safe to log."""
 
     def __init__(self, problem: str, detail: str = "") -> None:
         super().__init__(f"{problem}: {detail}" if detail else problem)
@@ -124,7 +138,7 @@ def encode(value: Packet | State | Host | Drain) -> bytes:
 
 
 def decode(payload: bytes) -> Packet | State:
-    """Raises `MessageRejected` for anything malformed or too large to pass on."""
+    """Parses a message. Raises `MessageRejected` if it is malformed, or too large to pass on."""
     try:
         value = _decoder.decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -138,7 +152,7 @@ def decode(payload: bytes) -> Packet | State:
 
 
 def truncate(text: str, limit: int) -> str:
-    """At most `limit` bytes of valid UTF-8, cut between characters."""
+    """Returns at most `limit` bytes of valid UTF-8, cut between characters."""
     return text.encode(errors="replace")[:limit].decode(errors="ignore")
 
 

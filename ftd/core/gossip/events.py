@@ -21,23 +21,31 @@ class Called(Struct, frozen=True):
 
 
 class Meet(Struct, frozen=True):
+    """Join the pool of the host at this address, which becomes a seed."""
+
     address: Address
 
 
 class ProbeHost(Struct, frozen=True):
+    """Probe this host now, as a stalled job is waiting to know whether it is alive."""
+
     name: str
 
 
 class Publish(Struct, frozen=True):
+    """Tell the pool what this host now says about itself."""
+
     info: HostInfo
 
 
 class MergeDrain(Struct, frozen=True):
+    """An operator drained or undrained a host."""
+
     drain: Drain
 
 
 class Leave(Struct, frozen=True):
-    pass
+    """Tell the pool that this host is going, so that nobody has to suspect it."""
 
 
 class SendPacket(Struct, frozen=True):
@@ -55,6 +63,8 @@ class Call(Struct, frozen=True):
 
 
 class Answered(Struct, frozen=True):
+    """The end of a `Call`. `reply` is None if it failed."""
+
     call: Call
     reply: Packet | State | None
 
@@ -78,7 +88,7 @@ class DrainChanged(Struct, frozen=True):
 
 
 class Trouble(Struct, frozen=True):
-    """Something for the operator. `problem` is one of a few fixed phrases."""
+    """A warning for the operator. `problem` is one of a few fixed phrases."""
 
     problem: str
     detail: str

@@ -4,22 +4,15 @@ import math
 from collections.abc import Mapping
 from random import Random
 
-from msgspec.structs import replace
-
 from ftd.core.gossip import events
 from ftd.core.gossip.events import Effect, Event, Reply, Trouble
 from ftd.core.gossip.membership import LocalHealth, Membership
 from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.probes import Prober
 from ftd.core.gossip.roster import Roster, is_live
-from ftd.core.gossip.settings import GossipSettings
 from ftd.core.gossip.syncs import Syncer
 from ftd.protocol.gossip import (
-    MAX_INFO_TEXT_BYTES,
     MAX_NAME_BYTES,
-    MAX_NOTE_BYTES,
-    MAX_PROBLEM_BYTES,
-    MAX_REASON_BYTES,
     Ack,
     Address,
     Drain,
@@ -31,36 +24,28 @@ from ftd.protocol.gossip import (
     PingRequest,
     State,
     is_valid_name,
-    truncate,
 )
 
-_DEFAULTS = GossipSettings()
-_FAREWELLS = 8
+LATE_S = 0.25  # a timer this late means that this host was not running
+HEAL_INTERVAL_S = 2.0  # between tries of dead hosts and lost seeds, which is how partitions heal
+_LEAVE_PINGS = 8  # peers that are told directly when this host leaves
 # A newcomer does not repeat a table of more hosts than this to the pool that it came from.
 _SMALL_POOL = 32
 
 
 class Node:
-    """Call `handle` with each event, and with a `Tick` once `deadline` has come."""
+    """One member of the pool. Call `handle` with each event, and with a `Tick` at `deadline`."""
 
-    def __init__(
-        self,
-        name: str,
-        address: Address,
-        rng: Random,
-        now: float,
-        settings: GossipSettings = _DEFAULTS,
-    ) -> None:
-        self._settings = settings
+    def __init__(self, name: str, address: Address, rng: Random, now: float) -> None:
         self._rng = rng
         self._roster = roster = Roster(Host(name, address, "alive", 0, HostInfo()), rng)
-        self._outbox = outbox = GossipOutbox(roster, settings)
-        self._health = health = LocalHealth(settings.max_slowdown)
-        self._membership = Membership(roster, outbox, health, settings)
-        self._prober = Prober(roster, outbox, self._membership, health, settings, rng, now)
-        self._syncer = Syncer(roster, outbox, settings, rng)
-        self._next_heal = now + rng.random() * settings.heal_interval_s
-        self._farewells: set[int] = set()
+        self._outbox = outbox = GossipOutbox(roster)
+        self._health = health = LocalHealth()
+        self._membership = Membership(roster, outbox, health)
+        self._prober = Prober(roster, outbox, self._membership, health, rng, now)
+        self._syncer = Syncer(roster, outbox, rng)
+        self._next_heal = now + rng.random() * HEAL_INTERVAL_S
+        self._unacked_leaves: set[int] = set()
         self.deadline = self._next_heal
         outbox.spread(roster.me)
 
@@ -79,7 +64,7 @@ class Node:
     @property
     def has_left(self) -> bool:
         """Whether every host told of the leave has acknowledged it."""
-        return self._roster.me.state == "left" and not self._farewells
+        return self._roster.me.state == "left" and not self._unacked_leaves
 
     def knows_seed(self, address: Address) -> bool:
         return self._syncer.knows_seed(address)
@@ -88,9 +73,9 @@ class Node:
         if self._roster.me.state == "left":
             match event:
                 case events.PacketReceived(Packet(message=Ack(sequence))):
-                    self._farewells.discard(sequence)
+                    self._unacked_leaves.discard(sequence)
             return []
-        if now - self.deadline > self._settings.late_s:
+        if now - self.deadline > LATE_S:
             self._discount_pause(now - self.deadline, now)
         self._dispatch(event, now)
         effects = self._outbox.flush(now)
@@ -113,14 +98,16 @@ class Node:
             case events.ProbeHost(name):
                 self._prober.probe_now(name, now)
             case events.Publish(info):
-                self._membership.publish(_cut_to_fit(info), now)
+                self._membership.publish(info.truncated(), now)
             case events.MergeDrain(drain):
                 self._write_drain(drain)
             case events.Leave():
                 self._membership.leave(now)
-                peers = self._roster.random_peers(_FAREWELLS)
+                peers = self._roster.random_peers(_LEAVE_PINGS)
                 pings = ((self._prober.ping(peer, "leaving"), peer) for peer in peers)
-                self._farewells = {sequence for sequence, peer in pings if peer.state == "alive"}
+                self._unacked_leaves = {
+                    sequence for sequence, peer in pings if peer.state == "alive"
+                }
 
     def _next_deadline(self) -> float:
         if self._roster.me.state == "left":
@@ -134,6 +121,7 @@ class Node:
         )
 
     def _discount_pause(self, paused_s: float, now: float) -> None:
+        """Makes sure that this host's own pause is not taken for the silence of others."""
         self._health.adjust(+1)
         self._prober.discount_pause(now)
         self._membership.discount_pause(paused_s, now)
@@ -146,7 +134,7 @@ class Node:
         self._membership.expire(now)
         self._syncer.advance(now)
         if self._next_heal <= now:
-            self._next_heal = now + self._settings.heal_interval_s
+            self._next_heal = now + HEAL_INTERVAL_S
             self._syncer.retry_a_lost_seed(now)
             dead = self._roster.dead.names
             # Scaled so that the pool as a whole, not each host, tries each once an interval.
@@ -168,7 +156,7 @@ class Node:
                 self._syncer.heard_digest(ack.digest, sender.address, now)
             case Nack() as nack:
                 self._prober.nacked(nack, sender)
-        # While a namesake holds our name, the sender would correct us in turn, without end.
+        # While another host holds our name, the sender would correct us in turn, without end.
         claims = (sender, *packet.hosts)
         if correction is not None and not any(map(self._membership.is_unrefuted, claims)):
             self._outbox.send(source, None, "the sender's record is outdated", correction)
@@ -200,7 +188,8 @@ class Node:
         if is_stranger and is_live(sender):
             self._syncer.heard_stranger(sender.address)
         membership.merge(sender, now, "its own word")
-        merge = membership.merge_doubting if is_stranger else membership.merge
+        # A stranger may be from the far side of a partition, where our side was declared dead.
+        merge = membership.merge_death_as_suspicion if is_stranger else membership.merge
         reason = f"heard from {sender.name}"
         for claim in packet.hosts:
             merge(claim, now, reason)
@@ -212,12 +201,12 @@ class Node:
         reason = f"synced with {state.sender.name}"
         self._membership.merge(state.sender, now, "its own word")
         for claim in state.hosts:
-            self._membership.merge_doubting(claim, now, reason, spread=spread)
+            self._membership.merge_death_as_suspicion(claim, now, reason, spread=spread)
         for drain in state.drains:
             self._membership.merge_drain(drain)
 
     def _correction_for(self, sender: Host) -> Host | None:
-        """What we hold against the sender's own word, which only the sender can outbid."""
+        """Returns our record of the sender if it differs from its own, so that it can refute it."""
         known = self._roster.hosts.get(sender.name)
         return None if known == sender else known
 
@@ -226,11 +215,4 @@ class Node:
             detail = f"no host can be named {drain.host[:MAX_NAME_BYTES]!r}"
             self._outbox.emit(Trouble("drain ignored", detail))
             return
-        reason, by = truncate(drain.reason, MAX_REASON_BYTES), truncate(drain.by, MAX_NAME_BYTES)
-        self._membership.merge_drain(replace(drain, reason=reason, by=by), urgent=True)
-
-
-def _cut_to_fit(info: HostInfo) -> HostInfo:
-    problem = truncate(info.problem, MAX_PROBLEM_BYTES)
-    room = min(MAX_NOTE_BYTES, MAX_INFO_TEXT_BYTES - len(problem.encode()))
-    return replace(info, note=truncate(info.note, room), problem=problem)
+        self._membership.merge_drain(drain.truncated(), urgent=True)

@@ -4,10 +4,15 @@ import math
 
 from ftd.core.gossip.events import Effect, SendPacket
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Address, Drain, Host, Message, Packet, encode
 from ftd.protocol.sealing import MAX_PACKET_BYTES
 
+# Besides riding on probes, as in SWIM, rumours get packets of their own, to spread sooner.
+GOSSIP_INTERVAL_S = 0.2
+FAN_OUT = 3
+# An epidemic reaches n hosts in about log n rounds. So each host sends a rumour this many times
+# for each factor of ten in the pool's size.
+RETRANSMITS = 4
 MAX_RUMOURS = 4096
 # Each of a packet's two lists needs a longer prefix past 15 entries.
 _PREFIX_GROWTH_BYTES = 4
@@ -37,6 +42,7 @@ class RumourQueue:
         self._insert(subject, (rumour, len(encode(rumour))), 0)
 
     def take(self, room: int, retransmits: int) -> list[Rumour]:
+        """Returns what fits in `room` bytes, the least sent and newest first."""
         taken = []
         for subject in self._choose(room):
             times_sent = self._times_sent[subject] + 1
@@ -67,9 +73,10 @@ class RumourQueue:
 
 
 class GossipOutbox:
-    def __init__(self, roster: Roster, settings: GossipSettings) -> None:
+    """Holds the effects of one event until `flush`, and the rumours still to be spread."""
+
+    def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._settings = settings
         self._effects: list[Effect] = []
         self._rumours = RumourQueue()
         self._next_round = -math.inf
@@ -82,6 +89,7 @@ class GossipOutbox:
         self._effects.append(effect)
 
     def spread(self, rumour: Rumour, *, urgent: bool = False) -> None:
+        """Queues a rumour. An urgent one does not wait for the next round."""
         self._rumours.add(rumour)
         if urgent:
             self._next_round = -math.inf
@@ -92,14 +100,15 @@ class GossipOutbox:
         self.emit(SendPacket(address, self.packet(message, about), reason))
 
     def packet(self, message: Message | None, about: Host | None = None) -> Packet:
-        """`about` is a record that the receiver must see, whatever else is waiting."""
+        """Builds a packet, and fills it up with rumours. `about` goes in whatever is waiting."""
         me = self._roster.me
         required = () if about is None else (about,)
         bare = Packet(me, message, required)
         if not self._rumours:
             return bare
         room = MAX_PACKET_BYTES - _PREFIX_GROWTH_BYTES - len(encode(bare))
-        rumours = self._rumours.take(room, self._settings.retransmits(self._roster.size))
+        retransmits = RETRANSMITS * math.ceil(math.log10(self._roster.size + 1))
+        rumours = self._rumours.take(room, retransmits)
         hosts = (*required, *(rumour for rumour in rumours if isinstance(rumour, Host)))
         drains = tuple(rumour for rumour in rumours if isinstance(rumour, Drain))
         return Packet(me, message, hosts, drains)
@@ -107,8 +116,8 @@ class GossipOutbox:
     def flush(self, now: float) -> list[Effect]:
         """Gossips if a round is due, and hands over all effects since the last flush."""
         if self.deadline <= now:
-            self._next_round = now + self._settings.gossip_interval_s
-            for peer in self._roster.random_peers(self._settings.fan_out):
+            self._next_round = now + GOSSIP_INTERVAL_S
+            for peer in self._roster.random_peers(FAN_OUT):
                 if self._rumours:
                     self.send(peer.address, None, "gossip")
         effects, self._effects = self._effects, []

@@ -1,4 +1,9 @@
-"""Failure detection: this host's probes, and those it relays for others."""
+"""Failure detection: this host's probes, and those that it relays for others.
+
+As in SWIM, each interval a host pings one peer. If no ack comes, it asks a few helpers to ping that
+peer too, so that one bad link accuses nobody. It also tries TCP, in case only UDP is blocked. If
+all stay silent, it suspects the peer.
+"""
 
 import math
 from random import Random
@@ -10,11 +15,15 @@ from ftd.core.gossip.events import Call
 from ftd.core.gossip.membership import LocalHealth, Membership
 from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Ack, Address, Host, Nack, Ping, PingRequest
 
+PROBE_INTERVAL_S = 1.0
+PROBE_TIMEOUT_S = 0.5  # of the direct ping; the rest of the interval is for the other paths
+HELPERS = 3
+# A probe on demand has a stalled job waiting on it, so local health does not stretch it.
+URGENT_DIRECT_S, URGENT_INDIRECT_S = 0.25, 0.45
 MAX_RELAYS = 1024
-# Leaves a nack time to arrive before the prober gives its verdict.
+# Leaves a nack time to arrive before the prober gives up.
 _HELPER_PATIENCE = 0.8
 
 
@@ -35,13 +44,14 @@ class _Relay(Struct, frozen=True):
 
 
 class Prober:
+    """Runs probes to their end, and turns a failed one into a suspicion."""
+
     def __init__(
         self,
         roster: Roster,
         outbox: GossipOutbox,
         membership: Membership,
         health: LocalHealth,
-        settings: GossipSettings,
         rng: Random,
         now: float,
     ) -> None:
@@ -49,10 +59,9 @@ class Prober:
         self._outbox = outbox
         self._membership = membership
         self._health = health
-        self._settings = settings
         # Random, so that an ack meant for an earlier run matches nothing.
         self._sequence = rng.getrandbits(30)
-        self._next_routine = now + rng.random() * settings.probe_interval_s
+        self._next_routine = now + rng.random() * PROBE_INTERVAL_S
         self._probes: dict[int, _Probe] = {}
         self._relays: dict[int, _Relay] = {}
         self._urgent_targets: set[str] = set()
@@ -71,17 +80,19 @@ class Prober:
         if target is None or name == self._roster.me.name or name in self._urgent_targets:
             return
         self._urgent_targets.add(name)
-        deadline = now + self._settings.urgent_direct_s
-        probe = _Probe(target, True, deadline, self._settings.urgent_indirect_s)
+        deadline = now + URGENT_DIRECT_S
+        probe = _Probe(target, True, deadline, URGENT_INDIRECT_S)
         self._probes[self.ping(target, "probe on demand")] = probe
 
     def ping(self, target: Host, reason: str) -> int:
+        """Sends a ping, and returns the sequence number that its ack will have."""
         self._sequence += 1
         message = Ping(self._sequence, target.name)
         self._outbox.send(target.address, message, reason, _buddy_notice(target))
         return self._sequence
 
     def relay(self, request: PingRequest, requester: Address, now: float) -> None:
+        """Pings a host for another. By Lifeguard, silence is reported too, with a nack."""
         if len(self._relays) < MAX_RELAYS:
             relay = _Relay(requester, request.sequence, now + request.patience_s)
             self._relays[self.ping(request.target, "probe for another host")] = relay
@@ -100,11 +111,12 @@ class Prober:
             probe.nacks += 1
 
     def discount_pause(self, now: float) -> None:
-        """The answers may be waiting unread, so give them time to be read."""
+        """Gives open probes more time after a pause, as their acks may be waiting unread."""
         for probe in self._probes.values():
-            probe.deadline = max(probe.deadline, now + self._settings.urgent_direct_s)
+            probe.deadline = max(probe.deadline, now + URGENT_DIRECT_S)
 
     def advance(self, now: float) -> None:
+        """Handles each timeout that is due, and starts the next routine probe."""
         for sequence, probe in list(self._probes.items()):
             if probe.deadline > now:
                 continue
@@ -117,19 +129,16 @@ class Prober:
                 del self._relays[sequence]
                 self._outbox.send(relay.requester, Nack(relay.sequence), "the target is silent")
         if self._next_routine <= now and (target := self._roster.next_to_probe()) is not None:
-            interval_s = self._settings.probe_interval_s * self._health.slowdown
-            direct_s = self._settings.probe_timeout_s * self._health.slowdown
+            interval_s = PROBE_INTERVAL_S * self._health.slowdown
+            direct_s = PROBE_TIMEOUT_S * self._health.slowdown
             self._next_routine = now + interval_s
             probe = _Probe(target, False, now + direct_s, interval_s - direct_s)
             self._probes[self.ping(target, "routine probe")] = probe
 
     def _try_other_paths(self, sequence: int, probe: _Probe, now: float) -> None:
-        target, wanted = probe.target, self._settings.helpers
-        helpers = [
-            peer
-            for peer in self._roster.random_peers(2 * wanted + 1)
-            if peer.state == "alive" and peer.name != target.name
-        ][:wanted]
+        target = probe.target
+        peers = self._roster.random_peers(2 * HELPERS + 1)
+        helpers = [p for p in peers if p.state == "alive" and p.name != target.name][:HELPERS]
         probe.helpers = {helper.name for helper in helpers}
         probe.deadline = now + probe.indirect_s
         request = PingRequest(sequence, target, probe.indirect_s * _HELPER_PATIENCE)
@@ -157,5 +166,8 @@ class Prober:
 
 
 def _buddy_notice(target: Host) -> Host | None:
-    """Tells a host what it stands accused of, so that its ack can already refute it."""
+    """Returns the suspicion to send along with a ping, if there is one.
+
+    This is Lifeguard's buddy system: the suspect hears of it at once, and its ack refutes it.
+    """
     return None if target.state == "alive" else target

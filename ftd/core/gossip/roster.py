@@ -11,7 +11,7 @@ def is_live(host: Host | None) -> bool:
     return host is not None and host.state in ("alive", "suspect")
 
 
-class NameBag:
+class NameSet:
     """A set that gives random members in constant time, whatever the hash seed."""
 
     def __init__(self) -> None:
@@ -37,18 +37,21 @@ class NameBag:
 
 
 class Roster:
+    """What one node believes of every host and drain. It applies no rules."""
+
     def __init__(self, me: Host, rng: Random) -> None:
         self.me = me
         self.hosts: dict[str, Host] = {me.name: me}
         self.drains: dict[str, Drain] = {}
-        self.peers = NameBag()
-        self.dead = NameBag()
+        self.peers = NameSet()
+        self.dead = NameSet()
         # When each dead or left host became so, oldest first.
         self.departed: dict[str, float] = {}
-        # Covers drains and live hosts; hosts may rightly differ on whom they have forgotten.
+        # An XOR over drains and live hosts, so a change updates it in constant time. It leaves out
+        # the departed, as hosts may rightly differ on whom they have forgotten.
         self.digest = _host_digest(me)
         self._rng = rng
-        self._unprobed = NameBag()
+        self._unprobed = NameSet()
         self._live_addresses: dict[Address, str] = {}
 
     @property
@@ -95,7 +98,10 @@ class Roster:
         return [self.hosts[name] for name in names]
 
     def next_to_probe(self) -> Host | None:
-        """Every live peer once a round, in random order."""
+        """Returns each live peer once a round, in random order.
+
+        This is SWIM's round robin, which bounds how long a dead host goes unprobed.
+        """
         if not self._unprobed:
             for name in self.peers.names:
                 self._unprobed.add(name)

@@ -8,11 +8,13 @@ from msgspec import Struct
 from ftd.core.gossip.events import Call
 from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster
-from ftd.core.gossip.settings import GossipSettings
 from ftd.protocol.gossip import Address, State
 
 MAX_SEEDS = 4096
 MAX_SYNCS = 16
+SYNC_INTERVAL_S = 30.0  # between repairs, in a pool of up to 128
+FIRST_SEED_RETRY_S, LAST_SEED_RETRY_S = 0.25, 5.0
+SHARE_DEPARTED_S = 3600.0
 _STRANGER_SPACING_S = 1.0
 
 
@@ -22,12 +24,15 @@ class _Retry(Struct):
 
 
 class Syncer:
-    def __init__(
-        self, roster: Roster, outbox: GossipOutbox, settings: GossipSettings, rng: Random
-    ) -> None:
+    """Starts exchanges of whole tables over TCP, which repair what gossip has missed.
+
+    memberlist calls this push/pull, and does it on a timer. Here each ack carries a digest of its
+    sender's tables, so hosts that agree never exchange them.
+    """
+
+    def __init__(self, roster: Roster, outbox: GossipOutbox, rng: Random) -> None:
         self._roster = roster
         self._outbox = outbox
-        self._settings = settings
         self._rng = rng
         # Each seed, with the address that it gave as its own: a seed may be a DNS name.
         self._seeds: dict[Address, Address] = {}
@@ -50,6 +55,7 @@ class Syncer:
         return address in self._seeds
 
     def meet(self, address: Address, now: float) -> None:
+        """Adds a seed, which is called until it answers."""
         if address in self._seeds:
             return
         if len(self._seeds) >= MAX_SEEDS:
@@ -57,17 +63,18 @@ class Syncer:
             del self._seeds[oldest]
             self._unanswered.pop(oldest, None)
         self._seeds[address] = address
-        self._unanswered[address] = _Retry(now, self._settings.first_seed_retry_s)
+        self._unanswered[address] = _Retry(now, FIRST_SEED_RETRY_S)
 
     def heard_stranger(self, address: Address) -> None:
-        """A host that we did not count as live may know a whole pool that we do not."""
+        """Plans a sync with a host that we did not count as live: it may know a whole pool."""
         self._stranger = address
 
     def heard_digest(self, digest: int, address: Address, now: float) -> None:
         # While rumours are still going round, tables differ without anything having been lost.
         is_calm = self._outbox.deadline == math.inf
         if digest != self._roster.digest and is_calm and now >= self._next_repair:
-            self._next_repair = now + self._settings.sync_spacing_s(self._roster.size)
+            # Tables grow with the pool, so spacing syncs alike keeps a host's bytes flat.
+            self._next_repair = now + SYNC_INTERVAL_S * max(1.0, self._roster.size / 128)
             self._sync(address, "tables differ", now)
 
     def finished(self, address: Address, reply: State | None, now: float) -> None:
@@ -77,7 +84,7 @@ class Syncer:
             self._unanswered.pop(address, None)
         elif (retry := self._unanswered.get(address)) is not None:
             retry.at = now + retry.wait_s
-            retry.wait_s = min(2 * retry.wait_s, self._settings.last_seed_retry_s)
+            retry.wait_s = min(2 * retry.wait_s, LAST_SEED_RETRY_S)
 
     def advance(self, now: float) -> None:
         if self.deadline > now:
@@ -94,6 +101,7 @@ class Syncer:
                 self._sync(address, "seed", now)
 
     def retry_a_lost_seed(self, now: float) -> None:
+        """May call a seed at whose address no host is live, to rejoin after a long partition."""
         lost = [
             seed
             for seed, address in self._seeds.items()
@@ -104,9 +112,13 @@ class Syncer:
             self._sync(self._rng.choice(lost), "lost seed", now)
 
     def state(self, now: float, peer: str = "") -> State:
-        """Leaves out hosts long gone, or the pool would teach them to itself for ever."""
+        """Returns the tables to send to `peer`.
+
+        Other hosts that are long gone are left out, or the pool would teach them to itself for
+        ever.
+        """
         roster = self._roster
-        horizon = now - self._settings.share_departed_s
+        horizon = now - SHARE_DEPARTED_S
         hosts = tuple(
             host
             for name, host in roster.hosts.items()

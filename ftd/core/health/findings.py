@@ -1,4 +1,4 @@
-"""One thing that is wrong, before time has had its say."""
+"""What the checks find in one reading. `verdicts` decides whether and how long it counts."""
 
 from collections import deque
 from typing import Literal
@@ -11,8 +11,10 @@ from ftd.core.health.rules import Severity
 HOST = "host"
 ALL_GPUS = "gpus"
 
-# An `event` stands until an undrain. A `state` counts while it is seen, and for a cooldown after.
-# So does a `passing` one, but only once it has lasted.
+# How a finding starts and ends.
+#   event    Stands until an undrain, as a lost GPU or a fatal Xid does not heal by itself.
+#   state    Counts while it is seen, and for a cooldown after, so that the host does not flap.
+#   passing  A state that counts only once it has lasted, as a healthy GPU has hot moments too.
 Nature = Literal["event", "state", "passing"]
 
 
@@ -25,15 +27,19 @@ class Finding(Struct, frozen=True):
     evidence: str = ""
 
 
-class Growth:
-    """How much a counter has risen lately. What it showed at first counts for nothing."""
+class CounterWindow:
+    """The recent rises of an error counter.
+
+    Its first value does not count, as those errors may be of any age.
+    """
 
     def __init__(self) -> None:
         self._last: int | None = None
         self._rises: deque[tuple[float, int]] = deque(maxlen=4096)
         self._sum = 0
 
-    def within(self, window: float, count: int | None, now: float) -> int:
+    def rise_within(self, window: float, count: int | None, now: float) -> int:
+        """Takes a new `count`, and returns the rise in the last `window` seconds."""
         rises = self._rises
         while rises and (rises[0][0] <= now - window or len(rises) == rises.maxlen):
             self._sum -= rises.popleft()[1]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from ftd.core.health.findings import Finding, Growth, Nature
+from ftd.core.health.findings import CounterWindow, Finding, Nature
 from ftd.core.health.readings import Gpu, GpuReading, ReadError
 from ftd.core.health.rules import Rules
 from ftd.core.health.xids import recovery_action
 from ftd.text import duration
 
+# Bits of NVML's clock event reasons.
 _SOFTWARE_THERMAL = 0x20
 _HARDWARE_SLOWDOWNS = {
     0x40: "hardware thermal slowdown",
@@ -22,7 +23,7 @@ _POWER_CAP = 0x4
 _FABRIC_PENDING, _FABRIC_COMPLETE = (1, 2), 3
 # Some GPUs give their threshold as degrees of margin, which no temperature compares with.
 _LOWEST_THRESHOLD_C = 50
-_TROUBLES: dict[ReadError, tuple[str, Nature, str]] = {
+_READ_ERRORS: dict[ReadError, tuple[str, Nature, str]] = {
     "lost": ("gpu_lost", "event", "is lost"),
     "reset_required": ("reset_required", "state", "needs a reset"),
     "unreadable": ("unreadable", "passing", "cannot be read"),
@@ -30,11 +31,11 @@ _TROUBLES: dict[ReadError, tuple[str, Nature, str]] = {
 }
 
 # The check, its nature, what the GPU does, and the evidence.
-_Sign = tuple[str, Nature, str, str]
+_Problem = tuple[str, Nature, str, str]
 
 
 class GpuBaseline(Struct, omit_defaults=True):
-    """Good for one boot."""
+    """What a GPU showed before, by which a change is noticed. It holds for one boot."""
 
     gpu: Gpu
     ecc_uncorrected: int | None = None
@@ -42,23 +43,27 @@ class GpuBaseline(Struct, omit_defaults=True):
 
 
 def subject_of(gpu: Gpu) -> str:
+    """Returns the key under which findings about this GPU are kept."""
     return gpu.uuid or f"GPU {gpu.index}"
 
 
 def identify(gpu: Gpu) -> str:
+    """Returns a sentence by which an operator can find the card."""
     details = ", ".join(filter(None, (gpu.name, gpu.uuid, gpu.pci)))
     return f"GPU {gpu.index}" + (f" is {details}" if details else " does not tell its UUID")
 
 
 class GpuWatch:
+    """Turns one GPU's readings into findings, and keeps its baseline up to date."""
+
     def __init__(self, baseline: GpuBaseline) -> None:
         self.baseline = baseline
-        self._counters: defaultdict[str, Growth] = defaultdict(Growth)
+        self._counters: defaultdict[str, CounterWindow] = defaultdict(CounterWindow)
 
     def judge(self, reading: GpuReading, rules: Rules, now: float) -> list[Finding]:
         gpu = self.baseline.gpu = reading.gpu
-        signs = (
-            *_answers(reading),
+        problems = (
+            *_driver_errors(reading),
             *self._memory(reading),
             *_heat(reading, rules),
             *self._links(reading),
@@ -67,10 +72,10 @@ class GpuWatch:
         subject = subject_of(gpu)
         return [
             Finding(check, subject, rules.level(check), nature, f"GPU {gpu.index} {what}", evidence)
-            for check, nature, what, evidence in signs
+            for check, nature, what, evidence in problems
         ]
 
-    def _memory(self, reading: GpuReading) -> Iterator[_Sign]:
+    def _memory(self, reading: GpuReading) -> Iterator[_Problem]:
         before, count = self.baseline.ecc_uncorrected, reading.ecc_uncorrected
         if count is not None:
             self.baseline.ecc_uncorrected = count
@@ -82,7 +87,7 @@ class GpuWatch:
         if reading.remap_pending or reading.retirement_pending:
             yield "remap_pending", "state", "has bad memory to set aside at its next reset", ""
 
-    def _links(self, reading: GpuReading) -> Iterator[_Sign]:
+    def _links(self, reading: GpuReading) -> Iterator[_Problem]:
         if narrow := _narrow_link(reading):
             yield "pcie_width", "passing", narrow, ""
         if reading.nvlinks is not None and reading.nvlinks != self.baseline.nvlinks:
@@ -96,39 +101,39 @@ class GpuWatch:
         elif reading.fabric_state in _FABRIC_PENDING:
             yield "fabric_pending", "passing", "has yet to join the NVLink fabric", ""
 
-    def _rates(self, reading: GpuReading, rules: Rules, now: float) -> Iterator[_Sign]:
+    def _rates(self, reading: GpuReading, rules: Rules, now: float) -> Iterator[_Problem]:
         for check, count, limit, what in (
             ("ecc_corrected", reading.ecc_corrected, rules.ecc_corrected, "corrected ECC errors"),
             ("pcie_replays", reading.pcie_replays, rules.pcie_replays, "PCIe replays"),
             ("nvlink_errors", reading.nvlink_errors, rules.nvlink_errors, "NVLink errors"),
         ):
-            if (rise := self._counters[check].within(rules.window, count, now)) >= limit:
+            if (rise := self._counters[check].rise_within(rules.window, count, now)) >= limit:
                 yield check, "state", f"has many {what}", f"{rise} in {duration(rules.window)}"
 
 
 def symptom(reading: GpuReading, rules: Rules) -> str:
-    """What could make this GPU slow right now, whether or not it is a fault."""
+    """Returns what could make this GPU slow right now, whether or not it is a fault."""
     throttle = reading.throttle or 0
     cause = next((name for bit, name in _THROTTLES.items() if throttle & bit), "")
     if not cause and throttle & _POWER_CAP and _is_slow(reading, rules):
         cause = "power cap"
-    what = f"is throttled by {cause}{_state(reading)}" if cause else _narrow_link(reading)
+    what = f"is throttled by {cause}{_clock_and_heat(reading)}" if cause else _narrow_link(reading)
     return what and f"GPU {reading.gpu.index} {what}"
 
 
-def _answers(reading: GpuReading) -> Iterator[_Sign]:
+def _driver_errors(reading: GpuReading) -> Iterator[_Problem]:
     for trouble, detail in reading.troubles.items():
-        yield *_TROUBLES[trouble], detail
+        yield *_READ_ERRORS[trouble], detail
     if reading.recovery_action:
         check, action = recovery_action(reading.recovery_action)
         evidence = f"the driver's recovery action is {reading.recovery_action}"
         yield check, "state", f"needs {action}", evidence
 
 
-def _heat(reading: GpuReading, rules: Rules) -> Iterator[_Sign]:
+def _heat(reading: GpuReading, rules: Rules) -> Iterator[_Problem]:
     throttle = reading.throttle or 0
-    if throttle & ~_POWER_CAP:
-        evidence = f"clock event reasons {throttle:#x}{_state(reading)}"
+    if throttle & ~_POWER_CAP:  # a healthy GPU under load runs at its power cap
+        evidence = f"clock event reasons {throttle:#x}{_clock_and_heat(reading)}"
         if cause := next((name for bit, name in _HARDWARE_SLOWDOWNS.items() if throttle & bit), ""):
             yield "hardware_slowdown", "passing", f"is held back by {cause}", evidence
         elif throttle & _SOFTWARE_THERMAL and _is_slow(reading, rules):
@@ -147,7 +152,7 @@ def _is_slow(reading: GpuReading, rules: Rules) -> bool:
     return bool(clock and highest and clock < rules.slow_clock * highest)
 
 
-def _state(reading: GpuReading) -> str:
+def _clock_and_heat(reading: GpuReading) -> str:
     clock, highest, degrees = reading.clock_mhz, reading.max_clock_mhz, reading.temperature_c
     speed = f", at {clock} of {highest} MHz" if clock and highest else ""
     return speed + (f", {degrees} C" if degrees is not None else "")

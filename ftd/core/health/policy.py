@@ -1,6 +1,7 @@
-"""A host's health. Times are seconds since the epoch, as verdicts outlive a reboot."""
+"""Decides a host's health. Times are seconds since the epoch, as verdicts outlive a reboot."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ _COMMAND = "command "
 
 
 class HealthState(Struct, frozen=True, omit_defaults=True):
-    """What outlives the daemon. The last two fields hold for `boot` alone."""
+    """What is saved across restarts of the daemon. The last two fields hold for `boot` alone."""
 
     format: int
     boot: str = ""
@@ -35,6 +36,8 @@ class HealthState(Struct, frozen=True, omit_defaults=True):
 
 
 class HealthPolicy:
+    """Takes what the probes see, and says whether the host can train, and why not."""
+
     def __init__(
         self, rules: Rules, boot: str, now: float, state: HealthState | None = None
     ) -> None:
@@ -65,7 +68,7 @@ class HealthPolicy:
 
     @property
     def verdicts(self) -> list[CheckVerdict]:
-        """The gravest first, and of those the oldest."""
+        """Those that stand: the gravest first, and of those the oldest."""
         standing = self._verdicts.standing.values()
         return sorted(standing, key=lambda v: (-SEVERITY_ORDER[v.finding.level], v.since))
 
@@ -81,7 +84,7 @@ class HealthPolicy:
             dict(self._ports.best_rates),
         )
 
-    # What the probes tell
+    # What the probes report
 
     def record_survey(self, survey: GpuSurvey, now: float) -> None:
         self._verdicts.report("driver", self._judge_driver(survey), self.rules, now)
@@ -92,7 +95,7 @@ class HealthPolicy:
             if (text := symptom(reading, self.rules))
         }
         self._driver_is_absent = survey.trouble == "absent"
-        if survey.trouble and (survey.trouble != "absent" or self._watches):
+        if self._is_driver_faulty(survey):
             return  # nothing was learnt of the GPUs, so nothing of theirs has passed
         self._listed = set(self._readings)
         findings = []
@@ -127,12 +130,13 @@ class HealthPolicy:
     def record_check(
         self, name: str, level: Severity, failure: str, output: str, now: float
     ) -> None:
-        """The result of an operator's command. `failure` is empty if it passed."""
+        """Takes the result of an operator's command. `failure` is empty if it passed."""
         source = _COMMAND + name
         finding = Finding(source, HOST, level, "state", f"the check {name} {failure}", output)
         self._verdicts.report(source, [finding] if failure else [], self.rules, now)
 
     def record_kernel_log(self, error: str, now: float) -> None:
+        """Takes why the kernel log cannot be read. `error` is empty if it can."""
         reason = "the kernel log cannot be read, so Xids come from NVML alone"
         finding = self._of_all_gpus("kernel_log", "state", reason, error)
         self._verdicts.report("kernel log", [finding] if error else [], self.rules, now)
@@ -143,7 +147,10 @@ class HealthPolicy:
         self._verdicts.expire(self.rules, now)
 
     def undrain(self, version: int) -> bool:
-        """Takes the hardware as it now is. A fault that is still there is found again."""
+        """Clears all verdicts, unless this undrain was obeyed before. Returns whether it did.
+
+        The hardware as it now is becomes the baseline. A fault that is still there is found again.
+        """
         if version <= self._undrained:
             return False
         self._undrained = version
@@ -163,44 +170,45 @@ class HealthPolicy:
             v for v in self.verdicts if v.source.startswith(_COMMAND) and v.source not in kept
         )
 
-    # What follows
+    # Conclusions
 
     def health_verdict(self, gpus: Collection[str] | None) -> HealthVerdict | None:
-        """For a job that uses these GPUs. None stands for any."""
-        against = [v for v in self.verdicts if v.is_unhealthy and self._concerns(v, gpus)]
-        if not against:
+        """Returns what speaks against a job on these GPUs, if anything. None stands for any GPU."""
+        unhealthy = [v for v in self.verdicts if v.is_unhealthy and self._concerns(v, gpus)]
+        if not unhealthy:
             return None
-        level, reason = _summary(against)
-        return HealthVerdict(
-            "failed" if level == "failed" else "degraded", reason, self._evidence(against)
-        )
+        return HealthVerdict(*_worst(unhealthy), self._evidence(unhealthy))
 
     def symptoms(self, gpus: Collection[str] | None) -> str:
+        """Returns what these GPUs show that could explain a slow host."""
         shown = [text for uuid, text in self._symptoms.items() if gpus is None or uuid in gpus]
         return "; ".join(shown[:MAX_SYMPTOMS])
 
     def health(self, now: float) -> HostHealth:
         verdicts = self.verdicts
-        against = [verdict for verdict in verdicts if verdict.is_unhealthy]
+        unhealthy = [verdict for verdict in verdicts if verdict.is_unhealthy]
         return HostHealth(
-            *_summary(against),
-            evidence=(*self._evidence(against), *_outlook(against, now)),
+            *_summary(unhealthy),
+            evidence=(*self._evidence(unhealthy), *_how_it_ends(unhealthy, now)),
             warnings=tuple(
                 ": ".join((v.finding.reason, *v.evidence[-1:]))
                 for v in verdicts
                 if not v.is_unhealthy
             ),
-            gpus=tuple(self._status(subject, against) for subject in self._watches),
+            gpus=tuple(self._status(subject, unhealthy) for subject in self._watches),
         )
+
+    def _is_driver_faulty(self, survey: GpuSurvey) -> bool:
+        """Whether the survey failed. Having no driver is no fault on a host that had no GPUs."""
+        return bool(self._watches if survey.trouble == "absent" else survey.trouble)
 
     def _judge_driver(self, survey: GpuSurvey) -> Iterator[Finding]:
         expected, detail = self.rules.expected_gpus, survey.detail
         if survey.trouble == "hung":
             yield self._of_all_gpus("driver_hung", "state", "the GPU driver is hung", detail)
-        elif survey.trouble and (survey.trouble != "absent" or self._watches):
-            yield self._of_all_gpus(
-                "unreadable", "passing", "the GPU driver cannot be read", detail
-            )
+        elif self._is_driver_faulty(survey):
+            reason = "the GPU driver cannot be read"
+            yield self._of_all_gpus("unreadable", "passing", reason, detail)
         elif len(survey.gpus) < expected:
             reason = f"the host has {len(survey.gpus)} of {expected} GPUs"
             yield self._of_all_gpus("gpu_count", "state", reason, detail)
@@ -211,7 +219,7 @@ class HealthPolicy:
         return Finding(check, ALL_GPUS, self.rules.level(check), nature, reason, evidence)
 
     def _recognise(self, reading: GpuReading) -> GpuReading:
-        """A lost GPU does not tell its UUID, but keeps its index until the next boot."""
+        """Fills in the UUID of a lost GPU, which keeps only its index, until the next boot."""
         for watch in () if reading.gpu.uuid else self._watches.values():
             if watch.baseline.gpu.index == reading.gpu.index:
                 return replace(reading, gpu=watch.baseline.gpu)
@@ -225,6 +233,7 @@ class HealthPolicy:
         return None
 
     def _concerns(self, verdict: CheckVerdict, gpus: Collection[str] | None) -> bool:
+        """Whether a verdict counts against a job that uses these GPUs."""
         subject = verdict.finding.subject
         # Where the driver has gone, a job that needs GPUs sees none, like one that does not.
         if subject == HOST or gpus is None or self._driver_is_absent:
@@ -232,24 +241,24 @@ class HealthPolicy:
         # Without a GPU that has gone, the others' indices have shifted under every job.
         return subject in gpus or (bool(gpus) and subject not in self._listed)
 
-    def _evidence(self, against: Sequence[CheckVerdict]) -> tuple[str, ...]:
+    def _evidence(self, unhealthy: Sequence[CheckVerdict]) -> tuple[str, ...]:
         lines = []
-        for verdict in against:
-            if verdict is not against[0]:
+        for verdict in unhealthy:
+            if verdict is not unhealthy[0]:
                 lines.append(verdict.finding.reason)
             lines += verdict.evidence
-        subjects = dict.fromkeys(verdict.finding.subject for verdict in against)
+        subjects = dict.fromkeys(verdict.finding.subject for verdict in unhealthy)
         lines += [identify(self._watches[s].baseline.gpu) for s in subjects if s in self._watches]
         return tuple(lines[:MAX_EVIDENCE_LINES])
 
-    def _status(self, subject: str, against: Sequence[CheckVerdict]) -> GpuStatus:
+    def _status(self, subject: str, unhealthy: Sequence[CheckVerdict]) -> GpuStatus:
         gpu = self._watches[subject].baseline.gpu
         reading = self._readings.get(subject) or GpuReading(gpu)
         return GpuStatus(
             subject,
             gpu.index,
             gpu.name,
-            *_summary([v for v in against if v.finding.subject in (subject, ALL_GPUS)]),
+            *_summary([v for v in unhealthy if v.finding.subject in (subject, ALL_GPUS)]),
             temperature_c=reading.temperature_c,
             utilization=reading.utilization,
             clock_mhz=reading.clock_mhz,
@@ -260,16 +269,18 @@ class HealthPolicy:
         )
 
 
-def _summary(against: Sequence[CheckVerdict]) -> tuple[Level, str]:
-    if not against:
-        return "healthy", ""
-    worst = against[0].finding
+def _summary(unhealthy: Sequence[CheckVerdict]) -> tuple[Level, str]:
+    return _worst(unhealthy) if unhealthy else ("healthy", "")
+
+
+def _worst(unhealthy: Sequence[CheckVerdict]) -> tuple[Literal["degraded", "failed"], str]:
+    worst = unhealthy[0].finding
     return "failed" if worst.level == "failed" else "degraded", worst.reason
 
 
-def _outlook(against: Sequence[CheckVerdict], now: float) -> Iterator[str]:
-    if any(verdict.finding.nature == "event" for verdict in against):
+def _how_it_ends(unhealthy: Sequence[CheckVerdict], now: float) -> Iterator[str]:
+    if any(verdict.finding.nature == "event" for verdict in unhealthy):
         yield "this stands, also after a reboot, until `ftd undrain`"
-    elif against and all(verdict.until is not None for verdict in against):
-        left = max(verdict.until or now for verdict in against) - now
+    elif unhealthy and all(verdict.until is not None for verdict in unhealthy):
+        left = max(verdict.until or now for verdict in unhealthy) - now
         yield f"the cause has passed; this ends in {duration(left)}, or with `ftd undrain`"

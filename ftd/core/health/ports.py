@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ftd.core.health.findings import HOST, Finding, Growth, Nature
+from ftd.core.health.findings import HOST, CounterWindow, Finding, Nature
 from ftd.core.health.readings import PortReading
 from ftd.core.health.rules import Rules
 from ftd.text import duration
@@ -12,9 +12,11 @@ ACTIVE = "ACTIVE"
 
 
 class PortWatch:
+    """Turns the ports' readings into findings, each against the best rate that it has had."""
+
     def __init__(self, best_rates: dict[str, float]) -> None:
         self.best_rates = best_rates  # of each port that has been up in this boot
-        self._counters: defaultdict[tuple[str, str], Growth] = defaultdict(Growth)
+        self._counters: defaultdict[tuple[str, str], CounterWindow] = defaultdict(CounterWindow)
 
     def judge(self, ports: Sequence[PortReading], rules: Rules, now: float) -> list[Finding]:
         seen = {port.name: port for port in ports}
@@ -25,12 +27,12 @@ class PortWatch:
         return [
             Finding(f"{check} {name}", HOST, rules.level(check), nature, f"port {name} {what}", why)
             for name in rules.expected_ports or self.best_rates
-            for check, nature, what, why in self._signs(
+            for check, nature, what, why in self._problems(
                 seen.get(name) or PortReading(name, "missing"), rules, now
             )
         ]
 
-    def _signs(
+    def _problems(
         self, port: PortReading, rules: Rules, now: float
     ) -> Iterator[tuple[str, Nature, str, str]]:
         if port.state != ACTIVE:
@@ -41,5 +43,7 @@ class PortWatch:
             ("port_flapping", port.times_down, rules.port_flaps, "keeps going down", "times"),
             ("port_errors", port.errors, rules.port_errors, "has many errors", "errors"),
         ):
-            if (rise := self._counters[port.name, check].within(rules.window, count, now)) >= limit:
+            if (
+                rise := self._counters[port.name, check].rise_within(rules.window, count, now)
+            ) >= limit:
                 yield check, "state", what, f"{rise} {unit} in {duration(rules.window)}"

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 # `forbidden` is a matter of configuration; `unreadable` is any other error.
 ReadError = Literal["lost", "reset_required", "forbidden", "unreadable"]
+SurveyError = Literal["", "absent", "forbidden", "unreadable", "hung"]
 
 
 class Gpu(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +48,7 @@ class GpuSurvey(Struct, frozen=True, tag="Survey"):
 
     gpus: tuple[GpuReading, ...] = ()
     driver_version: str = ""
-    trouble: Literal["", "absent", "forbidden", "unreadable", "hung"] = ""
+    trouble: SurveyError = ""
     detail: str = ""
 
 
@@ -64,7 +65,7 @@ class Xid(Struct, frozen=True, tag=True):
 
 
 class PortReading(Struct, frozen=True):
-    """Of an InfiniBand or RoCE adapter."""
+    """One port of an InfiniBand or RoCE adapter."""
 
     name: str  # such as mlx5_0:1
     state: str

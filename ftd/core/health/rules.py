@@ -41,6 +41,8 @@ LEVELS: dict[str, Severity] = {
 
 
 class Rules(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """The thresholds of the `[health]` table."""
+
     sustain: Seconds = 10  # how long a passing condition must last
     cooldown: Seconds = 60  # doubles with each offence
     max_cooldown: Seconds = 6 * 3600
@@ -69,4 +71,5 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             raise ValueError("cooldown is longer than max_cooldown; raise that too")
 
     def level(self, check: str) -> Severity:
+        """Returns how grave a check's finding is: the operator's level, or else the default."""
         return self.levels.get(check) or LEVELS[check]

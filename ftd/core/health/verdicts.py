@@ -1,4 +1,4 @@
-"""Turns findings into verdicts, and lets them go again."""
+"""Turns findings into verdicts, and ends them again."""
 
 from collections.abc import Iterable
 
@@ -17,6 +17,8 @@ _Key = tuple[str, str]
 
 
 class CheckVerdict(Struct, frozen=True):
+    """A finding that counts: the result of one check on one subject, over time."""
+
     finding: Finding
     source: str  # the probe whose next report can end it
     since: float
@@ -29,12 +31,14 @@ class CheckVerdict(Struct, frozen=True):
 
 
 class Offences(Struct, frozen=True):
+    """How often a subject has been unhealthy and recovered. Each time doubles its cooldown."""
+
     count: int
     ended: float  # when the last verdict expired
 
 
 class VerdictTable:
-    """`changes` rises whenever one of them comes, goes or alters."""
+    """The verdicts that stand. `changes` rises whenever one comes, goes or changes."""
 
     def __init__(self, standing: Iterable[CheckVerdict], offences: dict[str, Offences]) -> None:
         self.standing = {_key(verdict.finding): verdict for verdict in standing}
@@ -47,7 +51,7 @@ class VerdictTable:
     def report(self, source: str, findings: Iterable[Finding], rules: Rules, now: float) -> None:
         """Takes all that a source sees now. What it saw before and leaves out has passed."""
         seen = {_key(finding): finding for finding in findings if finding.level != "ignore"}
-        lasted = self._weigh(source, seen, rules, now)
+        lasted = self._update_durations(source, seen, rules, now)
         holding = set()
         for key, finding in seen.items():
             known = self.standing.get(key)
@@ -63,16 +67,17 @@ class VerdictTable:
         self.expire(rules, now)
 
     def add(self, source: str, finding: Finding, rules: Rules, now: float) -> None:
+        """Starts a verdict, or renews the one that stands. An event never makes it milder."""
         known = self.standing.get(_key(finding))
         evidence = (finding.evidence,) if finding.evidence else ()
         is_event = finding.nature == "event"
         until = now + rules.window if is_event and finding.level == "warn" else None
         if known is None or SEVERITY_ORDER[finding.level] > SEVERITY_ORDER[known.finding.level]:
-            warnings = sum(not verdict.is_unhealthy for verdict in self.standing.values())
-            if SEVERITY_ORDER[finding.level] > 1 or (
-                finding.level == "warn" and warnings < MAX_WARNINGS
-            ):
-                self._put(CheckVerdict(finding, source, now, evidence, until))
+            verdict = CheckVerdict(finding, source, now, evidence, until)
+            # Only warnings are capped, so that a flood of them cannot hide a fault.
+            warnings = sum(not other.is_unhealthy for other in self.standing.values())
+            if verdict.is_unhealthy or (finding.level == "warn" and warnings < MAX_WARNINGS):
+                self._put(verdict)
         elif not is_event:
             self._put(
                 replace(known, finding=replace(known.finding, level=finding.level), until=None)
@@ -83,17 +88,17 @@ class VerdictTable:
             self.standing[_key(finding)] = replace(known, evidence=together, until=until)
 
     def expire(self, rules: Rules, now: float) -> None:
-        for key, verdict in list(self.standing.items()):
+        """Ends the verdicts whose time is up, and forgets old offences."""
+        for verdict in list(self.standing.values()):
             if verdict.until is None or verdict.until > now:
                 continue
-            del self.standing[key]
-            self.changes += 1
+            self.drop([verdict])
             subject = verdict.finding.subject
             # Heat shows in several checks at once, and is one offence.
-            if verdict.is_unhealthy and not self._is_condemned(subject):
+            if verdict.is_unhealthy and not self._is_unhealthy(subject):
                 self.offences[subject] = Offences(self._count(subject) + 1, verdict.until)
         for subject, record in list(self.offences.items()):
-            if now - record.ended >= rules.forgive_after and not self._is_condemned(subject):
+            if now - record.ended >= rules.forgive_after and not self._is_unhealthy(subject):
                 del self.offences[subject]
                 self.changes += 1
 
@@ -108,10 +113,14 @@ class VerdictTable:
         self._lasted.clear()
         self.changes += 1
 
-    def _weigh(
+    def _update_durations(
         self, source: str, seen: dict[_Key, Finding], rules: Rules, now: float
     ) -> dict[_Key, float]:
-        """A condition that comes and goes adds up, but two glimpses far apart prove nothing."""
+        """Returns how long each passing condition has been seen more than not.
+
+        So one that comes and goes adds up. The time between two reports is capped, as two glimpses
+        far apart prove nothing.
+        """
         elapsed = min(now - self._reported_at.get(source, now), rules.sustain / 2)
         self._reported_at[source] = now
         lasted = {key: 0.0 for key, finding in seen.items() if finding.nature == "passing"}
@@ -124,13 +133,14 @@ class VerdictTable:
         return lasted
 
     def _cooldown(self, subject: str, rules: Rules) -> float:
+        """Returns how long a verdict outlasts its cause: longer for hardware that relapses."""
         doublings = min(self._count(subject), _MAX_DOUBLINGS)
         return min(rules.cooldown * 2.0**doublings, rules.max_cooldown)
 
     def _count(self, subject: str) -> int:
         return self.offences[subject].count if subject in self.offences else 0
 
-    def _is_condemned(self, subject: str) -> bool:
+    def _is_unhealthy(self, subject: str) -> bool:
         return any(v.is_unhealthy and v.finding.subject == subject for v in self.standing.values())
 
     def _put(self, verdict: CheckVerdict) -> None:

@@ -61,11 +61,15 @@ _NEW_ACTION = re.compile(r" to 0x([0-9a-fA-F]+)")
 
 
 def recovery_action(number: int) -> tuple[str, str]:
+    """Returns the check that this recovery action belongs to, and its description."""
     return RECOVERY_ACTIONS.get(number, ("drain_required", f"recovery action {number}"))
 
 
 def classify(xid: Xid, rules: Rules) -> tuple[Severity, str]:
-    """The level, and the words for it."""
+    """Returns an Xid's level, and a description of it.
+
+    An application's error is only a warning: it would follow the job to any other host.
+    """
     default, meaning = XIDS.get(xid.number, ("warn", "")) if not xid.of_switch else ("warn", "")
     if xid.fatal and (xid.of_switch or xid.number in _NVLINK_5):
         default, meaning = "failed", f"fatal {meaning}".strip()
@@ -80,7 +84,7 @@ def classify(xid: Xid, rules: Rules) -> tuple[Severity, str]:
 
 
 class LogParser:
-    """Takes records of /dev/kmsg, or lines as dmesg and syslog write them."""
+    """Finds Xids in records of /dev/kmsg, or in lines as dmesg and syslog write them."""
 
     def __init__(self) -> None:
         self._named = ""  # one message names its GPU two lines before it says what happened
