@@ -1,4 +1,4 @@
-"""Child processes that are given a deadline, and may not even heed SIGKILL."""
+"""Child processes that have a deadline. One that is blocked in the driver survives SIGKILL."""
 
 import os
 import signal
@@ -19,20 +19,22 @@ def python_module(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-class Child:
+class PipedChild:
+    """A child whose output is read line by line."""
+
     def __init__(self, process: trio.Process) -> None:
         assert process.stdout is not None
-        self.process, self.output = process, process.stdout
+        self.process, self._output = process, process.stdout
         self._unread = b""
 
-    async def line(self, patience: float) -> bytes | None:
-        """None once the child has ended. Raises `TimeoutError` if it stays silent."""
+    async def read_line(self, patience: float) -> bytes | None:
+        """Returns a line, or None once the child has ended. Raises `TimeoutError` on silence."""
         while b"\n" not in self._unread:
             if patience <= 0:
                 raise TimeoutError
             # In slices, so that a pause of the whole host does not count against the child.
             with trio.move_on_after(min(patience, _SLICE_S)) as waiting:
-                data = await self.output.receive_some()
+                data = await self._output.receive_some()
                 if not data or len(self._unread) > MAX_LINE_BYTES:
                     return None
                 self._unread += data
@@ -40,7 +42,8 @@ class Child:
         line, _, self._unread = self._unread.partition(b"\n")
         return line
 
-    async def ending(self) -> str:
+    async def describe_exit(self) -> str:
+        """Waits briefly for the child to end, and returns a phrase that says how it did."""
         with trio.move_on_after(REAP_TIMEOUT_S):
             await self.process.wait()
         code = self.process.returncode
@@ -50,12 +53,12 @@ class Child:
 
 
 @asynccontextmanager
-async def child(command: Sequence[str], **options: Any) -> AsyncIterator[Child]:
-    """Raises `OSError` if it cannot start. Its whole process group ends with the block."""
+async def open_child(command: Sequence[str], **options: Any) -> AsyncIterator[PipedChild]:
+    """Starts a child, or raises `OSError`. Its whole process group ends with the block."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, **options}
     process = await trio.lowlevel.open_process(command, start_new_session=True, **options)
     try:
-        yield Child(process)
+        yield PipedChild(process)
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -1,9 +1,9 @@
 """Runs an operator's check."""
 
-import subprocess
+from subprocess import DEVNULL, STDOUT
 from typing import NamedTuple
 
-from ftd.health.children import child
+from ftd.health.children import open_child
 from ftd.health.settings import CheckCommand
 from ftd.output_tail import wait_for_output_tail
 
@@ -18,10 +18,12 @@ class Outcome(NamedTuple):
 async def run_check(check: CheckCommand) -> Outcome:
     """Runs the command within its timeout. Whatever it leaves running is killed."""
     try:
-        async with child(check.command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT) as run:
+        async with open_child(check.command, stdin=DEVNULL, stderr=STDOUT) as run:
             tail = await wait_for_output_tail(run.process, check.timeout, KEPT_BYTES)
             code = run.process.poll()
-            failure = f"took over {check.timeout:g} s" if code is None else await run.ending()
+            failure = (
+                f"took over {check.timeout:g} s" if code is None else await run.describe_exit()
+            )
     except OSError as error:
         return Outcome("cannot start", f"{check.command[0]}: {error.strerror}")
     return Outcome("" if code == 0 else failure, " ".join(tail.split()))

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from ftd.core.health.readings import GpuSurvey, Xid
-from ftd.health.children import Child, child, python_module
+from ftd.health.children import PipedChild, open_child, python_module
 
 LIBRARY, CUDA_LIBRARY = "libnvidia-ml.so.1", "libcuda.so.1"
 NO_LIBRARY = GpuSurvey(trouble="absent", detail=f"there is no {LIBRARY}")
@@ -32,7 +32,7 @@ async def survey_once(patience: float, *, identities_only: bool = False) -> GpuS
         return NO_LIBRARY
     arguments = ["list"] if identities_only else ["watch", "3600"]
     try:
-        async with child(python_module(_PROBE, *arguments)) as probe:
+        async with open_child(python_module(_PROBE, *arguments)) as probe:
             survey = await _next_message(probe, patience, patience)
     except OSError as error:
         return _unstarted(error)
@@ -48,7 +48,7 @@ async def follow_probe(
     Its first survey may take `start_s`, and each later one `poll_s`.
     """
     try:
-        async with child(python_module(_PROBE, "watch", str(interval))) as probe:
+        async with open_child(python_module(_PROBE, "watch", str(interval))) as probe:
             limit, waited = start_s, 0.0
             while True:
                 began = trio.current_time()
@@ -68,14 +68,16 @@ async def follow_probe(
     return message
 
 
-async def _next_message(probe: Child, patience: float, limit: float) -> GpuSurvey | Xid:
+async def _next_message(probe: PipedChild, patience: float, limit: float) -> GpuSurvey | Xid:
     """Returns the probe's next message, or a survey that says how the probe failed."""
     try:
-        line = await probe.line(patience)
+        line = await probe.read_line(patience)
     except TimeoutError:
         return GpuSurvey(trouble="hung", detail=f"NVML gave no answer in {limit:g} s")
     if line is None:
-        return GpuSurvey(trouble="unreadable", detail=f"the NVML probe {await probe.ending()}")
+        return GpuSurvey(
+            trouble="unreadable", detail=f"the NVML probe {await probe.describe_exit()}"
+        )
     try:
         return _decoder.decode(line)
     except msgspec.DecodeError as error:  # ftd was upgraded under a running daemon

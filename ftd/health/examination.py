@@ -12,7 +12,7 @@ from ftd.core.health.gpus import identify, subject_of
 from ftd.core.health.policy import HealthPolicy
 from ftd.core.health.readings import GpuReading, GpuSurvey
 from ftd.core.health.verdicts import CheckVerdict
-from ftd.health.children import child, python_module
+from ftd.health.children import open_child, python_module
 from ftd.health.commands import run_check
 from ftd.health.driver import CPU_MODE, CUDA_LIBRARY, LIBRARY, has_library, survey_once
 from ftd.health.infiniband import read_ports
@@ -26,7 +26,7 @@ EXERCISE_TIMEOUT_S = 120
 PORTS_TIMEOUT_S = 10
 _TERMS = 200_000
 # One look cannot tell whether these last, so they are only warnings.
-_BLIPS = ("hardware_slowdown", "thermal_slowdown", "temperature")
+_HEAT_CHECKS = ("hardware_slowdown", "thermal_slowdown", "temperature")
 
 
 async def examine_gpus(config: HealthConfig, seconds: float) -> list[Result]:
@@ -51,6 +51,7 @@ async def examine_gpus(config: HealthConfig, seconds: float) -> list[Result]:
 
 
 def examine_cpu() -> Result:
+    """Checks that the CPU computes a known sum."""
     began = time.perf_counter()
     total = sum(float(n) * n for n in range(_TERMS))  # every partial sum is exact
     if total != (_TERMS - 1) * _TERMS * (2 * _TERMS - 1) // 6:
@@ -83,8 +84,8 @@ async def examine_ports(config: HealthConfig) -> list[Result]:
     if not ports and not policy.verdicts:
         return []
     result = _result("infiniband", policy.verdicts, summary)
-    is_dark = result.outcome == "ok" and not policy.state.ports
-    return [replace(result, outcome="warning") if is_dark else result]
+    no_port_is_up = result.outcome == "ok" and not policy.state.ports
+    return [replace(result, outcome="warning") if no_port_is_up else result]
 
 
 async def examine_commands(config: HealthConfig) -> list[Result]:
@@ -103,7 +104,7 @@ def _result(check: str, verdicts: list[CheckVerdict], summary: str) -> Result:
     if not verdicts:
         return Result(check, "ok", summary)
     detail = "; ".join(": ".join((v.finding.reason, *v.evidence)) for v in verdicts)
-    failed = any(v.is_unhealthy and v.finding.check not in _BLIPS for v in verdicts)
+    failed = any(v.is_unhealthy and v.finding.check not in _HEAT_CHECKS for v in verdicts)
     return Result(check, "failed" if failed else "warning", detail)
 
 
@@ -125,6 +126,7 @@ def _gpu_summary(reading: GpuReading) -> str:
 
 
 async def _exercise(seconds: float) -> list[Result]:
+    """Runs `ftd.health.exercise` in a child, as torch may hang or crash on a bad GPU."""
     name = "compute cuda"
     if not await has_library(CUDA_LIBRARY):
         return [Result(name, "warning", f"not tested, as there is no {CUDA_LIBRARY}")]
@@ -132,10 +134,10 @@ async def _exercise(seconds: float) -> list[Result]:
         return [Result(name, "warning", "not tested, as torch is not installed")]
     results = []
     try:
-        async with child(python_module("ftd.health.exercise", str(seconds))) as test:
-            while (line := await test.line(EXERCISE_TIMEOUT_S)) is not None:
+        async with open_child(python_module("ftd.health.exercise", str(seconds))) as test:
+            while (line := await test.read_line(EXERCISE_TIMEOUT_S)) is not None:
                 results.append(msgspec.json.decode(line, type=Result))
-            ending = await test.ending()
+            ending = await test.describe_exit()
     except TimeoutError:
         return [*results, Result(name, "failed", f"the test hung for {EXERCISE_TIMEOUT_S} s")]
     except OSError as error:

@@ -54,7 +54,7 @@ def _describe_record(record: Record) -> str:
 
 def _print_timeline(storm: Storm) -> None:
     print(storm.summary)
-    records = [view.head for view in storm.cluster.ledger[1:]]
+    records = storm.cluster.records[1:]
     written = [(r.time, f"  record {r.seq} by {r.author}: {_describe_record(r)}") for r in records]
     for when, line in sorted(storm.log + written):
         print(f"{when:9.3f}  {line}")

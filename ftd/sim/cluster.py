@@ -119,6 +119,10 @@ class Cluster(Deployment):
         self.on_record(view.head)
 
     @property
+    def records(self) -> list[Record]:
+        return [view.head for view in self.ledger]
+
+    @property
     def generation(self) -> Generation | None:
         return self.ledger[-1].generation
 
@@ -142,7 +146,7 @@ class Cluster(Deployment):
         return sum(old.reached - new.generation.start_step for old, new in pairs)
 
     def bodies(self, kind: Any) -> list[Any]:
-        return [view.head.body for view in self.ledger if isinstance(view.head.body, kind)]
+        return [record.body for record in self.records if isinstance(record.body, kind)]
 
     @property
     def attempts(self) -> list[Generation]:
@@ -152,22 +156,20 @@ class Cluster(Deployment):
     @property
     def causes(self) -> list[tuple[str, str]]:
         """Kind and host of each cause after the job first formed."""
-        bodies = [v.head.body for v in self.ledger if not isinstance(v.head.body, Noticed)]
+        bodies = [record.body for record in self.records if not isinstance(record.body, Noticed)]
         found = [(c.kind, c.host) for body in bodies for c in getattr(body, "causes", ())]
         return [cause for cause in found if cause[0] not in ("opened", "formed")]
 
     @property
     def incidents(self) -> list[Incident]:
-        return all_incidents(view.head for view in self.ledger)
+        return all_incidents(self.records)
 
     def describe(self) -> str:
         """Returns the last records and the state of each host, to explain a failure."""
-        records = [view.head for view in self.ledger[-DESCRIBED:]]
-        lines = [f"{record.time:8.3f} {record.author} {record.body}" for record in records]
+        lines = [f"{r.time:8.3f} {r.author} {r.body}" for r in self.records[-DESCRIBED:]]
         for host in list(self.hosts.values())[:DESCRIBED]:
             lines.append(f"{host.me.nonce} alive={host.alive} {host.exit or host.orders}")
             if job := host.job:
                 lines += [f"    {host.facts}", f"    {job.local.progress} {job.directive}"]
-        return "\n".join(
-            [*(line[:1000] for line in lines), f"now {self.now:.3f}, step {self.step}"]
-        )
+        lines.append(f"now {self.now:.3f}, step {self.step}")
+        return "\n".join(line[:1000] for line in lines)

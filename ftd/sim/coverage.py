@@ -17,7 +17,7 @@ class KindCoverage:
         self.records, self.causes = Counter[str](), Counter[str]()
 
     def add(self, cluster: Cluster) -> None:
-        bodies = [view.head.body for view in cluster.ledger]
+        bodies = [record.body for record in cluster.records]
         self.records.update({type(body).__name__.lower() for body in bodies})
         self.causes.update({c.kind for body in bodies for c in getattr(body, "causes", ())})
 

@@ -130,8 +130,7 @@ class Storm:
     def fingerprint(self) -> str:
         """Returns a hash that is equal for two runs only if they went alike."""
         cluster = self.cluster
-        records = [view.head for view in cluster.ledger]
-        run = (records, cluster.now, cluster.events, cluster.random.random())
+        run = (cluster.records, cluster.now, cluster.events, cluster.random.random())
         return xxh3_64(msgspec.msgpack.encode(run)).hexdigest()
 
     def _requeue(self) -> None:
@@ -220,10 +219,8 @@ class Storm:
             if self.random.random() < 0.15 and len(self.names) <= SMALL:  # for some checkpoints
                 more = max(more, min(round(60 / script.step_s), 600))
             script.steps = min(script.steps, reached + more)
-        steps = script.steps
-        cluster.reaches(
-            lambda: cluster.state.status in ("finished", "failed"), self._bound_s(steps)
-        )
+        steps, bound_s = script.steps, self._bound_s(script.steps)
+        cluster.reaches(lambda: cluster.state.status in ("finished", "failed"), bound_s)
         status = cluster.state.status
         require(status == "finished", RESUMES, f"the job is {status} at step {cluster.step}")
         if script.hooked:

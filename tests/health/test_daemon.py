@@ -19,7 +19,7 @@ def remembered(host):
     return {}
 
 
-def test_only_the_fatal_xid_condemns_and_that_lasts_until_an_undrain(shell, driver):
+def test_only_the_fatal_xid_fails_the_host_and_that_lasts_until_an_undrain(shell, driver):
     driver.set(1, ecc_uncorrected=7, ecc_corrected=10**6, replays=10**6)
     host = WatchedHost(shell, driver)
     host.log(f"NVRM: Xid (PCI:{driver.pci(1)}): 79, GPU has fallen off the bus.")

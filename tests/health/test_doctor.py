@@ -125,7 +125,7 @@ async def answer(launcher, number):
     return facts.health_check
 
 
-async def test_a_launcher_names_its_gpus_and_answers_each_checkup(
+async def test_a_launcher_names_its_gpus_and_answers_each_health_check(
     launcher, driver, monkeypatch, nursery
 ):
     driver.set(3, mig=2)

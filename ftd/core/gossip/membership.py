@@ -73,10 +73,10 @@ class Suspicion(Struct):
 class Membership:
     """Merges claims about hosts and drains into the roster, and spreads those that are news."""
 
-    def __init__(self, roster: Roster, outbox: GossipOutbox, health: LocalHealth) -> None:
+    def __init__(self, roster: Roster, outbox: GossipOutbox) -> None:
         self._roster = roster
         self._outbox = outbox
-        self._health = health
+        self.health = LocalHealth()
         self._suspicions: dict[str, Suspicion] = {}
         self._earliest: float | None = None
         self._no_death_before = -math.inf
@@ -143,6 +143,7 @@ class Membership:
 
     def discount_pause(self, paused_s: float, now: float) -> None:
         """Extends every suspicion by a pause of this host, in which it heard no refutation."""
+        self.health.adjust(+1)
         for suspicion in self._suspicions.values():
             suspicion.started_at += paused_s
         self._earliest = None
@@ -201,7 +202,7 @@ class Membership:
             if not self._may_reclaim_name(claim, now):
                 return
         elif claim.state in ("suspect", "dead"):
-            self._health.adjust(+1)
+            self.health.adjust(+1)
             reason = f"refuted being {claim.state}, as accused by {claim.accuser}"
         self._announce(me, claim.incarnation, now, reason)
 

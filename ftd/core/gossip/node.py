@@ -6,7 +6,7 @@ from random import Random
 
 from ftd.core.gossip import events
 from ftd.core.gossip.events import Effect, Event, Reply, Trouble
-from ftd.core.gossip.membership import LocalHealth, Membership
+from ftd.core.gossip.membership import Membership
 from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.probes import Prober
 from ftd.core.gossip.roster import Roster, is_live
@@ -40,12 +40,11 @@ class Node:
         self._rng = rng
         self._roster = roster = Roster(Host(name, address, "alive", 0, HostInfo()), rng)
         self._outbox = outbox = GossipOutbox(roster)
-        self._health = health = LocalHealth()
-        self._membership = Membership(roster, outbox, health)
-        self._prober = Prober(roster, outbox, self._membership, health, rng, now)
+        self._membership = Membership(roster, outbox)
+        self._prober = Prober(roster, outbox, self._membership, rng, now)
         self._syncer = Syncer(roster, outbox, rng)
         self._next_heal = now + rng.random() * HEAL_INTERVAL_S
-        self._unacked_leaves: set[int] = set()
+        self._unacked: set[int] = set()  # the pings that announced the leave
         self.deadline = self._next_heal
         outbox.spread(roster.me)
 
@@ -59,12 +58,12 @@ class Node:
 
     @property
     def slowdown(self) -> int:
-        return self._health.slowdown
+        return self._membership.health.slowdown
 
     @property
     def has_left(self) -> bool:
         """Whether every host told of the leave has acknowledged it."""
-        return self._roster.me.state == "left" and not self._unacked_leaves
+        return self._roster.me.state == "left" and not self._unacked
 
     def knows_seed(self, address: Address) -> bool:
         return self._syncer.knows_seed(address)
@@ -73,7 +72,7 @@ class Node:
         if self._roster.me.state == "left":
             match event:
                 case events.PacketReceived(Packet(message=Ack(sequence))):
-                    self._unacked_leaves.discard(sequence)
+                    self._unacked.discard(sequence)
             return []
         if now - self.deadline > LATE_S:
             self._discount_pause(now - self.deadline, now)
@@ -105,9 +104,7 @@ class Node:
                 self._membership.leave(now)
                 peers = self._roster.random_peers(_LEAVE_PINGS)
                 pings = ((self._prober.ping(peer, "leaving"), peer) for peer in peers)
-                self._unacked_leaves = {
-                    sequence for sequence, peer in pings if peer.state == "alive"
-                }
+                self._unacked = {sequence for sequence, peer in pings if peer.state == "alive"}
 
     def _next_deadline(self) -> float:
         if self._roster.me.state == "left":
@@ -122,7 +119,6 @@ class Node:
 
     def _discount_pause(self, paused_s: float, now: float) -> None:
         """Makes sure that this host's own pause is not taken for the silence of others."""
-        self._health.adjust(+1)
         self._prober.discount_pause(now)
         self._membership.discount_pause(paused_s, now)
         detail = f"a timer was {paused_s:.2f} s late, which counts against no other host"

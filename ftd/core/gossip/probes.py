@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ftd.core.gossip.events import Call
-from ftd.core.gossip.membership import LocalHealth, Membership
+from ftd.core.gossip.membership import Membership
 from ftd.core.gossip.outbox import GossipOutbox
 from ftd.core.gossip.roster import Roster
 from ftd.protocol.gossip import Ack, Address, Host, Nack, Ping, PingRequest
@@ -47,18 +47,12 @@ class Prober:
     """Runs probes to their end, and turns a failed one into a suspicion."""
 
     def __init__(
-        self,
-        roster: Roster,
-        outbox: GossipOutbox,
-        membership: Membership,
-        health: LocalHealth,
-        rng: Random,
-        now: float,
+        self, roster: Roster, outbox: GossipOutbox, membership: Membership, rng: Random, now: float
     ) -> None:
         self._roster = roster
         self._outbox = outbox
         self._membership = membership
-        self._health = health
+        self._health = membership.health
         # Random, so that an ack meant for an earlier run matches nothing.
         self._sequence = rng.getrandbits(30)
         self._next_routine = now + rng.random() * PROBE_INTERVAL_S

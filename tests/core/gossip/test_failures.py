@@ -128,7 +128,7 @@ def test_a_cut_off_host_slows_down_while_those_who_get_nacks_do_not():
 
 @seeds
 @pytest.mark.parametrize("side", ["a", "def"])
-def test_a_long_partition_heals_without_burying_anyone_else(side, seed):
+def test_a_long_partition_heals_without_declaring_anyone_else_dead(side, seed):
     network = Network.of("abcdef", seed)
     network.partition(side)
     network.run(300)

@@ -264,7 +264,7 @@ def test_ports_are_judged_against_their_past_or_the_operators_list(story):
     assert Story(expected_ports=("ib1:1",)).ports(port(), spare, seconds=15) == "degraded"
 
 
-def test_no_flood_of_harmless_xids_condemns_or_hides_a_fatal_one(story):
+def test_no_flood_of_harmless_xids_fails_the_host_or_hides_a_fatal_one(story):
     for number in (8, 13, 31, 32, 43, 45, 63, 69, 92, 94, 149, 154, *range(1000, 3000)):
         story.policy.record_xid(Xid(number, "GPU-2"), story.now)
     assert story.level == "healthy" and len(story.health.warnings) == MAX_WARNINGS
