@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainer_hooks.state.compiling import uncompiled
+from trainer_hooks.internals import uncompiled
 
 Hook = Callable[[], None]
 _hooks: list[tuple[Hook, Hook]] = []

@@ -7,7 +7,7 @@ import os
 import select
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -91,13 +91,10 @@ class Gate:
             self._changed.notify_all()
 
     def _keep_in_touch(self) -> None:
+        address = self._contact.daemon_socket
         while True:
-            with suppress(Disconnected):
-                channel = BlockingChannel.connect(self._contact.daemon_socket)
-                try:
-                    self._converse(channel)
-                finally:
-                    channel.close()
+            with suppress(Disconnected), closing(BlockingChannel.connect(address)) as channel:
+                self._converse(channel)
             with self._changed:
                 self._hold.orphan(time.monotonic())
                 self._sent = None

@@ -11,10 +11,11 @@ import torch
 from torch.optim import Optimizer
 
 from trainer_hooks.backward import around_backward
+from trainer_hooks.internals import is_dtensor, local_data, version
 from trainer_hooks.state.interface import Notify
 from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.optimizers import parameters_of
 from trainer_hooks.state.replicas import instances
-from trainer_hooks.state.shards import is_dtensor, local_data, version
 from trainer_hooks.state.watch import Watch
 
 LONGEST_WINDOW = 1024  # steps
@@ -49,7 +50,7 @@ class _Group:
             self.discards += not carries
             self.left_pending = False
         if not self.has_stepped and self._weights is None:
-            self._weights = Watch([local_data(p) for p in self._witnesses], [], None)
+            self._weights = Watch([local_data(p) for p in self._witnesses], guarded=[], last=None)
         self._marks = self._look()
 
     def after_backward(self) -> None:
@@ -109,9 +110,7 @@ class Gradients(ExitStack):
         if (first := next((p for group in groups for p in group["params"]), None)) is None:
             return None
         if id(first) not in self._groups and len(self._groups) < 64:
-            self._groups[id(first)] = _Group(
-                lambda: [p for group in optimizer.param_groups for p in group["params"]]
-            )
+            self._groups[id(first)] = _Group(lambda: parameters_of(optimizer))
         return self._groups.get(id(first))
 
     def _before_backward(self) -> None:

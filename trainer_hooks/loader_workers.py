@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from typing import Any
@@ -18,12 +17,12 @@ from torch.utils.data import DataLoader, get_worker_info
 from ftd.protocol.signals import absorb_signals, survived_signals, trainer_stop_signals
 from trainer_hooks.fetching import SeededFetcher
 
-_NOTICES = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     """Start the loader's workers, immune to the signals that this process handles or ignores."""
-    harmless = survived_signals({*_NOTICES, *trainer_stop_signals()})
+    harmless = survived_signals({*_STOP_SIGNALS, *trainer_stop_signals()})
     loader.worker_init_fn = _WorkerSetup(loader.worker_init_fn, harmless, os.getpid())
     start_method = (loader.multiprocessing_context or multiprocessing).get_start_method()
     if start_method == "forkserver":
@@ -33,27 +32,21 @@ def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
         # Starting the tracker unblocks signals, so get that over with.
         resource_tracker.ensure_running()
     # An inherited mask covers a worker from birth, and threads that its imports start.
-    with _blocked(harmless):
-        return iter(loader)
-
-
-@contextmanager
-def _blocked(signals: frozenset[signal.Signals]) -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, harmless)
     try:
-        yield
+        return iter(loader)
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @dataclass(frozen=True)
 class _WorkerSetup:
     user_setup: Callable[[int], None] | None
-    survived_signals: frozenset[signal.Signals]
+    absorbed: frozenset[signal.Signals]
     trainer_pid: int
 
     def __call__(self, worker_id: int) -> None:
-        absorb_signals(self.survived_signals, self.trainer_pid)
+        absorb_signals(self.absorbed, self.trainer_pid)
         info = get_worker_info()
         assert info is not None and isinstance(info.dataset, SeededFetcher)
         # User code reaches its dataset through this frozen record, to open files per worker.

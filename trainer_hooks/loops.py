@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
+from trainer_hooks.internals import frame_variables
 from trainer_hooks.loader import ElasticLoader
-from trainer_hooks.state import Position, Snapshotter, StateError
-from trainer_hooks.state.interface import Notify, Opening, listed
+from trainer_hooks.state import Snapshotter, StateError
+from trainer_hooks.state.interface import Notify, Opening, Position, listed
 from trainer_hooks.state.opening import plain_values, rewind, variable_digests
 from trainer_hooks.state.stash import Stash
 
@@ -50,7 +50,7 @@ class Loops:
         self._move(loop=0)
         if not self._is_saved:
             return
-        self._caller = caller, {name: id(value) for name, value in _variables(caller).items()}
+        self._caller = caller, {name: id(value) for name, value in frame_variables(caller).items()}
         self._resumed = self._stash() if self._resumed_loop else None
         if self._resumed:
             rewind(self._inventory, self._inventory.opening)
@@ -60,8 +60,8 @@ class Loops:
     def _note_opening(self, caller: FrameType | None) -> None:
         """At an epoch's first loop of steps, which may be in a function that its body calls."""
         inventory, (body, before) = self._inventory, self._caller
-        variables = {k: v for k, v in _variables(body).items() if before.get(k) != id(v)}
-        variables |= _variables(caller) if caller is not body else {}
+        variables = {k: v for k, v in frame_variables(body).items() if before.get(k) != id(v)}
+        variables |= frame_variables(caller) if caller is not body else {}
         digests = variable_digests(inventory, variables)
         changed, at_first = inventory.opening
         if self._resumed is None:
@@ -89,7 +89,8 @@ class Loops:
     def steps_begin(self, caller: FrameType | None) -> None:
         self._move(visit=self.position.visit + 1)
         if self.epoch is None:
-            return self._check_between()
+            self._check_between()
+            return
         self._move(loop=self.position.loop + 1)
         self._ran_out = False
         if self._is_saved and self.position.loop == 1:
@@ -104,7 +105,6 @@ class Loops:
             )
         if self.position.loop >= self._resumed_loop:
             self._resumed = None
-        return None
 
     def step_ends(self) -> None:
         if self.position.visit:
@@ -170,7 +170,3 @@ class Loops:
             yield
         finally:
             later.put_back()
-
-
-def _variables(frame: FrameType | None) -> dict[str, Any]:
-    return {k: v for k, v in frame.f_locals.items() if isinstance(k, str)} if frame else {}

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from trainer_hooks.fetching import SeededFetcher
+from trainer_hooks.internals import stop_workers
 from trainer_hooks.loader_workers import start_workers
 from trainer_hooks.sampling import Position, Request, Schedule, Share
 
@@ -61,9 +62,7 @@ class Prefetcher:
     def close(self) -> None:
         batches, self._batches, self._expected = self._batches, None, None
         self._loader = self._new_loader()
-        # Dropping the iterator also stops its workers, but a traceback may still refer to it.
-        if stop_workers := getattr(batches, "_shutdown_workers", None):
-            stop_workers()
+        stop_workers(batches)
 
     def _expect(self, address: Address) -> None:
         if self._expected is None or address.number == 0:

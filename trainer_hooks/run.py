@@ -1,24 +1,23 @@
 """`supervise`, and the step loop that it gives a script."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from trainer_hooks.accumulation import accumulate
 from trainer_hooks.contact import find_contact
+from trainer_hooks.internals import get_frame, is_unwinding
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.loops import Loops
 from trainer_hooks.notices import Notices
 from trainer_hooks.state import Place, Snapshotter, StateError
 from trainer_hooks.supervised import Supervised
 from trainer_hooks.unsupervised import Unsupervised
-from trainer_hooks.unwinding import is_unwinding
 
 
 def supervise(
@@ -96,12 +95,7 @@ class Run:
         self._entered = True
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._entered = False
         if isinstance(error, SystemExit) and error.code in (0, None):
             error, self._step_raised = None, True
@@ -130,7 +124,7 @@ class Run:
         if not self._entered:
             raise RuntimeError("call epochs() inside `with supervise(state) as run:`")
         _check_count("the number of epochs", total, least=0)
-        return self._epoch_loop(total, sys._getframe(1))
+        return self._epoch_loop(total, get_frame(1))
 
     def _epoch_loop(self, total: int, caller: FrameType) -> Iterator[int]:
         loops = self._loops
@@ -150,7 +144,7 @@ class Run:
             try:
                 yield epoch
             except GeneratorExit:
-                raised = is_unwinding(sys._getframe().f_back)
+                raised = is_unwinding()
                 loops.epoch_ends(was_left=True, raised=raised)
                 if self._entered and not raised:
                     loops.broken_off()
@@ -172,12 +166,12 @@ class Run:
             if (epoch := self._loops.epoch) is None:
                 raise ValueError("steps() needs a number of steps, or epochs=, outside epochs()")
             loader = self._loader("steps() without a count")
-            return self._loop(sys._getframe(1), None, epoch + 1, loader, epoch)
+            return self._loop(get_frame(1), None, epoch + 1, loader, epoch)
         for name, value in (("the number of steps", total), ("epochs", epochs)):
             if value is not None:
                 _check_count(name, value, least=0)
         counted = None if epochs is None else self._loader("epochs=")
-        return self._loop(sys._getframe(1), total, epochs, counted)
+        return self._loop(get_frame(1), total, epochs, counted)
 
     def _loop(
         self,
@@ -212,7 +206,7 @@ class Run:
                 try:
                     yield self._step
                 except GeneratorExit:
-                    self._step_raised |= is_unwinding(sys._getframe().f_back)
+                    self._step_raised |= is_unwinding()
                     if self._entered and not self._step_raised:
                         self._loops.broken_off()
                     raise

@@ -3,7 +3,6 @@
 The launcher brings all ranks to one boundary and saves there, which a dead trainer would spoil.
 """
 
-import _thread
 import signal
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import Any
 
 from ftd.protocol.console import outlive_console
 from ftd.protocol.signals import after_fork_in_child, shield_loader_workers, trainer_stop_signals
+from trainer_hooks.internals import start_raw_thread
 
 # A scheduler signals processes one by one. After this long, the signal was for this one alone.
 LAUNCHER_HEARS_WITHIN_S = 5.0
@@ -46,8 +46,7 @@ class SignalShield:
     def _hear(self, number: int, frame: FrameType | None) -> None:
         if not self._heard:
             self._heard = True
-            # `threading` takes locks that the interrupted code may hold.
-            _thread.start_new_thread(self._report_later, (signal.Signals(number).name,))
+            start_raw_thread(self._report_later, (signal.Signals(number).name,))
 
     def _report_later(self, name: str) -> None:
         time.sleep(LAUNCHER_HEARS_WITHIN_S)

@@ -4,7 +4,8 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from statistics import median_low
 from typing import Any
 
 from msgspec.structs import replace
@@ -35,9 +36,8 @@ from trainer_hooks.stopwatch import EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
 from trainer_hooks.waits import Waits
 from trainer_hooks.witness import Witness
 
-COLLECTIVE_S = (
-    1.0  # a rescue takes a rank that waits in one for this long to be waiting for the dead
-)
+# A rescue takes a rank that has been in a collective for this long to be waiting for a dead one.
+COLLECTIVE_S = 1.0
 
 
 class Supervised:
@@ -55,7 +55,9 @@ class Supervised:
         self._notices = notices
         self._savable = True  # this boundary
         self._protection: Protection | None = None
-        self._snapshot_every, self._persist_every = snapshot_every, persist_every
+        # As plain integers, since NumPy's cannot be sent.
+        self._snapshot_every = snapshot_every and int(snapshot_every)
+        self._persist_every = persist_every and int(persist_every)
         self._step_times: deque[float] = deque(maxlen=9)
         self._snapshot_times: deque[float] = deque(maxlen=5)
         self._step_began = 0.0
@@ -81,7 +83,7 @@ class Supervised:
             self._stage_file = self._channel.descriptor()
             self._start = point.step
             self._schedule = SnapshotSchedule(point.step, self._snapshot_every, self._persist_every)
-            every = None if self._persist_every is None else int(self._persist_every)
+            every = self._persist_every
             progress = Progress(point.step, persist_every=every, stage=self._stage, taken=())
             self._gate = Gate(contact, progress, Witness(contact.rank, self._snapshotter.device))
             self._snapshotter.begin(contact.launch, contact.fresh, contact.started_at)
@@ -121,11 +123,9 @@ class Supervised:
             self._tell_protection()
 
     def _tell_protection(self) -> None:
-        every = (n and int(n) for n in (self._snapshot_every, self._persist_every))
-        no_rescue = self._snapshotter.no_rescue
-        self._protection = Protection(self._slots.state_bytes, next(every), next(every), no_rescue)
-        with suppress(Disconnected):
-            self._channel.send(Protected(self._protection))
+        size, no_rescue = self._slots.state_bytes, self._snapshotter.no_rescue
+        self._protection = Protection(size, self._snapshot_every, self._persist_every, no_rescue)
+        self._try_send(Protected(self._protection))
 
     def admit(self, step: int) -> bool:
         """Returns when the step may begin, or False if the loop is to end."""
@@ -151,7 +151,7 @@ class Supervised:
         self._step_times.append(time.perf_counter() - self._step_began)
         self._savable = not self._gradients.are_pending()
         self._longest_step_s = max(self._step_times)
-        typical = _median(self._step_times)
+        typical = median_low(self._step_times)
         self._gate.report(urgent=step == self._start + 1, step=step, step_s=typical)
         if timing := self._stopwatch.end():
             self._gate.report(timing=timing)
@@ -211,7 +211,9 @@ class Supervised:
         self._schedule.tried(snapshot, taken=blocked is not None)
         if blocked is not None:
             self._snapshot_times.append(blocked)
-            self._gate.report(snapshot_s=_median(self._snapshot_times), taken=self._schedule.taken)
+            self._gate.report(
+                snapshot_s=median_low(self._snapshot_times), taken=self._schedule.taken
+            )
             if self._protection is None:
                 self._tell_protection()
         elif need is SnapshotNeed.MUST:
@@ -266,15 +268,18 @@ class Supervised:
     def _report(self, error: BaseException, step: int | None = None) -> bool:
         kind: FailureKind | None = "fatal" if isinstance(error, StateError) else None
         raised = describe(error, error.kind if isinstance(error, Refusal) else kind)
+        return self._try_send(replace(raised, step=step))
+
+    def _signalled(self, name: str) -> None:
+        self._try_send(Raised("signal", f"got {name}, though its launcher did not", ""))
+
+    def _try_send(self, message: object) -> bool:
+        """Returns False if the launcher is gone."""
         try:
-            self._channel.send(replace(raised, step=step))
+            self._channel.send(message)
         except Disconnected:
             return False
         return True
-
-    def _signalled(self, name: str) -> None:
-        with suppress(Disconnected):
-            self._channel.send(Raised("signal", f"got {name}, though its launcher did not", ""))
 
     def _quit(self) -> None:
         """On the side thread. A flush never returns to user code, but an error goes on its way."""
@@ -285,7 +290,3 @@ class Supervised:
         else:
             self._channel.close()
             os._exit(0)
-
-
-def _median(times: deque[float]) -> float:
-    return sorted(times)[(len(times) - 1) // 2]

@@ -40,13 +40,13 @@ class Unsupervised:
         return not wishes.item()
 
     def finished(self, step: int) -> None:
-        pass
+        """Nobody is told of progress."""
 
     def loop_ended(self, step: int) -> None:
-        pass
+        """No snapshot is ever due."""
 
     def loop_left(self) -> None:
-        pass
+        """Nobody is told of the stage."""
 
     def timed(self, batches: Iterator[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
         return batches

@@ -20,23 +20,16 @@ from torch.utils.hooks import unserializable_hook
 
 from ftd.protocol.console import say
 from trainer_hooks.backward import around_backward
-from trainer_hooks.state.compiling import uncompiled
+from trainer_hooks.internals import (
+    BUFFER_BROADCAST,
+    STREAM_WAITS,
+    in_autograd_node,
+    in_backward,
+    queue_after_backward,
+    uncompiled,
+)
 from trainer_hooks.stopwatch import BACKWARD, OTHER, WAITING, Stopwatch
 
-_FSDP = "torch.distributed.fsdp._fully_shard"
-# On CUDA, a wait is one stream waiting for another, or a collective on the training stream.
-_STREAM_WAITS = (
-    (f"{_FSDP}._fsdp_param_group", "FSDPParamGroup", ("wait_for_unshard", "post_backward")),
-    (f"{_FSDP}._fsdp_state", "FSDPState", ("_root_post_backward_final_callback",)),
-    (
-        "torch.distributed",
-        "ProcessGroup",
-        (
-            *("allreduce", "broadcast", "reduce", "barrier", "allgather", "all_gather_single"),
-            *("reduce_scatter", "reduce_scatter_single", "alltoall", "all_to_all_single"),
-        ),
-    ),
-)
 _PARAMETERS_HOOKED = 2  # at each end of a model, as some may go unused
 
 
@@ -48,7 +41,7 @@ class Waits(ExitStack):
         self._trainer = threading.get_ident()
         self._queued = False
         self._lacking: list[str] = []
-        self._in_backward = watch.fuse.guard(_in_backward, False)
+        self._in_backward = watch.fuse.guard(in_backward, False)
         self._on_gradients_done = watch.fuse.guard(self._gradients_done, None)
         watch.fuse.guard(self._hook, None)(modules, cuda)
         if self._lacking:
@@ -58,11 +51,11 @@ class Waits(ExitStack):
     def _hook(self, modules: Sequence[torch.nn.Module], cuda: bool) -> None:
         self._switch, self._resume = uncompiled(self._switch), uncompiled(self._resume)
         self.enter_context(around_backward(self._backward_begins, self._backward_ends))
-        self._replace(dist.Work, "wait", self._as_wait)
-        self._replace(dist, "_broadcast_coalesced", self._as_wait)  # DDP's buffers
-        for module, owner, names in _STREAM_WAITS if cuda else ():
+        self._patch(dist.Work, "wait")
+        self._patch(dist, BUFFER_BROADCAST)
+        for module, owner, names in STREAM_WAITS if cuda else ():
             for name in names if module in sys.modules else ():
-                self._replace(getattr(sys.modules[module], owner, None), name, self._as_wait)
+                self._patch(getattr(sys.modules[module], owner, None), name)
         came = self._watch.fuse.guard(self._gradient_came, None)
         hook = unserializable_hook(uncompiled(lambda gradient: came()))
         wrappers = (m for root in modules for m in root.modules())
@@ -71,21 +64,19 @@ class Waits(ExitStack):
             for parameter in {*trained[:_PARAMETERS_HOOKED], *trained[-_PARAMETERS_HOOKED:]}:
                 self.callback(parameter.register_hook(hook).remove)
 
-    def _replace(
-        self, owner: object, name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
-    ) -> None:
+    def _patch(self, owner: object, name: str) -> None:
         if (original := getattr(owner, "__dict__", {}).get(name)) is None:
             self._lacking.append(name)
             return
         function = getattr(owner, name)
-        setattr(owner, name, uncompiled(functools.wraps(function)(wrap(function)), False))
+        setattr(owner, name, uncompiled(functools.wraps(function)(self._as_wait(function)), False))
         self.callback(setattr, owner, name, original)
 
     def _as_wait(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        in_backward = uncompiled(self._in_backward)
+        is_in_backward = uncompiled(self._in_backward)
 
         def waiting(*arguments: Any, **options: Any) -> Any:
-            if threading.get_ident() != self._trainer and not in_backward():
+            if threading.get_ident() != self._trainer and not is_in_backward():
                 return function(*arguments, **options)
             before = self._switch(WAITING)
             try:
@@ -111,15 +102,11 @@ class Waits(ExitStack):
         """DDP waits in a callback that it queues after its last gradient, so ours runs first."""
         if not self._queued and self._watch.part == BACKWARD:
             self._queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._on_gradients_done)
+            queue_after_backward(self._on_gradients_done)
 
     def _gradients_done(self) -> None:
         # An inner pass ends inside a node of the outer one, whose gradients are still to come.
-        if torch._C._current_autograd_node() is None:
-            self._switch(WAITING)
-        else:
+        if in_autograd_node():
             self._queued = False
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+        else:
+            self._switch(WAITING)

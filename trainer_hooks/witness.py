@@ -1,23 +1,26 @@
 """Looks, from a side thread, for signs that a stalled training thread is still at work."""
 
-import ctypes
-import operator
 import threading
 import time
 from collections import deque
-from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ftd.protocol.console import say
 from ftd.protocol.job.progress import Progress, StallSample
 from ftd.protocol.stacks import MAX_FRAMES, frame_text, own_frame
 from trainer_hooks.fuse import Fuse
-from trainer_hooks.prompts import is_at_prompt
-from trainer_hooks.state.frames import current_frames
+from trainer_hooks.internals import (
+    call_stack,
+    collectives_begun,
+    cpu_time_without_gil,
+    current_frames,
+    is_at_prompt,
+    process_groups,
+)
 
 STALLED_S = 1.0
 STALLED_STEPS = 2
@@ -28,7 +31,6 @@ REST_S = 0.4  # after a sign of work
 # false sign in ten seconds would hide a hang for good, so it takes several close together.
 RUNS_NEEDED, RECENT_LOOKS = 3, 10
 _RUN_S = 0.00018
-_nap_holding_the_gil = partial(ctypes.PyDLL(None).usleep, 1000)
 
 
 class Witness:
@@ -46,7 +48,7 @@ class Witness:
         self._threads = Fuse(rank, "no longer reads its own stack").guard(current_frames, {})
         self._collectives = Fuse(
             rank, "no longer counts its collectives, so a hang may name no rank"
-        ).guard(_collectives_begun, ())
+        ).guard(_collective_counts, ())
         self._allocations = Fuse(
             rank, "no longer takes allocations on the device for a sign of work"
         ).guard(partial(_allocations, device), 0)
@@ -88,13 +90,8 @@ class Witness:
         return found
 
     def _frames(self) -> list[str]:
-        frames: list[str] = []
-        frame = self._threads().get(self._thread)
-        while frame is not None and len(frames) < 4 * MAX_FRAMES:
-            code = frame.f_code
-            frames.append(frame_text(code.co_filename, frame.f_lineno or 0, code.co_name))
-            frame = frame.f_back
-        return frames[::-1]
+        stack = islice(call_stack(self._threads().get(self._thread)), 4 * MAX_FRAMES)
+        return [frame_text(*frame) for frame in stack][::-1]
 
     def _computes(self) -> bool:
         """Whether it keeps running without the GIL, as in long ops but not in a spin loop.
@@ -105,14 +102,10 @@ class Witness:
         return self._runs[-1] and sum(self._runs) >= RUNS_NEEDED
 
     def _runs_without_the_gil(self) -> bool:
-        read = partial(time.clock_gettime, self._cpu_clock)
         try:
-            # No bytecode runs between the calls, so the GIL cannot change hands. The nap frees
-            # this core, which the training thread may share.
-            before, _, after = map(operator.call, (read, _nap_holding_the_gil, read))
+            return cpu_time_without_gil(self._cpu_clock) > _RUN_S
         except OSError:  # the thread has ended
             return False
-        return bool(after - before > _RUN_S)
 
 
 def _allocations(device: int | None) -> int:
@@ -122,9 +115,6 @@ def _allocations(device: int | None) -> int:
     return int(statistics.get("allocation", {}).get("all", {}).get("allocated", 0))
 
 
-def _collectives_begun() -> tuple[tuple[str, int], ...]:
-    counts = []
-    for group, name in list(dist.distributed_c10d._world.pg_names.items())[:MAX_GROUPS]:
-        with suppress(RuntimeError):  # not every backend counts
-            counts.append((name, group._get_sequence_number_for_group()))  # type: ignore[attr-defined]
-    return tuple(counts)
+def _collective_counts() -> tuple[tuple[str, int], ...]:
+    counts = ((name, collectives_begun(group)) for group, name in process_groups()[:MAX_GROUPS])
+    return tuple((name, count) for name, count in counts if count is not None)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.pages import madvise
 
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
 _CUDA_HOST_REGISTER_PORTABLE = 1
@@ -74,10 +75,8 @@ class Buffer:
             os.close(self._fd)
 
     def _prefault(self) -> None:
-        # Through ctypes because mmap.madvise holds the GIL, and this can take seconds.
-        madvise = ctypes.CDLL(None).madvise
-        address, size = ctypes.c_void_p(self._address), ctypes.c_size_t(self.size)
-        if madvise(address, size, _MADV_POPULATE_WRITE) != 0:
+        """Faults every page in now, which can take seconds, so that no snapshot has to."""
+        if not madvise(self._address, self.size, _MADV_POPULATE_WRITE):
             torch.frombuffer(self.memory, dtype=torch.uint8).numpy()[:: mmap.PAGESIZE].max()
 
     def _pin(self, device: int) -> None:

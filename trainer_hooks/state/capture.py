@@ -1,17 +1,30 @@
 """Writes one rank's files into a buffer."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ftd.protocol.snapshots import Contents, Extent
+from trainer_hooks.internals import local_data
 from trainer_hooks.state.buffer import Buffer
-from trainer_hooks.state.collector import collector_paused
 from trainer_hooks.state.copier import Copier, Copy
 from trainer_hooks.state.digests import start_digests
 from trainer_hooks.state.files import STRUCTURE_KEY, stored_data
 from trainer_hooks.state.interface import StateError
 from trainer_hooks.state.inventory import SHARED_STRUCTURE, Encoded
 from trainer_hooks.state.plan import Plan
-from trainer_hooks.state.shards import local_data
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Thousands of short-lived lists would soon set off a full collection, 0.1 s with torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def lay_out(
@@ -45,16 +58,11 @@ class Capture:
     """The state at a boundary, to be written before training goes on."""
 
     def __init__(
-        self,
-        plan: Plan,
-        encoded: Encoded,
-        local_rank: int,
-        copier: Copier,
-        is_stale: Callable[[], bool],
+        self, plan: Plan, encoded: Encoded, copier: Copier, is_stale: Callable[[], bool]
     ) -> None:
-        self._plan, self._encoded, self._local_rank = plan, encoded, local_rank
+        self._plan, self._encoded, self._local_rank = plan, encoded, plan.place.local_rank
         self._copier, self._is_stale = copier, is_stale
-        self.nbytes = plan.share(local_rank).nbytes
+        self.nbytes = plan.share(self._local_rank).nbytes
 
     @property
     def state_bytes(self) -> int:

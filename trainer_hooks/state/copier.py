@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from trainer_hooks.internals import copy_all, version
 from trainer_hooks.state.buffer import Buffer
 from trainer_hooks.state.interface import TornCapture
-from trainer_hooks.state.shards import version
 from trainer_hooks.state.values import Leaf, Role
 
 
@@ -19,9 +19,7 @@ class Copy(NamedTuple):
 
 
 def copy_now(copies: Sequence[Copy]) -> None:
-    if copies:
-        with torch.no_grad():
-            torch._foreach_copy_([c.target for c in copies], [c.source for c in copies])
+    copy_all([copy.target for copy in copies], [copy.source for copy in copies])
 
 
 class _Background:

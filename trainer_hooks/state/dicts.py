@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer_hooks.internals import shares_storage
 from trainer_hooks.state.entry import ObjectEntry
 
 
@@ -58,6 +59,4 @@ def _is_own_and_alike(current: Any, saved: Any) -> bool:
         return current.base is None and current.flags.writeable
     if current.requires_grad:
         return bool(current.is_leaf)
-    storage = current.untyped_storage()
-    # One count is the tensor's, and one is that of `storage`.
-    return current.is_contiguous() and torch._C._storage_Use_Count(storage._cdata) <= 2
+    return current.is_contiguous() and not shares_storage(current)

@@ -1,50 +1,20 @@
 """Digests of what a rank holds, by which the coordinator compares it with the others."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any
 
 import msgspec
 import torch
 from xxhash import xxh3_64_intdigest
 
 from ftd.protocol.consistency import IN_USE, Digest, Digests, KeyDigests, Section
+from trainer_hooks.internals import local_data, memory_at
+from trainer_hooks.state.compare import dense, fold
 from trainer_hooks.state.files import stored_data
 from trainer_hooks.state.inventory import Encoded
 from trainer_hooks.state.plan import Plan, Share
 from trainer_hooks.state.rng import generator_digests
 from trainer_hooks.state.sections import small_kind
-from trainer_hooks.state.shards import local_data
-from trainer_hooks.state.values import named_nodes
-from trainer_hooks.state.watch import raw_bytes
-
-_COLUMNS = 1021  # a prime, so that moving whole rows of a tensor shows too
-_CHUNK = _COLUMNS << 14  # elements at a time, as summing them takes a wider copy
-_INTEGERS = {1: torch.int8, 2: torch.int16}
-
-
-def fold(tensor: torch.Tensor) -> torch.Tensor:
-    """A checksum of the bits, computed where they are. Any change to one element changes it."""
-    flat = _dense(tensor).view(-1).view(_INTEGERS.get(tensor.itemsize, torch.int32))
-    whole, factors = flat.numel() // _COLUMNS * _COLUMNS, _factors(flat.device)
-    total = (flat[whole:] * factors[: flat.numel() - whole]).sum()
-    for chunk in flat[:whole].split(_CHUNK) if whole else ():
-        total += (chunk.view(-1, _COLUMNS).sum(0, dtype=torch.int64) * factors).sum()
-    return total
-
-
-@cache
-def _factors(device: torch.device) -> torch.Tensor:
-    odd = [xxh3_64_intdigest(column.to_bytes(2)) >> 1 | 1 for column in range(_COLUMNS)]
-    return torch.tensor(odd, dtype=torch.int64, device=device)
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
-
-
-def _of_node(node: Any) -> int:
-    return xxh3_64_intdigest(msgspec.msgpack.encode(node))
+from trainer_hooks.state.values import named_nodes, node_digest
 
 
 def start_digests(
@@ -65,8 +35,8 @@ def start_digests(
         elif index in share.spans:
             in_buffer[index] = share.spans[index]
         else:
-            dense = _dense(tensor)
-            values[index] = xxh3_64_intdigest(raw_bytes(dense))
+            data = dense(tensor)
+            values[index] = xxh3_64_intdigest(memory_at(data.data_ptr(), data.nbytes))
     device = next(iter(folded.values())).device if folded else None
     sums = [total.to(device) for total in folded.values()]
     arriving = torch.stack(sums).to("cpu", non_blocking=True) if sums else torch.empty(0)
@@ -75,7 +45,7 @@ def start_digests(
         values.update(zip(folded, arriving.tolist(), strict=True))
         values.update({index: xxh3_64_intdigest(memory[at]) for index, at in in_buffer.items()})
         assumed, kept = (_tables(sections, plan, values) for sections in (plan.assumed, plan.kept))
-        assumed[Section("position", "position")] = {"position": _of_node(encoded.position)}
+        assumed[Section("position", "position")] = {"position": node_digest(encoded.position)}
         generators = generator_digests(encoded.random)
         for name, digest in generators.items():
             kept[Section(f"random.{name}", "random")] = {name: digest}
@@ -85,7 +55,7 @@ def start_digests(
             if not entry.per_rank:
                 table = kept.setdefault(Section(entry.name, small_kind(entry)), {})
                 for key, node in named_nodes(entry.name, tree.node):
-                    table[key] = table.get(key, 0) ^ _of_node(node)
+                    table[key] = table.get(key, 0) ^ node_digest(node)
         rank, tables = plan.place.rank, (assumed | kept).items()
         by_key = msgspec.msgpack.encode([KeyDigests(s, rank, keys) for s, keys in tables])
         return Digests(_summed(assumed, rank), _summed(kept, rank), encoded.is_edited), by_key
@@ -104,5 +74,6 @@ def _tables(
 
 def _summed(tables: Mapping[Section, dict[str, int]], rank: int) -> tuple[Digest, ...]:
     return tuple(
-        Digest(section, _of_node(sorted(keys.items())), (rank,)) for section, keys in tables.items()
+        Digest(section, node_digest(sorted(keys.items())), (rank,))
+        for section, keys in tables.items()
     )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainer_hooks.internals import is_dtensor
 from trainer_hooks.state.interface import StateError, blamed_on
 from trainer_hooks.state.priming import priming_undone
-from trainer_hooks.state.shards import empty_beside, is_dtensor
+from trainer_hooks.state.shards import empty_beside
 from trainer_hooks.state.values import Encoder, Leaf, Node, TensorRef, decode
 
 Load = Callable[[], None]

@@ -1,19 +1,16 @@
 """The safetensors container: laying a file out, and finding one's way in it."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
-from ftd.protocol.snapshots import SHARDING_KEY
-from trainer_hooks.state.interface import StateError
+from ftd.protocol.headers import LENGTH_BYTES, Header
 from trainer_hooks.state.shards import Box
 
 STRUCTURE_KEY = "ftd.structure"
-LENGTH_BYTES = 8
 _CACHE_LINE = 64
 
 DTYPE_NAMES = {
@@ -126,21 +123,18 @@ def _describe(chunk: Chunk, start: int) -> dict[str, Any]:
     }
 
 
-def parse_header(name: str, header: memoryview, file_size: int) -> dict[str, tuple[Chunk, int]]:
-    """Each key's chunk, and where in the file it starts."""
-    data_start = LENGTH_BYTES + len(header)
-    chunks = {}
-    try:
-        described = msgspec.json.decode(header)
-        sharding = json.loads(described.pop("__metadata__").get(SHARDING_KEY, "{}"))
-        for key, item in described.items():
-            dtype, shape = _DTYPES[item["dtype"]], tuple(item["shape"])
-            offsets = tuple(sharding[key]["saved_offsets"]) if sharding else (0,) * len(shape)
-            start, end = (data_start + offset for offset in item["data_offsets"])
-            expected_end = start + math.prod(shape) * dtype.itemsize
-            if not data_start <= start <= end == expected_end <= file_size:
-                raise ValueError(f"{key} does not fit in the file")
-            chunks[key] = Chunk(key, dtype, Box(offsets, shape)), start
-    except (AttributeError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
-        raise StateError(f"{name} has a damaged header: {error}") from error
+def stored_chunks(header: Header) -> dict[str, tuple[Chunk, int]]:
+    """Returns each key's chunk, and where in the file it starts.
+
+    Raises KeyError or ValueError if the header is not one that `FileLayout` could have written.
+    """
+    if not header.metadata:
+        raise ValueError("it has no metadata")
+    chunks, offsets = {}, header.shard_offsets()
+    for key, entry in header.tensors.items():
+        box = Box(offsets[key], entry.shape) if offsets else Box.whole(entry.shape)
+        chunk, (start, end) = Chunk(key, _DTYPES[entry.dtype], box), entry.data_offsets
+        if chunk.nbytes != end - start:
+            raise ValueError(f"the size of {key} does not match its shape")
+        chunks[key] = chunk, header.data_start + start
     return chunks

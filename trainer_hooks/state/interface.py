@@ -46,24 +46,17 @@ class Position(NamedTuple):
 class Opening(NamedTuple):
     """Of the epoch under way, on one rank: what its body did before its first steps."""
 
-    changed: tuple[
-        tuple[str, str, bytes], ...
-    ] = ()  # entry ("" for a generator), key, value before
+    # Each is an entry ("" for a generator), a key, and the encoded value from before the change.
+    changed: tuple[tuple[str, str, bytes], ...] = ()
     variables: tuple[tuple[str, int], ...] = ()  # digests of those that it set
 
 
 class Source(Protocol):
     """The files of one snapshot."""
 
-    @property
-    def layout(self) -> Layout: ...
-
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def ranks(self) -> Sequence[int]:
-        """The ranks whose files exist."""
+    layout: Layout
+    step: int
+    ranks: tuple[int, ...]  # those whose files exist
 
     def size(self, name: str) -> int: ...
 
@@ -99,6 +92,7 @@ def _some(prefix: str, keys: set[str]) -> str:
     return f"{listed(prefix + key for key in sorted(keys))} {'is' if len(keys) == 1 else 'are'}"
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """Joins the first few names with commas, and counts the rest."""
     names = list(names)
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)

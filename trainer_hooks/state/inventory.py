@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainer_hooks.internals import is_dtensor
 from trainer_hooks.state.dicts import DictEntry
-from trainer_hooks.state.entry import Entry, ObjectEntry, Tree
+from trainer_hooks.state.entry import Entry, Load, ObjectEntry, Targets, Tree
 from trainer_hooks.state.interface import Opening, PerRank, Position, StateError
 from trainer_hooks.state.modules import ModuleEntry, ModuleView
 from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, Owner, wrapped_optimizer
@@ -109,6 +110,26 @@ class Inventory:
         leaves = [leaf for tree in trees.values() for leaf in tree.leaves.values()]
         packed = msgspec.msgpack.encode(structure)
         return Encoded(trees, leaves, random, origin, moment.position, self.is_edited, packed)
+
+
+class Stager:
+    """Looks at the script's tensors once, as they say where the saved ones go."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._views = {entry: entry.view() for entry in inventory.modules}
+        self._leaves = {entry: entry.current_leaves() for entry in inventory.objects}
+        self.owners = inventory.owners(list(self._views.values()))
+        present = [value for view in self._views.values() for value in view.items.values()]
+        present += [leaf.tensor for leaves in self._leaves.values() for leaf in leaves.values()]
+        self.dtensors = list(filter(is_dtensor, present))
+
+    def stage(self, entry: Entry, node: Node, targets: Targets) -> Load:
+        if isinstance(entry, ModuleEntry):
+            return entry.stage(node, self._views[entry], targets)
+        if isinstance(entry, OptimizerEntry):
+            return entry.stage(node, self.owners, targets)
+        assert isinstance(entry, ObjectEntry)
+        return entry.stage(node, self._leaves.get(entry, {}), targets)
 
 
 def _entry(name: Any, value: Any) -> Entry:

@@ -16,13 +16,22 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer_hooks.internals import (
+    EXTRA_STATE,
+    PLAIN_TENSORS,
+    buffer_table,
+    child_table,
+    clone_all,
+    clone_cuda_scaler,
+    parameter_table,
+    versions,
+)
 from trainer_hooks.state.entry import ObjectEntry
 from trainer_hooks.state.interface import StateError
-from trainer_hooks.state.modules import EXTRA_STATE, ModuleEntry, ModuleView, split_key
+from trainer_hooks.state.modules import ModuleEntry, ModuleView, split_key
 from trainer_hooks.state.optimizers import OptimizerEntry, OptimizerView, group_options
-from trainer_hooks.state.shards import PLAIN_TENSORS
 from trainer_hooks.state.values import SMALL_BYTES
-from trainer_hooks.state.watch import RawCopier, versions
+from trainer_hooks.state.watch import RawCopier
 
 # What one boundary may copy. Tensors beyond it are watched instead, like the large ones.
 _MODULE_BUDGET_BYTES = 2 << 20
@@ -46,25 +55,25 @@ class Keep:
         self.checks: list[Callable[[], bool]] = []  # each must hold when a rescue's copy ends
         self._budget = _VALUE_BUDGET_BYTES
 
-    def value(self, value: Any) -> Any:
+    def keep(self, value: Any) -> Any:
         kind = type(value)
         if kind in _IMMUTABLE:
             return value
         if kind is dict:
-            return {k: v if type(v) in _IMMUTABLE else self.value(v) for k, v in value.items()}
+            return {k: v if type(v) in _IMMUTABLE else self.keep(v) for k, v in value.items()}
         if kind is list or kind is tuple:
             flat = _IMMUTABLE.issuperset(map(type, value))
-            return kind(value if flat else map(self.value, value))
+            return kind(value if flat else map(self.keep, value))
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if kind is OrderedDict or kind is defaultdict:
             kept = copy.copy(value)
-            kept.update(self.value(dict(value)))
+            kept.update(self.keep(dict(value)))
             return kept
         if kind is deque:
-            return deque(self.value(list(value)), value.maxlen)
+            return deque(self.keep(list(value)), value.maxlen)
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return tuple.__new__(kind, map(self.value, value))
+            return tuple.__new__(kind, map(self.keep, value))
         if kind is np.ndarray and value.nbytes > _MAX_ARRAY_BYTES:
             raise Unkeepable("a large NumPy array has no version to watch")
         return copy.copy(value)  # No other type that can be saved holds anything mutable.
@@ -86,11 +95,6 @@ def _values(tables: Iterable[dict[Any, Any]]) -> list[Any]:
     return list(chain.from_iterable(map(dict.values, tables)))
 
 
-def _clones(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    with torch.no_grad():
-        return list(torch._foreach_clone(tensors)) if tensors else []
-
-
 def _identical(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
@@ -101,8 +105,8 @@ class _Survey:
     def __init__(self, entry: ModuleEntry) -> None:
         self.view = entry.view()
         modules = list(entry.obj.modules())
-        fixed = [table for m in modules for table in (m._parameters, m._modules)]
-        buffers = [module._buffers for module in modules]
+        fixed = [table for m in modules for table in (parameter_table(m), child_table(m))]
+        buffers = list(map(buffer_table, modules))
         if not all(isinstance(table, dict) for table in fixed + buffers):
             raise Unkeepable(f"{entry.name} is a TorchScript module")
         self._empty_tables = [table for table in fixed + buffers if not table]
@@ -124,7 +128,7 @@ class _Survey:
         for key, value in view.items.items():
             prefix, name = split_key(key)
             owner = view.owners.get(prefix)
-            position = positions.get((id(owner._buffers), name)) if owner is not None else None
+            position = None if owner is None else positions.get((id(buffer_table(owner)), name))
             if owner is not None and name == EXTRA_STATE:
                 self.extra[key] = owner
             elif key not in view.roles or type(value) not in PLAIN_TENSORS:
@@ -151,19 +155,19 @@ class ModuleKeeper:
         self.survey = _Survey(entry)
         self._raw = RawCopier([])
 
-    def keep(self, keep: Keep) -> Callable[[], ModuleView]:
+    def add_to(self, record: Keep) -> Callable[[], ModuleView]:
         survey = self.survey
         buffers = _values(survey.buffer_tables)
         retyped = list(map(type, buffers)) != survey.buffer_types
-        if retyped or (keep.thorough and not survey.is_current()):
+        if retyped or (record.thorough and not survey.is_current()):
             survey = self.survey = _Survey(self._entry)
             buffers = _values(survey.buffer_tables)
-        keep.checks.append(survey.is_current)
+        record.checks.append(survey.is_current)
         copies = self._copy([buffers[position] for position in survey.copied.values()])
         others = {key: buffers[position] for key, position in survey.watched.items()}
-        keep.probed += survey.parameters
-        keep.probed += others.values()
-        others |= {key: keep.value(owner.get_extra_state()) for key, owner in survey.extra.items()}
+        record.probed += survey.parameters
+        record.probed += others.values()
+        others |= {key: record.keep(owner.get_extra_state()) for key, owner in survey.extra.items()}
         return lambda: survey.view._replace(
             items=survey.view.items | others | dict(zip(survey.copied, copies(), strict=True))
         )
@@ -171,7 +175,7 @@ class ModuleKeeper:
     def _copy(self, buffers: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
         if not self._raw.covers(buffers):
             if not all(map(RawCopier.accepts, buffers)):
-                clones = _clones(buffers)
+                clones = clone_all(buffers)
                 return lambda: clones
             self._raw = RawCopier(buffers)
         return partial(self._raw.tensors, self._raw.copy())
@@ -198,37 +202,37 @@ class OptimizerKeeper:
         self._state_count = 0
         self._sampled: list[Any] = []
 
-    def keep(self, keep: Keep) -> Callable[[], OptimizerView]:
+    def add_to(self, record: Keep) -> Callable[[], OptimizerView]:
         groups, members = self._entry.obj.param_groups, self._members
         surveys = [module.survey for module in self._modules]
         if (
             surveys != members.surveys
             or [len(group["params"]) for group in groups] != members.sizes
-            or (keep.thorough and not members.is_current())
+            or (record.thorough and not members.is_current())
         ):
             members = self._members = _Membership(self._entry, surveys)
-        keep.checks.append(members.is_current)
-        keep.probed += members.unowned
+        record.checks.append(members.is_current)
+        record.probed += members.unowned
         if not self._entry.is_stock:
-            return self._keep_state_dict(keep)
-        keep.checks.append(self._is_stock)
-        options = [keep.value(group_options(group)) for group in groups]
-        state = self._copy_state(keep) if self._cuda else self._sample_state(keep)
+            return self._keep_state_dict(record)
+        record.checks.append(self._is_stock)
+        options = [record.keep(group_options(group)) for group in groups]
+        state = self._copy_state(record) if self._cuda else self._sample_state(record)
         return lambda: OptimizerView(members.parameters, options, state(), {})
 
     def _is_stock(self) -> bool:
         return self._entry.is_stock
 
-    def _keep_state_dict(self, keep: Keep) -> Callable[[], OptimizerView]:
+    def _keep_state_dict(self, record: Keep) -> Callable[[], OptimizerView]:
         """For a wrapper, or any optimizer that has its own say in what is saved."""
         view = self._entry.view()
-        state = [(key, keep.value(value)) for key, value in view.state]
+        state = [(key, record.keep(value)) for key, value in view.state]
         kept = OptimizerView(
-            view.parameters, keep.value(view.options), state, keep.value(view.extras)
+            view.parameters, record.keep(view.options), state, record.keep(view.extras)
         )
         return lambda: kept
 
-    def _sample_state(self, keep: Keep) -> Callable[[], list[tuple[Any, Any]]]:
+    def _sample_state(self, record: Keep) -> Callable[[], list[tuple[Any, Any]]]:
         """Until the optimizer's hook fires, its live state is that of the boundary.
 
         A script that edits the state by hand tends to edit all of it, which a sample shows.
@@ -245,46 +249,39 @@ class OptimizerKeeper:
             return _values(s if isinstance(s, dict) else {None: s} for s in states)
 
         before = sample()
-        keep.guarded += [value for value in before if isinstance(value, torch.Tensor)]
-        keep.checks.append(lambda: len(optimizer.state) == count and _identical(sample(), before))
+        record.guarded += [value for value in before if isinstance(value, torch.Tensor)]
+        record.checks.append(lambda: len(optimizer.state) == count and _identical(sample(), before))
 
         def live_state() -> list[tuple[Any, Any]]:
             # Time is no object now, so from here on all of it is watched.
             later = Keep()
-            state = [(key, later.value(value)) for key, value in list(optimizer.state.items())]
+            state = [(key, later.keep(value)) for key, value in list(optimizer.state.items())]
             seen = versions(later.probed)
-            keep.checks.append(lambda: versions(later.probed) == seen)
+            record.checks.append(lambda: versions(later.probed) == seen)
             return state
 
         return live_state
 
-    def _copy_state(self, keep: Keep) -> Callable[[], list[tuple[Any, Any]]]:
+    def _copy_state(self, record: Keep) -> Callable[[], list[tuple[Any, Any]]]:
         """The CPU runs ahead, so the tables and step counts move on before the device's tensors."""
         keys, states = list(self._entry.obj.state), list(self._entry.obj.state.values())
         flat = {dict}.issuperset(map(type, states))
         if not flat or not set(map(type, _values(states))) - _IMMUTABLE <= {torch.Tensor}:
-            kept = list(map(keep.value, states))
+            kept = list(map(record.keep, states))
         else:
             tensors = [value for value in _values(states) if type(value) is torch.Tensor]
             counts = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim == 0]
-            clones = dict(zip(map(id, counts), _clones(counts), strict=True))
-            keep.guarded += [tensor for tensor in tensors if id(tensor) not in clones]
+            clones = dict(zip(map(id, counts), clone_all(counts), strict=True))
+            record.guarded += [tensor for tensor in tensors if id(tensor) not in clones]
             kept = [{key: clones.get(id(v), v) for key, v in state.items()} for state in states]
         return lambda: list(zip(keys, kept, strict=True))
 
 
-def keep_object(entry: ObjectEntry, keep: Keep) -> Callable[[], Any]:
-    scale = (
-        getattr(entry.obj, "_scale", None) if isinstance(entry.obj, torch.amp.GradScaler) else None
-    )
-    if scale is not None and scale.is_cuda:
-        # Its state_dict() would wait for the device.
-        twin: Any = object.__new__(type(entry.obj))
-        vars(twin).update(vars(entry.obj))
-        twin._scale, twin._growth_tracker = _clones([twin._scale, twin._growth_tracker])
-        return lambda: twin.state_dict()
+def keep_object(entry: ObjectEntry, record: Keep) -> Callable[[], Any]:
+    if (scaler := clone_cuda_scaler(entry.obj)) is not None:
+        return lambda: scaler.state_dict()
     try:
-        value = keep.value(entry.state_dict())
+        value = record.keep(entry.state_dict())
     except Unkeepable as error:
         raise Unkeepable(f"in {entry.name}, {error}") from None
     return lambda: value

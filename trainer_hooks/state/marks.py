@@ -1,7 +1,6 @@
 """A boundary that a rescue may go back to, and the test of whether it still can."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -21,11 +20,10 @@ _ALLOWED_PER_WATCHED_S = 4e-6
 class Marker:
     def __init__(self, inventory: Inventory, device: int | None) -> None:
         self.device, self.inventory = device, inventory
-        self.modules = [ModuleKeeper(entry) for entry in inventory.modules]
-        self.optimizers = [
-            OptimizerKeeper(entry, self.modules, cuda=device is not None)
-            for entry in inventory.optimizers
-        ]
+        modules, cuda = list(map(ModuleKeeper, inventory.modules)), device is not None
+        self.modules = [recorder.add_to for recorder in modules]
+        self.optimizers = [OptimizerKeeper(e, modules, cuda).add_to for e in inventory.optimizers]
+        self.objects = [partial(keep_object, entry) for entry in inventory.objects]
         self.python, self.numpy = PythonStateCache(), NumpyStateCache()
         self._last_watch: Watch | None = None
         self._boundaries = self._costly = 0
@@ -49,15 +47,11 @@ class Marker:
 
     def _costliest(self) -> str:
         inventory, costs = self.inventory, {}
-        keepers: list[Callable[[Keep], object]] = [
-            *(keeper.keep for keeper in self.modules),
-            *(keeper.keep for keeper in self.optimizers),
-            *(partial(keep_object, entry) for entry in inventory.objects),
-        ]
+        recorders = (*self.modules, *self.optimizers, *self.objects)
         entries = (*inventory.modules, *inventory.optimizers, *inventory.objects)
-        for entry, keep in zip(entries, keepers, strict=True):
+        for entry, add_to in zip(entries, recorders, strict=True):
             began = time.thread_time()
-            keep(Keep())
+            add_to(Keep())
             costs[entry.name] = time.thread_time() - began
         return max(costs, key=costs.__getitem__)
 
@@ -66,23 +60,23 @@ class Marker:
         # Most changes of structure come with the first step.
         return Keep(thorough=self._boundaries <= 2 or self._boundaries % _BOUNDARIES_PER_CHECK == 0)
 
-    def watch(self, keep: Keep) -> Watch:
-        self._last_watch = Watch(keep.probed, keep.guarded, self._last_watch)
+    def watch(self, record: Keep) -> Watch:
+        self._last_watch = Watch(record.probed, record.guarded, self._last_watch)
         return self._last_watch
 
 
 class Mark:
     def __init__(self, step: int, marker: Marker) -> None:
         self.step, self._device = step, marker.device
-        keep = marker.begin()
-        self._modules = [keeper.keep(keep) for keeper in marker.modules]
-        self._optimizers = [keeper.keep(keep) for keeper in marker.optimizers]
-        self._objects = [keep_object(entry, keep) for entry in marker.inventory.objects]
+        record = marker.begin()
+        self._modules = [add_to(record) for add_to in marker.modules]
+        self._optimizers = [add_to(record) for add_to in marker.optimizers]
+        self._objects = [add_to(record) for add_to in marker.objects]
         self._position, self._opening = marker.inventory.position, marker.inventory.opening
         self._random = RandomState.current(marker.python.current(), marker.numpy.current())
-        self._checks = keep.checks
-        self._watch = marker.watch(keep)
-        self.watched = len(keep.probed) + len(keep.guarded)
+        self._checks = record.checks
+        self._watch = marker.watch(record)
+        self.watched = len(record.probed) + len(record.guarded)
         self._reached = self._record()
         self._addresses = [] if self._device is None else addresses(self._watch.tensors)
         self._spoiled = False

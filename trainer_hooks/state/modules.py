@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,13 +10,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from trainer_hooks.internals import (
+    CHECKPOINT_WRAPPED,
+    buffer_table,
+    child_table,
+    compiled_child,
+    is_dtensor,
+    parameter_table,
+)
 from trainer_hooks.state.entry import Entry, Load, Targets, Tree
 from trainer_hooks.state.interface import StateError, blamed_on, require_same_keys
-from trainer_hooks.state.shards import is_dtensor
 from trainer_hooks.state.values import Encoder, Node, Role, TensorRef, tensor_ref
-
-EXTRA_STATE = "_extra_state"
-_CHECKPOINT_WRAPPED = "_checkpoint_wrapped_module"
 
 
 class ModuleView(NamedTuple):
@@ -57,7 +60,8 @@ class ModuleEntry(Entry):
 
     def _require_supported(self, prefix: str, module: nn.Module) -> None:
         kind = type(module)
-        if has_extra_state(module) and kind.set_extra_state is nn.Module.set_extra_state:
+        has_extra_state = kind.get_extra_state is not nn.Module.get_extra_state
+        if has_extra_state and kind.set_extra_state is nn.Module.set_extra_state:
             problem = f"{kind.__name__} has get_extra_state() but no set_extra_state()"
             raise StateError(f"{self.name}.{prefix}".rstrip(".") + f": {problem}")
 
@@ -128,10 +132,6 @@ def _restore_frozen(nodes: dict[str, Node], view: ModuleView) -> None:
                 view.items[key].requires_grad_(ref.requires_grad)
 
 
-def has_extra_state(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state
-
-
 def split_key(key: str) -> tuple[str, str]:
     prefix, dot, name = key.rpartition(".")
     return prefix + dot, name
@@ -147,14 +147,12 @@ def _may_resize(current: torch.Tensor, ref: TensorRef) -> bool:
 
 def _is_unset_buffer(view: ModuleView, key: str) -> bool:
     prefix, name = split_key(key)
-    return prefix in view.owners and (name, None) in view.owners[prefix]._buffers.items()
+    return prefix in view.owners and (name, None) in buffer_table(view.owners[prefix]).items()
 
 
 def _wrapped_child(module: nn.Module) -> str | None:
-    if isinstance(module, DistributedDataParallel | DataParallel):
-        return "module"
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-    return "_orig_mod" if isinstance(module, compiled) else None
+    is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
+    return "module" if is_parallel else compiled_child(module)
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -167,15 +165,14 @@ def _walk(module: nn.Module, raw: str, prefix: str) -> Iterator[tuple[str, str, 
     """Each module with its prefix in the state_dict and its canonical one, wrappers first."""
     yield raw, prefix, module
     wrapped = _wrapped_child(module)
-    for name, child in module._modules.items():
+    for name, child in child_table(module).items():
         if child is None:
             continue
-        if name == _CHECKPOINT_WRAPPED:  # That wrapper removes its own prefix.
+        if name == CHECKPOINT_WRAPPED:  # That wrapper removes its own prefix.
             yield from _walk(child, raw, prefix)
         else:
-            yield from _walk(
-                child, f"{raw}{name}.", prefix + ("" if name == wrapped else f"{name}.")
-            )
+            canonical = prefix if name == wrapped else f"{prefix}{name}."
+            yield from _walk(child, f"{raw}{name}.", canonical)
 
 
 def _canonical(key: str, prefixes: dict[str, str]) -> str:
@@ -200,10 +197,10 @@ def _roles(root: nn.Module) -> dict[int, Role]:
                 if name not in module.parameters_to_ignore:
                     roles[id(tensor)] = Role.BROADCAST_BUFFER
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            roles[id(module._parameters.get("weight"))] = Role.RENORMED
-        for parameter in module._parameters.values():
+            roles[id(parameter_table(module).get("weight"))] = Role.RENORMED
+        for parameter in parameter_table(module).values():
             roles.setdefault(id(parameter), Role.OTHER)
-        for buffer in module._buffers.values():
+        for buffer in buffer_table(module).values():
             roles.setdefault(id(buffer), Role.BUFFER)
     roles.pop(id(None), None)
     return roles

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,13 +17,13 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_intdigest
 
+from trainer_hooks.internals import PLAIN_TENSORS, local_data
+from trainer_hooks.state.compare import fold
 from trainer_hooks.state.dicts import DictEntry
-from trainer_hooks.state.digests import fold
 from trainer_hooks.state.interface import Opening, StateError
 from trainer_hooks.state.inventory import Inventory
 from trainer_hooks.state.optimizers import group_options
 from trainer_hooks.state.rng import RandomState, set_generator
-from trainer_hooks.state.shards import PLAIN_TENSORS, local_data
 from trainer_hooks.state.values import SMALL_BYTES, Encoder, decode
 
 _SAMPLED = 4096  # elements of a tensor
@@ -66,15 +66,11 @@ def rewind(inventory: Inventory, opening: Opening) -> None:
         if entry is None:
             set_generator(key, node)
         elif isinstance(entry, DictEntry):
-            entry.obj[key] = decode(node, _no_tensors)
+            entry.obj[key] = decode(node)
         elif isinstance(entry.obj, LRScheduler):
-            entry.load_state_dict(decode(node, _no_tensors))
+            entry.load_state_dict(decode(node))
         else:
-            entry.obj.param_groups[int(key)].update(decode(node, _no_tensors))
-
-
-def _no_tensors(ref: object) -> NoReturn:
-    raise AssertionError(f"{ref} was left out")
+            entry.obj.param_groups[int(key)].update(decode(node))
 
 
 def variable_digests(inventory: Inventory, variables: Mapping[str, Any]) -> dict[str, int]:

@@ -8,16 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from trainer_hooks.internals import has_state_dict_hooks, is_dtensor
+from trainer_hooks.state.compare import tensor_meta
 from trainer_hooks.state.entry import Entry, Load, ObjectEntry, Targets, Tree
 from trainer_hooks.state.interface import StateError, require_same_keys
-from trainer_hooks.state.shards import is_dtensor
 from trainer_hooks.state.values import Encoder, Node, Role, TensorRef, decode, tensor_ref
-
-_HOOK_TABLES = [
-    f"_optimizer_{method}_{when}_hooks"
-    for method in ("state_dict", "load_state_dict")
-    for when in ("pre", "post")
-]
 
 
 class Owner(NamedTuple):
@@ -75,7 +70,7 @@ class OptimizerEntry(Entry):
             self.wrapper is None
             and kind.state_dict is Optimizer.state_dict
             and kind.load_state_dict is Optimizer.load_state_dict
-            and not any(getattr(self.obj, table, None) for table in _HOOK_TABLES)
+            and not has_state_dict_hooks(self.obj)
         )
 
     def parameters(self) -> list[list[torch.Tensor]]:
@@ -192,7 +187,7 @@ class OptimizerEntry(Entry):
             return None
         if not (same_form or (same_form is None and len(saved) > len(current))):
             return None
-        own = [parameter for group in current for parameter in group]
+        own = parameters_of(self.obj)
         loose = {f"#{index}": p for index, p in enumerate(own) if id(p) not in owners}
         trained = {owners[id(p)].entry for p in own if id(p) in owners}
         for known in (
@@ -220,7 +215,7 @@ class OptimizerEntry(Entry):
             for key, value in values.items()
             if type(value) is torch.Tensor and value.layout is torch.strided and value.ndim
         }
-        plain = [p for group in self.parameters() for p in group if not is_dtensor(p)]
+        plain = [p for p in parameters_of(self.obj) if not is_dtensor(p)]
         users = Counter(t.untyped_storage().data_ptr() for t in (*tensors.values(), *plain))
         return {
             key: tensor
@@ -274,19 +269,18 @@ class OptimizerEntry(Entry):
                     self.obj.state[parameter][key] = saved
 
 
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def group_options(group: dict[str, Any]) -> dict[str, Any]:
     # The names carry wrapper prefixes, and the script has just set them.
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _alike(current: Any, saved: Any) -> bool:
-    if not (isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor)):
-        return False
-    return (current.shape, current.dtype, current.device) == (
-        saved.shape,
-        saved.dtype,
-        saved.device,
-    )
+    are_tensors = isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor)
+    return are_tensors and tensor_meta(current) == tensor_meta(saved)
 
 
 def _decode_state(
@@ -299,15 +293,8 @@ def _decode_state(
     counts_on_device = options.get("fused") or options.get("capturable")
 
     def allocate(ref: TensorRef) -> torch.Tensor:
-        present = reusable.get(ref.key)
-        if (
-            present is not None
-            and not is_dtensor(parameter)
-            and (
-                (list(present.shape), present.dtype, present.device)
-                == (ref.shape, ref.dtype, parameter.device)
-            )
-        ):
+        present, wanted = reusable.get(ref.key), (tuple(ref.shape), ref.dtype, parameter.device)
+        if present is not None and not is_dtensor(parameter) and tensor_meta(present) == wanted:
             targets.in_place(ref, present)
             return present
         elementwise = len(ref.shape) == parameter.ndim > 0

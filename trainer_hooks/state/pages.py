@@ -6,7 +6,12 @@ import mmap
 import torch
 
 HUGE_PAGE_BYTES = 2 << 20
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None)
+
+
+def madvise(address: int, size: int, advice: int) -> bool:
+    """Returns whether the kernel took the advice. Unlike `mmap.madvise`, it releases the GIL."""
+    return not _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
@@ -16,5 +21,8 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
     if tensor.is_contiguous():
         # Whole small pages around it, so that neighbours share the huge page between them.
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        size = tensor.data_ptr() + tensor.nbytes - start
-        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        madvise(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
+
+
+def byte_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import mmap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,6 +20,7 @@ from ftd.protocol.snapshots import (
     rank_key,
     shared_file,
 )
+from trainer_hooks.internals import is_dtensor, local_shard
 from trainer_hooks.state.files import (
     DTYPE_NAMES,
     STRUCTURE_KEY,
@@ -31,8 +32,8 @@ from trainer_hooks.state.files import (
 from trainer_hooks.state.interface import Notify, Place, StateError
 from trainer_hooks.state.inventory import SHARED_STRUCTURE, Encoded
 from trainer_hooks.state.replicas import Replicas
-from trainer_hooks.state.sections import Home, sort_leaves
-from trainer_hooks.state.shards import Box, is_dtensor, local_box, saves_shard
+from trainer_hooks.state.sections import Home, Sorted, sort_leaves
+from trainer_hooks.state.shards import Box, local_box, saves_shard
 from trainer_hooks.state.values import Leaf, Role
 
 MIN_PART_BYTES = 4 << 20
@@ -70,8 +71,8 @@ class Planner:
         differing, last = self.differing, self._last
         signature = differing, self.replicas.version, _signature(encoded)
         if last is None or last[0] != signature or len(encoded.structure) > last[1].room:
-            plan = Plan(encoded, self._place, self._allow_nonfinite, self.replicas, differing)
-            last = self._last = signature, plan
+            leaves = sort_leaves(encoded.trees, self._place, self.replicas.by_address(), differing)
+            last = self._last = signature, Plan(encoded, leaves, self._place, self._allow_nonfinite)
         return last[1]
 
 
@@ -81,10 +82,9 @@ class Plan:
     def __init__(
         self,
         encoded: Encoded,
+        leaves: Iterable[Sorted],
         place: Place,
         allow_nonfinite: Sequence[str],
-        replicas: Replicas,
-        differing: Collection[Section],
     ) -> None:
         self.place, self._allow_nonfinite = place, allow_nonfinite
         self.room = max(_MIN_STRUCTURE_ROOM, 1 << (2 * len(encoded.structure)).bit_length())
@@ -100,7 +100,6 @@ class Plan:
         self._first: list[Chunk] = []
         self._shared: list[Chunk] = []
         homes = set()
-        leaves = sort_leaves(encoded.trees, place, replicas.by_address(), differing)
         for index, (leaf, home, assumed, kept) in enumerate(leaves):
             homes.add(home)
             self._place_leaf(index, leaf, home)
@@ -206,4 +205,4 @@ def _signature(encoded: Encoded) -> list[tuple[Any, ...]]:
 def _sharding(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     if not is_dtensor(tensor):
         return None
-    return tensor.device_mesh, tensor.placements, tensor._local_tensor.shape
+    return tensor.device_mesh, tensor.placements, local_shard(tensor).shape

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from ftd.protocol.headers import data_start, parse_header
 from ftd.protocol.snapshots import BLOCK_BYTES
-from trainer_hooks.state.files import LENGTH_BYTES, Chunk, parse_header, stored_data, stored_form
+from trainer_hooks.internals import local_data
+from trainer_hooks.state.files import Chunk, stored_chunks, stored_data, stored_form
 from trainer_hooks.state.interface import Source, StateError
 from trainer_hooks.state.pages import prefer_huge_pages
-from trainer_hooks.state.shards import Box, contiguous_strides, local_box, local_data
+from trainer_hooks.state.shards import Box, contiguous_strides, local_box
 
 Span = tuple[int, int]  # start, end
 
@@ -24,11 +26,11 @@ class StoredFile:
         # The header and the structure are at the two ends, and usually within a block of them.
         ends = [(0, min(size, BLOCK_BYTES)), (max(0, size - 1) // BLOCK_BYTES * BLOCK_BYTES, size)]
         memory = self.fetch([(0, size)] if whole else ends)
-        data_start = LENGTH_BYTES + int.from_bytes(memory[:LENGTH_BYTES], "little")
-        if data_start > size:
-            raise StateError(f"{name} has a damaged header: it is longer than the file")
-        header = self.fetch([(0, data_start)])[LENGTH_BYTES:data_start]
-        self.chunks = parse_header(name, header, size)
+        try:
+            memory = self.fetch([(0, data_start(memory, size))])
+            self.chunks = stored_chunks(parse_header(memory, size))
+        except (KeyError, ValueError) as error:
+            raise StateError(f"{name} has a damaged header: {error}") from error
 
     def fetch(self, spans: Iterable[Span]) -> memoryview:
         wanted = _merge(spans)

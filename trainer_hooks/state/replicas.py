@@ -3,15 +3,16 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from trainer_hooks.internals import PLAIN_TENSORS, collectives_begun, skips_averaging
 from trainer_hooks.state.interface import Notify
-from trainer_hooks.state.shards import PLAIN_TENSORS
+from trainer_hooks.state.optimizers import parameters_of
 
 T = TypeVar("T")
 
@@ -61,13 +62,14 @@ class Replicas:
         if not self._wrappers:
             return
         if (counts := self._collectives.get(optimizer)) is None:
-            trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            trained = set(map(id, parameters_of(optimizer)))
             own = (w for w in self._live() if not trained.isdisjoint(map(id, w.parameters())))
             counts = self._collectives[optimizer] = dict.fromkeys(map(id, own), -1)
         for wrapper in self._live():
             if id(wrapper) in counts and wrapper not in self._unsynced:
-                before, counts[id(wrapper)] = counts[id(wrapper)], _collectives_begun(wrapper)
-                if 0 < before == counts[id(wrapper)] or _says_it_is_local(wrapper):
+                before, now = counts[id(wrapper)], collectives_begun(wrapper.process_group) or 0
+                counts[id(wrapper)] = now
+                if 0 < before == now or skips_averaging(wrapper):
                     self._unsynced.add(wrapper)
                     self.version += 1
                     self._notify(
@@ -82,16 +84,3 @@ class Replicas:
 
 def _addresses(tensors: Iterable[torch.Tensor]) -> list[int]:
     return [t.data_ptr() for t in tensors if type(t) in PLAIN_TENSORS and t.numel()]
-
-
-def _collectives_begun(wrapper: Any) -> int:
-    try:
-        return int(wrapper.process_group._get_sequence_number_for_group())
-    except RuntimeError:  # not every backend counts
-        return 0
-
-
-def _says_it_is_local(wrapper: Any) -> bool:
-    """The flag is off after a forward pass under `no_sync()`."""
-    hooks = (getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
-    return not wrapper.require_forward_param_sync or "post_localSGD_hook" in hooks

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
@@ -25,42 +26,33 @@ _CUDA_MARKS = 4  # how many steps the CPU may be ahead of the device
 _EVENT_POLL_S = 0.005
 _OPERATION_TIMEOUT_S = 2.0
 
-StreamContext = Callable[[], AbstractContextManager[object]]
 
-
+@dataclass(frozen=True)
 class Rescued:
-    def __init__(
-        self,
-        step: int,
-        plan: Plan,
-        encoded: Encoded,
-        on_own_stream: StreamContext,
-        confirm: Callable[[], bool],
-    ) -> None:
-        self.step = step
-        self._plan, self._encoded = plan, encoded
-        self._on_own_stream, self._confirm = on_own_stream, confirm
+    step: int
+    plan: Plan
+    encoded: Encoded
+    on_own_stream: Callable[[], AbstractContextManager[object]]
+    is_intact: Callable[[], bool]  # whether the state is still that of the boundary
 
     def nbytes(self, share: int) -> int:
-        return self._plan.share(share).nbytes
+        return self.plan.share(share).nbytes
 
     def write(self, share: int, buffer: Buffer) -> Contents | None:
         """Writes a local rank's shared parts, and this rank's file if the share is its own.
 
         None means that the state changed before the copy ended.
         """
-        with self._on_own_stream():
+        with self.on_own_stream():
             try:
                 # A kernel might wait for ever behind a stuck collective.
-                copies, contents = lay_out(
-                    self._plan, self._encoded, share, buffer, use_device=False
-                )
+                copies, contents = lay_out(self.plan, self.encoded, share, buffer, use_device=False)
                 copy_now(copies)
             except RuntimeError:  # such as from a tensor that was resized meanwhile
-                if self._confirm():
+                if self.is_intact():
                     raise
                 return None
-            return contents() if self._confirm() else None
+            return contents() if self.is_intact() else None
 
 
 class Rescuer:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 
 import torch
 
@@ -11,13 +10,12 @@ from trainer_hooks.state.dicts import DictEntry
 from trainer_hooks.state.entry import Entry, Load, Targets
 from trainer_hooks.state.inheritance import Inheritance
 from trainer_hooks.state.interface import Notify, Opening, Place, Source, StateError
-from trainer_hooks.state.inventory import Inventory
-from trainer_hooks.state.optimizers import OptimizerEntry
+from trainer_hooks.state.inventory import Inventory, Stager
+from trainer_hooks.state.optimizers import OptimizerEntry, parameters_of
 from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.reader import Reader, StoredFile
 from trainer_hooks.state.resume import GROUPS, Resume, check_fresh
 from trainer_hooks.state.saved import Saved
-from trainer_hooks.state.staging import Stager
 from trainer_hooks.state.values import tensor_ref
 
 
@@ -62,9 +60,9 @@ class Restore:
         restored -= {key.removesuffix(GROUPS) for key in self._resume.fresh}
 
         def holds(entry: str, key: str) -> bool:
-            return (
-                entry in restored if entry else heir.has_own or self._origin.alike.get(key, False)
-            )
+            if entry:
+                return entry in restored
+            return heir.has_own or self._origin.alike.get(key, False)
 
         is_same = heir.has_own and not heir.is_resized
         return Opening(tuple(c for c in changed if holds(*c[:2])), variables * is_same)
@@ -90,7 +88,7 @@ class Restore:
         """One that is restored would fail in its first step, if its module is new in shape."""
         saved, inventory = self._then.entries, self._inventory
         for optimizer in filter(self._is_restored, inventory.optimizers):
-            for parameter in chain(*optimizer.parameters()):
+            for parameter in parameters_of(optimizer.obj):
                 owner = self._stager.owners.get(id(parameter))
                 name = owner.entry.name if owner else ""
                 if owner and name in self._resume.fresh and self._then.kinds.get(name) == "module":

@@ -60,9 +60,7 @@ class Resume:
             changes.append(_described(overrides))
         now.overridden = overridden or then.overridden
         if self.fresh:
-            replaced = listed(
-                text for entry in self._inventory.optimizers for text in entry.replaced
-            )
+            replaced = listed(text for e in self._inventory.optimizers for text in e.replaced)
             kept = f"--fresh keeps what the script built for {listed(sorted(self.fresh))}"
             changes.append(kept + f" ({replaced})" * bool(replaced))
         elif now.fresh and is_new_run:
@@ -98,11 +96,11 @@ class Resume:
 
 def _described(overrides: list[_Override]) -> str:
     named = overrides[:_OVERRIDES_NAMED]
-    values = ", ".join(f"{name}.{key} is {saved}, not {own}" for name, key, own, saved in named)
-    more = f" and {len(overrides) - len(named)} more" * (len(overrides) > len(named))
+    texts = (f"{name}.{key} is {saved}, not {own}" for name, key, own, saved in overrides)
+    values = listed(texts, _OVERRIDES_NAMED)
     keys = dict.fromkeys(name + GROUPS * key.startswith(GROUPS[1:]) for name, key, _, _ in named)
     options = " ".join(f"--fresh {key}" for key in keys)
-    return f"the checkpoint overrides the script: {values}{more} ({options} takes the script's)"
+    return f"the checkpoint overrides the script: {values} ({options} takes the script's)"
 
 
 def _changed_arguments(then: list[str], now: list[str]) -> str:

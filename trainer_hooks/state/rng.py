@@ -1,7 +1,5 @@
 """The process-wide random number generators."""
 
-import _random
-import ctypes
 import hashlib
 import random
 from array import array
@@ -10,9 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy.random
 import torch
-from xxhash import xxh3_64_intdigest
 
-from trainer_hooks.state.values import Encoder, Node, TensorRef, byte_tensor, decode
+from trainer_hooks.internals import memory_at, python_rng_reader
+from trainer_hooks.state.pages import byte_tensor
+from trainer_hooks.state.values import Encoder, Node, decode, node_digest
 
 GENERATORS = ("torch", "cuda", "python", "numpy")
 
@@ -44,23 +43,19 @@ class RandomState(NamedTuple):
 
 
 def generator_digests(nodes: dict[str, Node]) -> dict[str, int]:
-    return {name: xxh3_64_intdigest(msgspec.msgpack.encode(node)) for name, node in nodes.items()}
+    return {name: node_digest(node) for name, node in nodes.items()}
 
 
 class PythonStateCache:
     """getstate() makes 625 integers, and most training loops never draw from `random`."""
 
     def __init__(self) -> None:
-        self._generator: Any = random._inst
-        # The C type's fields, which follow the object's header, are the words and the position.
-        header = object.__basicsize__
-        window = ctypes.c_char * (_random.Random.__basicsize__ - header)
-        self._memory = window.from_address(id(self._generator) + header)
+        self._read = python_rng_reader()
         self._seen: object = None
         self._state: Any = None
 
     def current(self) -> Any:
-        if (now := (self._memory.raw, self._generator.gauss_next)) != self._seen:
+        if (now := self._read()) != self._seen:
             self._seen, self._state = now, random.getstate()
         return self._state
 
@@ -81,9 +76,8 @@ class NumpyStateCache:
         if type(generator) is not numpy.random.MT19937:
             return numpy.random.get_state(legacy=False)
         if generator is not self._generator:
-            window = ctypes.c_char * self._MT19937_BYTES
             self._generator = generator
-            self._memory = window.from_address(generator.ctypes.state_address)
+            self._memory = memory_at(generator.ctypes.state_address, self._MT19937_BYTES)
         words = self._memory.raw
         # A spare Gaussian can be used up without a change to the words.
         if words != self._words or self._state["has_gauss"]:
@@ -98,7 +92,7 @@ def set_generator(name: str, node: Node) -> None:
         version, words, gaussian = node
         random.setstate((version, tuple(array("I", words)), gaussian))
     elif name == "numpy":
-        numpy.random.set_state(decode(node, _no_tensors))
+        numpy.random.set_state(decode(node))
     elif node is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(byte_tensor(node))
 
@@ -114,7 +108,3 @@ def seed_generator(name: str, *material: Node) -> None:
         numpy.random.seed(int.from_bytes(digest[:4]))
     else:
         torch.cuda.manual_seed_all(int.from_bytes(digest[:8]))
-
-
-def _no_tensors(ref: TensorRef) -> torch.Tensor:
-    raise AssertionError(f"{ref.key} is too large for a generator's state")

@@ -12,7 +12,7 @@ from trainer_hooks.state.interface import Opening, Position, Source, StateError
 from trainer_hooks.state.inventory import FORMAT_VERSION
 from trainer_hooks.state.origin import Origin
 from trainer_hooks.state.reader import StoredFile
-from trainer_hooks.state.values import Node, named_nodes
+from trainer_hooks.state.values import Node, differing_nodes, named_nodes
 
 
 class Structure(NamedTuple):
@@ -82,9 +82,7 @@ class Saved:
             if not both or files[0].data(first[key]) != files[1].data(second[key]):
                 yield key
         nodes = [dict(named_nodes(entry, self.structure(r).entries.get(entry))) for r in ranks]
-        for key in nodes[0] | nodes[1]:
-            if len({msgspec.msgpack.encode(each.get(key)) for each in nodes}) > 1:
-                yield key
+        yield from differing_nodes(*nodes)
 
     def _own_keys(self, entry: str, rank: int) -> dict[str, str]:
         stored = {key.removeprefix(rank_key(rank, "")): key for key in self.rank_file(rank).chunks}

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from ftd.protocol.consistency import Section, SectionKind
+from trainer_hooks.internals import is_dtensor
 from trainer_hooks.state.entry import Entry, Tree
 from trainer_hooks.state.interface import Place, StateError
 from trainer_hooks.state.replicas import Replicated
-from trainer_hooks.state.shards import is_dtensor, is_sharded
+from trainer_hooks.state.shards import is_sharded
 from trainer_hooks.state.values import SMALL_BYTES, Leaf, Role
 
 # A section up to this size is saved by every rank, which costs less than finding out if it must.
@@ -121,11 +122,9 @@ class _Sorter:
             is_checked = ddp.is_synced and synced.whole not in self._differing
             if ddp.group:  # other groups may hold other stages
                 return Sorted(leaf, Home.OWN, synced if is_checked else None, weights)
-            return (
-                Sorted(leaf, Home.SHARED, synced)
-                if is_checked
-                else Sorted(leaf, Home.OWN, None, synced)
-            )
+            if is_checked:
+                return Sorted(leaf, Home.SHARED, synced)
+            return Sorted(leaf, Home.OWN, kept=synced)
         if not (self._has_many or _is_weight(leaf)):
             return Sorted(leaf, Home.BOTH, kept=self._section(self._small))
         if self._is_light or weights in self._differing:

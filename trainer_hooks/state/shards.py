@@ -1,19 +1,17 @@
 """Which box of a global tensor this rank holds."""
 
 import math
-import sys
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 
+from trainer_hooks.internals import SHARD_PLACEMENTS, is_dtensor, local_shard, wrap_shard
 from trainer_hooks.state.interface import StateError
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 class Box(NamedTuple):
@@ -29,14 +27,6 @@ class Box(NamedTuple):
         return math.prod(self.sizes)
 
 
-def is_dtensor(value: object) -> TypeGuard["DTensor"]:
-    if type(value) in PLAIN_TENSORS:
-        return False
-    # The import is slow, and a script that has not made it has no DTensors.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, getattr(module, "DTensor", ()))
-
-
 def is_sharded(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
     return (
         is_dtensor(tensor)
@@ -45,25 +35,11 @@ def is_sharded(tensor: torch.Tensor) -> TypeGuard["DTensor"]:
     )
 
 
-def local_data(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor that holds this rank's elements."""
-    if not is_dtensor(tensor):
-        return tensor
-    if tensor.numel() == 0:
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-    return tensor._local_tensor
-
-
-def version(tensor: torch.Tensor) -> int:
-    """Rises with each change in place, whether to a DTensor or to its shard."""
-    return tensor._version + local_data(tensor)._version
-
-
 def local_box(key: str, tensor: torch.Tensor) -> Box:
     if not is_dtensor(tensor) or tensor.numel() == 0:
         return Box.whole(tensor.shape)
     box = _box(key, tensor.shape, tensor.device_mesh, tensor.placements)
-    local = tensor._local_tensor
+    local = local_shard(tensor)
     if tuple(local.shape) != box.sizes and (local.numel() or box.volume):
         raise StateError(
             f"{key}: the local shard has shape {list(local.shape)}, but its placements "
@@ -90,7 +66,7 @@ def empty_beside(
     key: str, like: "DTensor", shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """A DTensor on the mesh of `like`, sharded as it is along the dimensions that they share."""
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import Replicate
 
     def fits(placement: Any) -> bool:
         dim = getattr(placement, "dim", None)
@@ -98,16 +74,12 @@ def empty_beside(
 
     placements = [placement if fits(placement) else Replicate() for placement in like.placements]
     if tuple(shape) == like.shape:
-        local, stride = torch.empty_like(like._local_tensor, dtype=dtype), like.stride()
+        local, stride = torch.empty_like(local_shard(like), dtype=dtype), like.stride()
     else:
         sizes = _box(key, shape, like.device_mesh, placements).sizes
-        local = torch.empty(sizes, dtype=dtype, device=like._local_tensor.device)
+        local = torch.empty(sizes, dtype=dtype, device=local_shard(like).device)
         stride = contiguous_strides(shape)
-    # from_local would move the shard to the mesh's device, undoing a CPU offload.
-    spec = DTensor.from_local(
-        local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride
-    )._spec
-    return DTensor(local, spec, requires_grad=False)
+    return wrap_shard(local, like.device_mesh, placements, torch.Size(shape), stride)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -140,7 +112,7 @@ def split_order(
     for mesh_dim, placement in reversed(list(enumerate(placements))):
         if placement.is_replicate():
             continue
-        if type(placement).__name__ not in ("Shard", "_StridedShard"):
+        if type(placement).__name__ not in SHARD_PLACEMENTS:
             raise StateError(f"{key}: cannot save a DTensor placed as {placement}; redistribute it")
         order = orders.setdefault(placement.dim, [])
         pieces = [math.prod(mesh_shape[m] for m in order[:n]) for n in range(len(order) + 1)]

@@ -14,12 +14,12 @@ from torch.optim.optimizer import (
 )
 
 from ftd.protocol.consistency import Section
-from trainer_hooks.state.capture import Capture
-from trainer_hooks.state.collector import collector_paused
-from trainer_hooks.state.compiling import uncompiled
+from trainer_hooks.internals import is_dtensor, uncompiled
+from trainer_hooks.state.capture import Capture, collector_paused
 from trainer_hooks.state.copier import Copier
 from trainer_hooks.state.interface import Notify, Place, Source
 from trainer_hooks.state.inventory import Encoded, Inventory, Moment
+from trainer_hooks.state.optimizers import parameters_of
 from trainer_hooks.state.origin import Origin, own_code, script_arguments, settings
 from trainer_hooks.state.plan import Plan, Planner
 from trainer_hooks.state.priming import is_priming
@@ -27,7 +27,6 @@ from trainer_hooks.state.rescue import Rescued, Rescuer
 from trainer_hooks.state.restore import Restore
 from trainer_hooks.state.resume import check_fresh
 from trainer_hooks.state.rng import RandomState, generator_digests
-from trainer_hooks.state.shards import is_dtensor
 from trainer_hooks.state.strays import Strays
 
 
@@ -130,13 +129,7 @@ class Snapshotter:
             self._survey()
         plan, encoded = self._plan(self.inventory.now())
         begun = self._steps_begun
-        return Capture(
-            plan,
-            encoded,
-            self._place.local_rank,
-            self._copier,
-            is_stale=lambda: self._steps_begun != begun,
-        )
+        return Capture(plan, encoded, self._copier, is_stale=lambda: self._steps_begun != begun)
 
     def _plan(self, moment: Moment) -> tuple[Plan, Encoded]:
         self._origin.differing = sorted(self._planner.differing)
@@ -163,7 +156,7 @@ class Snapshotter:
         inventory = self.inventory
         tensors = [
             *(t for module in self.modules for t in chain(module.parameters(), module.buffers())),
-            *(p for entry in inventory.optimizers for group in entry.parameters() for p in group),
+            *(p for entry in inventory.optimizers for p in parameters_of(entry.obj)),
         ]
         # Asking an object for its state may change it, so that waits unless it hides the device.
         if torch.cuda.is_initialized() and not any(tensor.is_cuda for tensor in tensors):
@@ -174,9 +167,8 @@ class Snapshotter:
         if optimizer not in self._concerns:
             ours = {id(parameter) for module in self.modules for parameter in module.parameters()}
             # With no module in the state, some other object holds what is trained.
-            self._concerns[optimizer] = not ours or any(
-                id(p) in ours for group in optimizer.param_groups for p in group["params"]
-            )
+            trained = map(id, parameters_of(optimizer))
+            self._concerns[optimizer] = not ours or not ours.isdisjoint(trained)
         return self._concerns[optimizer]
 
     def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:

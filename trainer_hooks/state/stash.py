@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import msgspec
 import torch
 
+from trainer_hooks.internals import local_data, version
+from trainer_hooks.state.compare import dense, tensor_meta
 from trainer_hooks.state.entry import Entry, Targets, Tree
 from trainer_hooks.state.interface import StateError
-from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.inventory import Inventory, Stager
 from trainer_hooks.state.modules import ModuleEntry
 from trainer_hooks.state.optimizers import OptimizerEntry
 from trainer_hooks.state.rng import set_generator
-from trainer_hooks.state.shards import local_data, version
-from trainer_hooks.state.staging import Stager
-from trainer_hooks.state.values import SMALL_BYTES, Leaf, named_nodes
+from trainer_hooks.state.values import SMALL_BYTES, Leaf, differing_nodes, named_nodes
 
 _BUDGET_BYTES = 16 << 20
 
@@ -55,18 +55,11 @@ class Stash:
             nodes = [{f"{entry.name}.param_groups": (n["groups"], n["options"])} for n in pair]
         else:
             nodes = [dict(named_nodes(entry.name, node)) for node in pair]
-        encode = msgspec.msgpack.encode  # under which NaN equals itself
-        yield from (
-            k for k in nodes[0] | nodes[1] if encode(nodes[0].get(k)) != encode(nodes[1].get(k))
-        )
+        yield from differing_nodes(*nodes)
 
     def _has_changed(self, leaf: Leaf) -> bool:
         then, now = self._tensors.get(leaf.key), local_data(leaf.tensor).detach()
-        if then is None or (then.shape, then.dtype, then.device) != (
-            now.shape,
-            now.dtype,
-            now.device,
-        ):
+        if then is None or tensor_meta(then) != tensor_meta(now):
             return True
         if leaf.key in self._versions and then.data_ptr() == now.data_ptr():
             return version(leaf.tensor) != self._versions[leaf.key]
@@ -105,4 +98,4 @@ class Stash:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return dense(tensor).view(-1).view(torch.uint8)

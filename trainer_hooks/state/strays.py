@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from trainer_hooks.state.interface import Notify, StateError
 from trainer_hooks.state.inventory import Inventory
+from trainer_hooks.state.optimizers import parameters_of
 
 
 class Strays:
@@ -41,10 +42,9 @@ class Strays:
     def _is_saved(self, optimizer: Optimizer) -> bool:
         """A wrapper, or any other object, may save it."""
         inventory = self._inventory
-        trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        trained = set(map(id, parameters_of(optimizer)))
         for entry in inventory.optimizers:
-            groups = entry.obj.param_groups
-            if not entry.is_stock and trained <= {id(p) for g in groups for p in g["params"]}:
+            if not entry.is_stock and trained.issubset(map(id, parameters_of(entry.obj))):
                 return True
         own = {
             id(value)
@@ -52,11 +52,9 @@ class Strays:
             for value in (state.values() if isinstance(state, dict) else ())
             if isinstance(value, torch.Tensor)
         }
-        for entry_ in inventory.objects:
-            tree = entry_.tree(value := entry_.state_dict())
-            if _has_groups(value, depth=4) or any(
-                id(f.tensor) in own for f in tree.leaves.values()
-            ):
+        for other in inventory.objects:
+            leaves = other.tree(value := other.state_dict()).leaves.values()
+            if _has_groups(value, depth=4) or any(id(leaf.tensor) in own for leaf in leaves):
                 return True
         return False
 
@@ -64,11 +62,7 @@ class Strays:
 def _has_groups(value: Any, depth: int) -> bool:
     if isinstance(value, dict) and any("param_groups" in str(key) for key in value):
         return True
-    items = (
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    return depth > 0 and any(_has_groups(item, depth - 1) for item in items)
+    if not (depth and isinstance(value, dict | list | tuple)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(_has_groups(item, depth - 1) for item in items)

@@ -4,7 +4,7 @@ import threading
 import time
 from pathlib import Path
 
-from trainer_hooks.state.frames import current_frames
+from trainer_hooks.internals import current_instruction
 
 _POLL_S = 0.001
 _ASLEEP_POLLS = 5
@@ -19,8 +19,8 @@ def outlast_current_operation(thread: threading.Thread, timeout: float) -> bool:
     if thread is threading.current_thread():
         return True
     deadline = time.monotonic() + timeout
-    start, asleep = _position(thread), 0
-    while start is not None and _position(thread) == start:
+    start, asleep = current_instruction(thread.ident or 0), 0
+    while start is not None and current_instruction(thread.ident or 0) == start:
         asleep = asleep + 1 if _is_asleep(thread) else 0
         if asleep == _ASLEEP_POLLS:
             break
@@ -28,14 +28,6 @@ def outlast_current_operation(thread: threading.Thread, timeout: float) -> bool:
             return False
         time.sleep(_POLL_S)
     return True
-
-
-def _position(thread: threading.Thread) -> tuple[int, int] | None:
-    frame = current_frames().get(thread.ident or 0)
-    # Autograd's own work writes gradients only, and a hook would show as a frame above this.
-    if frame is None or frame.f_code.co_name == "_engine_run_backward":
-        return None
-    return id(frame.f_code), frame.f_lasti
 
 
 def _is_asleep(thread: threading.Thread) -> bool:

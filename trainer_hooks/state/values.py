@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PosixPath
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
+from xxhash import xxh3_64_intdigest
 
+from trainer_hooks.internals import PLAIN_TENSORS, is_dtensor, local_data
 from trainer_hooks.state.files import DTYPE_NAMES, STORED_AS_PAIRS
 from trainer_hooks.state.interface import StateError
-from trainer_hooks.state.shards import PLAIN_TENSORS, is_dtensor, local_data
+from trainer_hooks.state.pages import byte_tensor
 
 Node = Any
 
@@ -245,7 +248,21 @@ def named_nodes(path: str, node: Node, depth: int = 3) -> Iterator[tuple[str, No
         yield path, node
 
 
-def decode(node: Node, allocate: Callable[[TensorRef], torch.Tensor]) -> Any:
+def node_digest(node: Node) -> int:
+    return xxh3_64_intdigest(msgspec.msgpack.encode(node))
+
+
+def differing_nodes(first: dict[str, Node], second: dict[str, Node]) -> Iterator[str]:
+    """Yields the keys whose nodes differ. They are compared encoded, so that NaN equals itself."""
+    encode = msgspec.msgpack.encode
+    return (key for key in first | second if encode(first.get(key)) != encode(second.get(key)))
+
+
+def _no_tensors(ref: TensorRef) -> torch.Tensor:
+    raise AssertionError(f"{ref.key} is a tensor, in a value that was saved without any")
+
+
+def decode(node: Node, allocate: Callable[[TensorRef], torch.Tensor] = _no_tensors) -> Any:
     """Rebuilds a value around the tensors that `allocate` gives, which may be filled later."""
     if not isinstance(node, list):
         return node
@@ -315,7 +332,3 @@ def _decode_atom(node: Node) -> Any:
                 raise StateError(f"the script has no enum member {module}.{name}.{member}")
             return kind[member]
     raise StateError(f"the checkpoint holds a value of the unknown kind {node[0]!r}")
-
-
-def byte_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

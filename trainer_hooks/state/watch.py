@@ -4,36 +4,21 @@ Host memory is read raw, through ctypes: after a step has emptied the caches, th
 cheaper than any tensor operation.
 """
 
-import ctypes
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from trainer_hooks.state.values import byte_tensor
+from trainer_hooks.internals import memory_at, versions
+from trainer_hooks.state.pages import byte_tensor
 
 _WINDOW_BYTES = 32
-_version = attrgetter("_version")
 _nbytes = attrgetter("nbytes")
-
-
-def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return list(map(_version, tensors))
 
 
 def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
     return list(map(torch.Tensor.data_ptr, tensors))
-
-
-def _raw(tensor: torch.Tensor, start: int, count: int) -> Any:
-    window = ctypes.c_char * (count * tensor.itemsize)
-    return window.from_address(tensor.data_ptr() + start * tensor.itemsize)
-
-
-def raw_bytes(tensor: torch.Tensor) -> Any:
-    """The memory of a contiguous host tensor, which the caller keeps alive."""
-    return _raw(tensor, 0, tensor.numel())
 
 
 class RawCopier:
@@ -43,7 +28,7 @@ class RawCopier:
         self._addresses, self._sizes = addresses(tensors), list(map(_nbytes, tensors))
         self._storages = [tensor.untyped_storage() for tensor in tensors]  # so no address recurs
         self._forms = [(tensor.dtype, tensor.shape) for tensor in tensors]
-        self._windows = [raw_bytes(tensor) for tensor in tensors if tensor.numel()]
+        self._windows = [memory_at(t.data_ptr(), t.nbytes) for t in tensors if t.numel()]
 
     @staticmethod
     def accepts(tensor: torch.Tensor) -> bool:
@@ -81,7 +66,8 @@ class Probe:
         for tensor in tensors:
             for start, count in _windows(tensor):
                 if tensor.is_cpu:
-                    self._host.append(_raw(tensor, start, count))
+                    size = tensor.itemsize
+                    self._host.append(memory_at(tensor.data_ptr() + start * size, count * size))
                 else:
                     offset = int(tensor.storage_offset()) + start
                     view = tensor.detach().as_strided((count,), (1,), offset)

@@ -22,7 +22,7 @@ from tests.trainer_hooks.state.support import (
     training_state,
 )
 from trainer_hooks.state import PerRank, Place, Snapshotter, StateError
-from trainer_hooks.state.digests import fold
+from trainer_hooks.state.compare import fold
 
 LARGE = 1 << 19  # elements, and so more than every rank saves unasked
 
