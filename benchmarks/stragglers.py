@@ -21,7 +21,7 @@ def windows(random, jitter, pauses, steps, count=400):
     """Factors by which a window's summary misses the truth, by the trainers' own rule."""
     import numpy as np
 
-    from trainer_hooks.stopwatch import KEPT_SHARE
+    from trainer_hooks.monitoring.stopwatch import KEPT_SHARE
 
     generator = np.random.default_rng(random.getrandbits(32))
     times = generator.lognormal(0, jitter, (count, steps))
@@ -79,8 +79,8 @@ def timing_cost(parallel, layers=12, repeats=30, steps=20):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    from trainer_hooks.stopwatch import OTHER, Stopwatch
-    from trainer_hooks.waits import Waits
+    from trainer_hooks.monitoring.collective_timer import CollectiveTimer
+    from trainer_hooks.monitoring.stopwatch import OTHER, Stopwatch
 
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
     if parallel == "DDP":
@@ -88,7 +88,7 @@ def timing_cost(parallel, layers=12, repeats=30, steps=20):
     else:
         for part in (*model, model):
             fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
-    batches, watch = [((torch.ones(2, 4), torch.ones(2)), 1.0)], Stopwatch(0, None)
+    batches, stopwatch = [((torch.ones(2, 4), torch.ones(2)), 1.0)], Stopwatch(0, None)
     # A lone rank's FSDP2 skips its collectives, of which it would have three a layer.
     collectives = 3 * layers if parallel == "FSDP2" else 1
     finished = dist.all_reduce(torch.ones(1), async_op=True)
@@ -98,19 +98,19 @@ def timing_cost(parallel, layers=12, repeats=30, steps=20):
         for _ in range(steps):
             began = time.perf_counter()
             if timed:
-                watch.begin(OTHER)
-            for (x, _), _ in watch.timed(batches) if timed else batches:
+                stopwatch.begin(OTHER)
+            for (x, _), _ in stopwatch.timed(batches) if timed else batches:
                 model(x).sum().backward()
             for _ in range(collectives):
                 finished.wait()
             if timed:
-                watch.end()
+                stopwatch.end()
             times.append(time.perf_counter() - began)
         return statistics.median(times)
 
     differences = []
     for _ in range(repeats):
-        with Waits(watch, [model], cuda=False):
+        with CollectiveTimer(stopwatch, [model], cuda=False):
             timed_s = block(timed=True)
         differences.append(timed_s - block(timed=False))
     return statistics.median(differences)

@@ -1,9 +1,21 @@
-"""What a training script imports to be checkpointed, resized and resumed by `ftd run`."""
+"""What a training script imports to be checkpointed, resized and resumed by `ftd run`.
+
+The parts, of which each imports only those below it:
+
+    run          `supervise`, and the loops of steps and epochs
+    loop/        what happens at each step boundary
+    links/       the sockets to the daemon and the launcher
+    loader       `ElasticLoader`, built from data/
+    monitoring/  timing steps, and sampling a rank that has stalled
+    state/       taking, rescuing and restoring snapshots
+    backward     hooks around the backward pass
+    internals    every private name of torch or CPython that is used
+"""
 
 from typing import TYPE_CHECKING
 
-from trainer_hooks import contact as _contact
 from trainer_hooks import run as _run
+from trainer_hooks.links import contact as _contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.run import Run
 from trainer_hooks.state import PerRank, StateError
@@ -15,7 +27,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # The warm parent has loaded this package, so only this shows that the script imports it.
+        # The fork server has preloaded this package, so only this shows that the script uses it.
         if name != "supervise":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _contact.announce_hooks()

@@ -1,4 +1,4 @@
-"""Hooks around each backward pass, for which torch has none of its own."""
+"""Hooks before and after each backward pass. torch has none, so `backward` is wrapped."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,10 @@ _hooks: list[tuple[Hook, Hook]] = []
 
 @contextmanager
 def around_backward(before: Hook, after: Hook) -> Iterator[None]:
-    """The hooks also run for a pass inside another, as under reentrant checkpointing."""
+    """Calls `before` and `after` around each backward pass, while the block lasts.
+
+    They also run for a pass inside another, as under reentrant checkpointing.
+    """
     original = torch.autograd.backward
     if not _hooks:  # all share one wrapper, as each costs every step
         torch.autograd.backward = _wrapped(original)

@@ -137,7 +137,7 @@ def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def clone_cuda_scaler(obj: object) -> Any:
     """Returns a copy of a GradScaler whose scale is on CUDA, or None for any other object.
 
-    Its `state_dict()` would wait for the device, and `copy.copy` refuses one in mid-step.
+    Both its `state_dict()` and `copy.copy` would wait for the device.
     """
     scale = getattr(obj, "_scale", None) if isinstance(obj, torch.amp.GradScaler) else None
     if scale is None or not scale.is_cuda:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 
-from trainer_hooks.prefetch import Address, Prefetcher
-from trainer_hooks.sampling import Position, Schedule, Share
+from trainer_hooks.data.prefetch import BatchAddress, Prefetcher
+from trainer_hooks.data.sampling import BatchSchedule, Position, Share
 
 # Raise this with any change to the state's meaning or to the order in `sampling`.
 STATE_FORMAT = 1
@@ -43,7 +43,7 @@ class MicroBatches:
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         for number, weight in enumerate(self.weights):
-            yield self.prefetcher.take(Address(self.share, self.position, number)), weight
+            yield self.prefetcher.take(BatchAddress(self.share, self.position, number)), weight
 
 
 class ElasticLoader:
@@ -75,7 +75,7 @@ class ElasticLoader:
         group: dist.ProcessGroup | DeviceMesh | None = None,
         **options: Any,
     ) -> None:
-        schedule = Schedule(
+        schedule = BatchSchedule(
             length=_checked_length(dataset),
             global_batch=_positive("global_batch", global_batch),
             micro_batch=None if micro_batch is None else _positive("micro_batch", micro_batch),
@@ -158,20 +158,16 @@ class ElasticLoader:
                 raise ValueError(
                     f"the loader was saved with {name}={state[name]} but now has {name}={current}, "
                     "so resuming would repeat some samples and skip others: "
-                    "change it back, or start its order anew"
+                    "change it back, or start the data order from its beginning"
                 )
         position = Position(int(state["epoch"]), int(state["cursor"]))
         if position.epoch < 0 or not 0 <= position.cursor < self._schedule.length:
-            raise ValueError(f"the saved loader state is damaged: there is no {position}")
+            raise ValueError(f"the saved loader state is damaged: {position} is out of range")
         self._move_to(self._schedule.settle(position))
 
     def _order_settings(self) -> dict[str, int]:
-        schedule = self._schedule
-        return {
-            "dataset_length": schedule.length,
-            "seed": schedule.seed,
-            "shuffle": schedule.shuffle,
-        }
+        order = self._schedule
+        return {"dataset_length": order.length, "seed": order.seed, "shuffle": order.shuffle}
 
     def _move_to(self, position: Position) -> None:
         self._position, self._step_tokens = position, None
@@ -182,6 +178,7 @@ class ElasticLoader:
         return Share(dist.get_rank(self._group), dist.get_world_size(self._group))
 
     def _weigh_by_tokens(self, batches: MicroBatches) -> list[tuple[Any, float]]:
+        """Loads all of the step's micro-batches, and weights each by its share of the tokens."""
         ranks = batches.share.ranks
         counted = [(batch, self._tokens(batch), weight > 0) for batch, weight in batches]
         if self._step_tokens is None:
@@ -199,19 +196,22 @@ class ElasticLoader:
         ]
 
     def _later_batch_with_tokens(self, share: Share) -> list[Any]:
-        """At most one batch. Looking ahead, not back, gives a resumed run the same one."""
+        """Returns the next batch that has tokens, in a list that is empty if none is near.
+
+        It looks ahead and not back, so that a resumed run finds the same one.
+        """
         for address in itertools.islice(self._later_addresses(share), _STAND_IN_SEARCH):
             batch = self._prefetcher.take(address)
             if self._tokens(batch):
                 return [batch]
         return []
 
-    def _later_addresses(self, share: Share) -> Iterator[Address]:
+    def _later_addresses(self, share: Share) -> Iterator[BatchAddress]:
         position = self._position
         while True:
             position = self._schedule.after(position)
             for number in range(len(self._schedule.pieces(position, share))):
-                yield Address(share, position, number)
+                yield BatchAddress(share, position, number)
 
     def _tokens(self, batch: Any) -> float:
         assert self._count is not None

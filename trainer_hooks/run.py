@@ -9,15 +9,15 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from trainer_hooks.accumulation import accumulate
-from trainer_hooks.contact import find_contact
 from trainer_hooks.internals import get_frame, is_unwinding
+from trainer_hooks.links.contact import find_contact
+from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.loader import ElasticLoader
-from trainer_hooks.loops import Loops
-from trainer_hooks.notices import Notices
+from trainer_hooks.loop.accumulation import accumulate
+from trainer_hooks.loop.supervised import Supervised
+from trainer_hooks.loop.tracker import LoopTracker
+from trainer_hooks.loop.unsupervised import Unsupervised
 from trainer_hooks.state import Place, Snapshotter, StateError
-from trainer_hooks.supervised import Supervised
-from trainer_hooks.unsupervised import Unsupervised
 
 
 def supervise(
@@ -42,6 +42,11 @@ def supervise(
 
 
 class Run:
+    """The loops that a script trains in. `supervise` makes it.
+
+    Between two steps is a boundary, where it calls `Supervised` or `Unsupervised`.
+    """
+
     def __init__(
         self,
         state: Mapping[str, Any],
@@ -56,7 +61,7 @@ class Run:
             place = Place(
                 contact.rank, contact.world_size, contact.local_rank, contact.local_world_size
             )
-        self._notices = Notices()
+        self._notices = NoticeSender()
         self._snapshotter = Snapshotter(
             state,
             place,
@@ -91,7 +96,7 @@ class Run:
             self._snapshotter.close()
             raise
         is_saved = isinstance(self._supervisor, Supervised)
-        self._loops = Loops(self._snapshotter, self._notices, is_saved)
+        self._loops = LoopTracker(self._snapshotter, self._notices, is_saved)
         self._entered = True
         return self
 
@@ -135,8 +140,8 @@ class Run:
         while not self._stopped and (epoch := loops.position.epochs or 0) < total:
             # A flush or a stop between epochs comes before the next one's body has begun.
             if not loops.position.loop:
-                self._supervisor.reach(self._step)
-                self._stopped = not self._supervisor.admit(self._step)
+                self._supervisor.reach_boundary(self._step)
+                self._stopped = not self._supervisor.begin_step(self._step)
                 self._supervisor.loop_left()
                 if self._stopped:
                     break
@@ -181,7 +186,7 @@ class Run:
         loader: ElasticLoader | None,
         epoch: int = 0,
     ) -> Iterator[int]:
-        """The loader is moved on to `epoch` if it is behind."""
+        """Yields steps until `total` or `epochs`. A loader behind `epoch` first skips to it."""
         self._settle_open_step()
         try:
             if not self._stopped:
@@ -191,14 +196,14 @@ class Run:
                     "deferred", "an epoch's steps were left early; its other samples are skipped"
                 )
             while not self._stopped:
-                self._supervisor.reach(self._step)
+                self._supervisor.reach_boundary(self._step)
                 if (total is not None and self._step >= total) or (
                     loader is not None and epochs is not None and loader.epoch >= epochs
                 ):
                     self._supervisor.loop_ended(self._step)
                     self._loops.steps_end(ran_out=True)
                     return
-                if not self._supervisor.admit(self._step):
+                if not self._supervisor.begin_step(self._step):
                     self._stopped = True
                     self._loops.steps_end(ran_out=False)
                     return
@@ -220,10 +225,10 @@ class Run:
         for loader in self._loaders:
             loader.advance()
         self._loops.step_ends()
-        self._supervisor.finished(self._step)
+        self._supervisor.end_step(self._step)
 
     def _settle_open_step(self) -> None:
-        """A step that was left early counts if its optimizer has stepped, and else is not begun."""
+        """Finishes a step that was left early, if its optimizer has stepped, or else drops it."""
         stepped, was_open = self._snapshotter.optimizer_stepped, self._in_step
         self._in_step = False
         half_done = self._snapshotter.optimizer_unfinished or (stepped and self._step_raised)
@@ -267,6 +272,7 @@ class Run:
 
 
 def _nccl_aborts() -> bool:
+    """Whether NCCL is set to abort a failed collective, which makes a rescue unsafe. Warns."""
     aborts = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") in ("1", "2")
     if aborts and dist.is_initialized() and "nccl" in dist.get_backend():
         warnings.warn(

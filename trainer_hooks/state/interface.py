@@ -29,13 +29,15 @@ class PerRank:
 
 
 class Place(NamedTuple):
+    """A rank's place in the job and on its host."""
+
     rank: int
     world_size: int
     local_rank: int
     local_world_size: int
 
 
-class Position(NamedTuple):
+class LoopPosition(NamedTuple):
     """Where the script is in its loops. One step count can have several boundaries."""
 
     epochs: int | None = None  # that `run.epochs()` has finished
@@ -43,15 +45,15 @@ class Position(NamedTuple):
     visit: int = 0  # `steps()` loops begun since the last step
 
 
-class Opening(NamedTuple):
-    """Of the epoch under way, on one rank: what its body did before its first steps."""
+class EpochPreamble(NamedTuple):
+    """What the body of the epoch under way did before its first steps, on one rank."""
 
     # Each is an entry ("" for a generator), a key, and the encoded value from before the change.
     changed: tuple[tuple[str, str, bytes], ...] = ()
     variables: tuple[tuple[str, int], ...] = ()  # digests of those that it set
 
 
-class Source(Protocol):
+class SnapshotSource(Protocol):
     """The files of one snapshot."""
 
     layout: Layout
@@ -66,7 +68,7 @@ class Source(Protocol):
 
 @contextmanager
 def blamed_on(what: str) -> Iterator[None]:
-    """Says which entry's own code failed."""
+    """Turns an error in an entry's own code into a StateError that names `what` failed."""
     try:
         yield
     except StateError:

@@ -15,23 +15,26 @@ from torch.optim.optimizer import (
 
 from ftd.protocol.consistency import Section
 from trainer_hooks.internals import is_dtensor, uncompiled
-from trainer_hooks.state.capture import Capture, collector_paused
-from trainer_hooks.state.copier import Copier
-from trainer_hooks.state.interface import Notify, Place, Source
-from trainer_hooks.state.inventory import Encoded, Inventory, Moment
-from trainer_hooks.state.optimizers import parameters_of
-from trainer_hooks.state.origin import Origin, own_code, script_arguments, settings
-from trainer_hooks.state.plan import Plan, Planner
-from trainer_hooks.state.priming import is_priming
-from trainer_hooks.state.rescue import Rescued, Rescuer
-from trainer_hooks.state.restore import Restore
-from trainer_hooks.state.resume import check_fresh
-from trainer_hooks.state.rng import RandomState, generator_digests
-from trainer_hooks.state.strays import Strays
+from trainer_hooks.state.encoding.rng import RandomState, generator_digests
+from trainer_hooks.state.entries.dummy_step import is_dummy_step
+from trainer_hooks.state.entries.inventory import Encoded, Inventory, StateView
+from trainer_hooks.state.entries.optimizers import parameters_of
+from trainer_hooks.state.entries.origin import Origin, own_code, script_arguments, settings
+from trainer_hooks.state.entries.unsaved import UnsavedOptimizers
+from trainer_hooks.state.interface import Notify, Place, SnapshotSource
+from trainer_hooks.state.rescue.rescuer import Rescued, Rescuer
+from trainer_hooks.state.restore.restorer import Restorer
+from trainer_hooks.state.restore.script_changes import check_fresh
+from trainer_hooks.state.snapshot.capture import Capture, collector_paused
+from trainer_hooks.state.snapshot.copier import Copier
+from trainer_hooks.state.snapshot.plan import Plan, Planner
 
 
 class Snapshotter:
-    """All methods but `freeze` belong to the training thread."""
+    """Takes, rescues and restores the snapshots of one rank's state.
+
+    All methods but `freeze` belong to the training thread.
+    """
 
     def __init__(
         self,
@@ -49,14 +52,14 @@ class Snapshotter:
         self.optimizer_stepped = False  # since the last boundary
         self.optimizer_unfinished = False  # a step has begun and not ended
         self._planner = Planner(place, tuple(patterns), notify)
-        self._strays = Strays(self.inventory, notify)
+        self._unsaved = UnsavedOptimizers(self.inventory, notify)
         self.on_step: list[Callable[[Optimizer], None]] = [self._planner.replicas.stepped]
         self._steps_begun = 0
         self._concerns = WeakKeyDictionary({e.obj: True for e in self.inventory.optimizers})
         tensors = self._tensors()
         self.device: int | None = next((t.get_device() for t in tensors if t.is_cuda), None)
-        objection = no_rescue or _why_no_rescue(tensors, rescue, self.device)
-        self._rescuer = Rescuer(self.inventory, self._plan, self.device, objection)
+        no_rescue = no_rescue or _why_no_rescue(tensors, rescue, self.device)
+        self._rescuer = Rescuer(self.inventory, self._plan, self.device, no_rescue)
         self._copier = Copier(self.device)
         self.begin()
         # Global hooks, so as to see optimizers that the state holds indirectly or not at all.
@@ -72,7 +75,7 @@ class Snapshotter:
     @property
     def no_rescue(self) -> str:
         """The reason, if rescue is off."""
-        return self._rescuer.objection
+        return self._rescuer.no_rescue
 
     def begin(self, launch: str = "", fresh: Sequence[str] = (), started_at: float = 0) -> None:
         """Notes the state as the script has built it."""
@@ -90,50 +93,56 @@ class Snapshotter:
         )
 
     def start_afresh(self) -> None:
+        """Called in place of `restore` if there is no snapshot. Checks the `--fresh` keys."""
         if self._place.rank == 0:
             check_fresh(self._origin.fresh, self.inventory)
 
     @collector_paused()
-    def restore(self, source: Source) -> None:
-        """After an error the state may be partly loaded."""
+    def restore(self, source: SnapshotSource) -> None:
+        """Loads a snapshot into the state. After an error the state may be partly loaded."""
         self._rescuer.forget()
         self._copier.boundary()
-        Restore(self.inventory, self._place, source, self._origin).run(self._notify)
+        Restorer(self.inventory, self._place, source, self._origin).run(self._notify)
         self._origin.started = generator_digests(RandomState.current().encode())
         self.keep_per_rank(self._origin.differing)
 
     def keep_per_rank(self, sections: Iterable[Section]) -> None:
-        """From now on each rank saves its own copy of these."""
+        """Makes each rank save its own copy of these sections from now on."""
         large = {section for section in sections if section.kind in ("synced", "weights")}
         self._planner.differing |= large
 
     def boundary(self, step: int, rescuable: bool = True) -> None:
-        """Call with the count of finished steps, before any snapshot there and the next step."""
+        """Marks the boundary after `step` steps. Call it before any snapshot or step there."""
         self._copier.boundary()
         if rescuable and not self._is_surveyed:
             self._survey()
         self._rescuer.boundary(step, rescuable)
         self.optimizer_stepped = self.optimizer_unfinished = False
-        if self._strays.unchecked:
-            self._strays.check()
+        if self._unsaved.unchecked:
+            self._unsaved.check()
 
     def _survey(self) -> None:
-        """Not on entry, which a recovery waits for, nor in a snapshot, whose cost sets the pace."""
+        """Finds the DDP wrappers and hashes the script's code, which is slow and done once.
+
+        Not on entry, which a recovery waits for, nor if possible in a snapshot, whose cost sets the
+        cadence.
+        """
         self._is_surveyed = True
         self._planner.replicas.find()
         self._origin.code = own_code(self._origin.started_at)
 
     @collector_paused()
     def prepare(self) -> Capture:
+        """Encodes and plans a snapshot of the state as it is now. No tensor is copied yet."""
         if not self._is_surveyed:
             self._survey()
         plan, encoded = self._plan(self.inventory.now())
         begun = self._steps_begun
         return Capture(plan, encoded, self._copier, is_stale=lambda: self._steps_begun != begun)
 
-    def _plan(self, moment: Moment) -> tuple[Plan, Encoded]:
+    def _plan(self, view: StateView) -> tuple[Plan, Encoded]:
         self._origin.differing = sorted(self._planner.differing)
-        encoded = self.inventory.encode(moment, self._origin)
+        encoded = self.inventory.encode(view, self._origin)
         return self._planner.plan(encoded), encoded
 
     def freeze(
@@ -149,7 +158,7 @@ class Snapshotter:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._rescuer.forget()  # Without the hooks no mark can be trusted.
+        self._rescuer.forget()  # Without the hooks no rescue point can be trusted.
         self._copier.close()
 
     def _tensors(self) -> list[torch.Tensor]:
@@ -164,6 +173,7 @@ class Snapshotter:
         return tensors
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
+        """Whether an optimizer trains something in the state."""
         if optimizer not in self._concerns:
             ours = {id(parameter) for module in self.modules for parameter in module.parameters()}
             # With no module in the state, some other object holds what is trained.
@@ -172,27 +182,27 @@ class Snapshotter:
         return self._concerns[optimizer]
 
     def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not is_priming() and self._is_ours(optimizer):
+        if not is_dummy_step() and self._is_ours(optimizer):
             self._copier.fence()
             self._rescuer.optimizer_begins()
             self._steps_begun += 1
             self.optimizer_unfinished = True
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if is_priming():
+        if is_dummy_step():
             return
-        self._strays.stepped(optimizer)
+        self._unsaved.stepped(optimizer)
         for listener in self.on_step:
             listener(optimizer)
         if self._is_ours(optimizer):
             self.optimizer_stepped, self.optimizer_unfinished = True, False
 
 
-def _why_no_rescue(tensors: list[torch.Tensor], wish: bool | None, device: int | None) -> str:
+def _why_no_rescue(tensors: list[torch.Tensor], requested: bool | None, device: int | None) -> str:
     if any(map(is_dtensor, tensors)):
         return "the state is sharded"
     if other := next((t.device.type for t in tensors if not (t.is_cpu or t.is_cuda)), None):
         return f"the state is on the {other} device"
-    if wish is None:
+    if requested is None:
         return "" if device is None else "on CUDA it takes rescue=True"
-    return "" if wish else "the script passes rescue=False"
+    return "" if requested else "the script passes rescue=False"

@@ -29,7 +29,7 @@ from tests.trainer_hooks.state.support import (
     training_state,
 )
 from trainer_hooks.state import PerRank, Place
-from trainer_hooks.state.files import DTYPE_NAMES
+from trainer_hooks.state.encoding.files import DTYPE_NAMES
 
 EXPORT = ("checkpoint", "export", "store/lm")
 VERIFY = ("checkpoint", "verify", "store/lm")

@@ -19,9 +19,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import TensorDataset
 
-from trainer_hooks.accumulation import accumulate
+from trainer_hooks.data.sampling import shuffled
 from trainer_hooks.loader import ElasticLoader
-from trainer_hooks.sampling import shuffled
+from trainer_hooks.loop.accumulation import accumulate
 
 RANKS = 4
 # Each epoch ends with a step of two samples, fewer than there are ranks.

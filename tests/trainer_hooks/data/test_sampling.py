@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer_hooks.sampling import Position, Schedule, Share, shuffled
+from trainer_hooks.data.sampling import BatchSchedule, Position, Share, shuffled
 
 
 @pytest.mark.parametrize("length", [1, 2, 101, 4096, 4097, 8192, 8193, 50_001])
@@ -37,7 +37,7 @@ def test_order_is_unrelated_to_position_neighbours_epoch_and_seed(length):
 )
 def test_ranks_split_a_step_exactly_and_evenly(samples, short_by, micro_batch, ranks):
     global_batch = samples + short_by
-    schedule = Schedule(5 + samples, global_batch, micro_batch, 0, True, False)
+    schedule = BatchSchedule(5 + samples, global_batch, micro_batch, 0, True, False)
     shares = [schedule.pieces(Position(0, 5), Share(rank, ranks)) for rank in range(ranks)]
     limit = micro_batch or -(-global_batch // ranks)
     assert {len(share) for share in shares} == {-(-samples // (limit * ranks))}
@@ -56,7 +56,7 @@ def test_ranks_split_a_step_exactly_and_evenly(samples, short_by, micro_batch, r
 
 @pytest.mark.parametrize(("global_batch", "micro_batch"), [(1000, 64), (9001, None)])
 def test_requests_follow_the_order_across_windows_and_epochs(global_batch, micro_batch):
-    schedule = Schedule(10_007, global_batch, micro_batch, 4, True, False)
+    schedule = BatchSchedule(10_007, global_batch, micro_batch, 4, True, False)
     requests = schedule.requests(Position(0, 0), Share(0, 1))
     for epoch in range(2):
         seen = []

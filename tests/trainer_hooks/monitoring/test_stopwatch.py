@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from trainer_hooks import stopwatch
-from trainer_hooks.stopwatch import BACKWARD, EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
-from trainer_hooks.waits import Waits
+from trainer_hooks.monitoring import stopwatch
+from trainer_hooks.monitoring.collective_timer import CollectiveTimer
+from trainer_hooks.monitoring.stopwatch import BACKWARD, EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_ddp_waits_only_after_its_last_gradient(group, kind, compiled):
     def step():
         model(torch.ones(2, 4)).sum().backward()
 
-    with Waits(watch, [model], cuda=False):
+    with CollectiveTimer(watch, [model], cuda=False):
         watch.begin(FORWARD)
         (torch.compile(step, backend="aot_eager") if compiled else step)()
         dist.barrier()
@@ -82,7 +82,7 @@ def test_the_hooks_survive_copies_and_leave_nothing_behind(group):
     owners = (torch.autograd, dist, dist.Work, dist.ProcessGroup)
     before = [dict(vars(owner)) for owner in owners]
     watch = Stopwatch(0, None)
-    with Waits(watch, [model], cuda=True):
+    with CollectiveTimer(watch, [model], cuda=True):
         watch.begin(OTHER)
         dist.all_reduce(torch.ones(1))
         assert WAITING in watch._parts

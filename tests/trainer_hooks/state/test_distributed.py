@@ -9,7 +9,7 @@ import pytest
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from trainer_hooks.state.shards import split_order
+from trainer_hooks.state.tensors.shards import split_order
 
 GROUPS = {
     4: [

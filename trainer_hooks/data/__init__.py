@@ -1,0 +1,1 @@
+"""What `ElasticLoader` is built from: the order of samples, and reading them ahead of training."""

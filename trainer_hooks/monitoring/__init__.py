@@ -1,0 +1,1 @@
+"""Measurements for finding stragglers and hangs. None of them may raise into training."""

@@ -1,0 +1,1 @@
+"""Finding and undoing what a script does to its state outside its steps."""

@@ -1,0 +1,1 @@
+"""The stored form of values, files and random number generators: see docs/format.md."""

@@ -1,0 +1,112 @@
+"""Reads, sets and seeds the process-wide random number generators."""
+
+import hashlib
+import random
+from array import array
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy.random
+import torch
+
+from trainer_hooks.internals import memory_at, python_rng_reader
+from trainer_hooks.state.encoding.values import Encoder, Node, decode, node_digest
+from trainer_hooks.state.tensors.memory import byte_tensor
+
+GENERATORS = ("torch", "cuda", "python", "numpy")
+
+
+class RandomState(NamedTuple):
+    """The state of every generator at one moment."""
+
+    cpu: torch.Tensor
+    cuda: torch.Tensor | None
+    python: tuple[Any, ...]
+    numpy: Any
+
+    @classmethod
+    def current(cls, python_state: Any = None, numpy_state: Any = None) -> "RandomState":
+        return cls(
+            torch.get_rng_state(),
+            torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+            python_state or random.getstate(),
+            numpy_state or numpy.random.get_state(legacy=False),
+        )
+
+    def encode(self) -> dict[str, Node]:
+        """Returns each generator's state, by its name in `GENERATORS`."""
+        version, words, gaussian = self.python
+        return {
+            "torch": self.cpu.numpy().tobytes(),
+            "cuda": None if self.cuda is None else self.cuda.numpy().tobytes(),
+            "python": [version, array("I", words).tobytes(), gaussian],
+            "numpy": Encoder().encode(self.numpy, "numpy.random"),
+        }
+
+
+def generator_digests(nodes: dict[str, Node]) -> dict[str, int]:
+    return {name: node_digest(node) for name, node in nodes.items()}
+
+
+class PythonStateCache:
+    """Calls `random.getstate()` only after a change, since most loops never draw from it."""
+
+    def __init__(self) -> None:
+        self._read = python_rng_reader()
+        self._seen: object = None
+        self._state: Any = None
+
+    def current(self) -> Any:
+        if (now := self._read()) != self._seen:
+            self._seen, self._state = now, random.getstate()
+        return self._state
+
+
+class NumpyStateCache:
+    """Calls NumPy's `get_state()`, 0.1 ms, only after a change. Most loops never draw from it."""
+
+    _MT19937_BYTES = 625 * 4  # the key and the position
+
+    def __init__(self) -> None:
+        self._words = b""
+        self._state: Any = None
+        self._generator: Any = None
+        self._memory: Any = None
+
+    def current(self) -> Any:
+        generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(generator) is not numpy.random.MT19937:
+            return numpy.random.get_state(legacy=False)
+        if generator is not self._generator:
+            self._generator = generator
+            self._memory = memory_at(generator.ctypes.state_address, self._MT19937_BYTES)
+        words = self._memory.raw
+        # A spare Gaussian can be used up without a change to the words.
+        if words != self._words or self._state["has_gauss"]:
+            self._words, self._state = words, numpy.random.get_state(legacy=False)
+        return self._state
+
+
+def set_generator(name: str, node: Node) -> None:
+    if name == "torch":
+        torch.set_rng_state(byte_tensor(node))
+    elif name == "python":
+        version, words, gaussian = node
+        random.setstate((version, tuple(array("I", words)), gaussian))
+    elif name == "numpy":
+        numpy.random.set_state(decode(node))
+    elif node is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(byte_tensor(node))
+
+
+def seed_generator(name: str, *material: Node) -> None:
+    """Seeds a generator, for a rank with no saved state. Equal material gives equal streams."""
+    digest = hashlib.blake2b(msgspec.msgpack.encode([name, *material])).digest()
+    if name == "torch":
+        torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+    elif name == "python":
+        random.seed(int.from_bytes(digest))
+    elif name == "numpy":
+        numpy.random.seed(int.from_bytes(digest[:4]))
+    else:
+        torch.cuda.manual_seed_all(int.from_bytes(digest[:8]))

@@ -1,0 +1,322 @@
+"""Optimizers: state keyed by parameter name, and rebuilt from the saved keys."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from trainer_hooks.internals import has_state_dict_hooks, is_dtensor
+from trainer_hooks.state.encoding.values import Encoder, Node, Role, TensorRef, decode, tensor_ref
+from trainer_hooks.state.entries.entry import Entry, Load, ObjectEntry, Targets, Tree
+from trainer_hooks.state.interface import StateError, require_same_keys
+from trainer_hooks.state.tensors.compare import tensor_meta
+
+
+class Owner(NamedTuple):
+    """The module entry that holds a parameter, and the parameter's key in it."""
+
+    entry: Entry
+    key: str
+    parameter: torch.Tensor
+
+
+class OptimizerView(NamedTuple):
+    parameters: list[list[torch.Tensor]]  # by group
+    options: list[dict[str, Any]]  # by group
+    state: list[tuple[Any, Any]]  # each under a parameter, or under a key of the optimizer's own
+    extras: dict[str, Any]  # whatever else its state_dict has
+
+
+def wrapped_optimizer(entry: ObjectEntry) -> Optimizer | None:
+    """The optimizer whose `state_dict()` the object forwards, if there is one."""
+    held = [v for v in getattr(entry.obj, "__dict__", {}).values() if isinstance(v, Optimizer)]
+    if len(held) != 1 or not entry.is_scripted:
+        return None
+    with suppress(StateError, LookupError, TypeError):
+        saved = entry.state_dict()
+        is_same = group_sizes(saved["param_groups"]) == group_sizes(held[0].param_groups)
+        if is_same and isinstance(saved["state"], dict):
+            return held[0]
+    return None
+
+
+class OptimizerEntry(Entry):
+    """An optimizer, or an object that wraps one and forwards its `state_dict()`."""
+
+    def __init__(
+        self, name: str, obj: Any, per_rank: bool, wrapper: ObjectEntry | None = None
+    ) -> None:
+        super().__init__(name, obj, per_rank)
+        self.wrapper = wrapper  # saves and loads in the optimizer's place
+        self.replaced: list[str] = []  # saved options that gave way to the script's, in words
+
+    def state_dict(self) -> Any:
+        return self.wrapper.state_dict() if self.wrapper else super().state_dict()
+
+    def load_state_dict(self, value: Any) -> None:
+        Entry.load_state_dict(self.wrapper or self, value)
+
+    @property
+    def kind(self) -> str:
+        return type(self.obj).__name__
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether `state` and `param_groups` are all there is to save and load."""
+        kind = type(self.obj)
+        return (
+            self.wrapper is None
+            and kind.state_dict is Optimizer.state_dict
+            and kind.load_state_dict is Optimizer.load_state_dict
+            and not has_state_dict_hooks(self.obj)
+        )
+
+    def parameters(self) -> list[list[torch.Tensor]]:
+        return [list(group["params"]) for group in self.obj.param_groups]
+
+    def view(self) -> OptimizerView:
+        parameters = self.parameters()
+        if self.is_stock:
+            options = [group_options(group) for group in self.obj.param_groups]
+            return OptimizerView(parameters, options, list(self.obj.state.items()), {})
+        extras = dict(self.state_dict())
+        groups, state = extras.pop("param_groups", []), extras.pop("state", None)
+        if state is None or group_sizes(groups) != list(map(len, parameters)):
+            raise StateError(f"{self.name}: its state_dict() does not describe its param_groups")
+        by_index = {
+            index: parameter
+            for group, members in zip(groups, parameters, strict=True)
+            for index, parameter in zip(group["params"], members, strict=True)
+        }
+        keyed = [(by_index.get(key, key), value) for key, value in state.items()]
+        return OptimizerView(parameters, list(map(group_options, groups)), keyed, extras)
+
+    def _names(
+        self, parameters: list[list[torch.Tensor]], owners: Mapping[int, Owner]
+    ) -> dict[int, str]:
+        """Names each parameter, by id: by its key in a module, or else by its index, as "#3"."""
+        flat = [id(parameter) for group in parameters for parameter in group]
+        modules = {owners[key].entry for key in flat if key in owners}
+        for module in modules:
+            if module.per_rank and not self.per_rank:
+                raise StateError(f"{self.name} trains {module.name}, so it must be PerRank too")
+        names = {}
+        for index, key in enumerate(flat):
+            if (owner := owners.get(key)) is None:
+                names[key] = f"#{index}"
+            else:
+                names[key] = owner.key if len(modules) == 1 else f"{owner.entry.name}.{owner.key}"
+        return names
+
+    def tree(self, view: OptimizerView, owners: Mapping[int, Owner]) -> Tree:
+        encoder, names = Encoder(), self._names(view.parameters, owners)
+        state, other_state = {}, {}
+        for key, value in view.state:
+            if not isinstance(key, torch.Tensor):
+                other_state[key] = value
+            elif (name := names.get(id(key))) is None:
+                raise StateError(f"{self.name} has state for a tensor that is in no param_group")
+            elif type(value) is not dict or value:  # A mere lookup leaves an empty dict behind.
+                encoder.parameter = key
+                state[name] = encoder.encode(value, f"{self.name}.state.{name}", Role.TRAINED)
+        encoder.parameter = None
+        node = {
+            "groups": [[names[id(p)] for p in group] for group in view.parameters],
+            "options": encoder.encode(view.options, f"{self.name}.param_groups"),
+            "state": state,
+            "other_state": encoder.encode(other_state, f"{self.name}.state"),
+            "extras": encoder.encode(view.extras, self.name),
+            # Parameters outside the state's modules would otherwise be lost.
+            "parameters": {
+                names[id(p)]: encoder.tensor(p, f"{self.name}.params.{names[id(p)]}", Role.TRAINED)
+                for group in view.parameters
+                for p in group
+                if id(p) not in owners
+            },
+        }
+        return Tree(node, encoder.leaves)
+
+    def prepare_load(self, node: Node, owners: Mapping[int, Owner], targets: Targets) -> Load:
+        grown = self._grown_groups(node["groups"], owners, targets.same_form)
+        parameters = grown or self.parameters()
+        names = self._names(parameters, owners)
+        self._require_same_groups(node["groups"], [[names[id(p)] for p in g] for g in parameters])
+        options = targets.decode_like(node["options"], {})
+        if targets.keeps_options:
+            self._keep_options(options)
+        state = list(targets.decode_like(node["other_state"], {}).items())
+        by_name = {}
+        for group, own_options in zip(parameters, options, strict=True):
+            for parameter in group:
+                by_name[names[id(parameter)]] = parameter, own_options
+        for name, saved in node["parameters"].items():
+            ref = tensor_ref(saved)
+            assert ref is not None
+            targets.in_place(ref, by_name[name][0])
+        reusable = self._reusable_state(names) if self.is_stock else {}
+        for name, saved in node["state"].items():
+            decoded = _decode_state(saved, *by_name[name], targets, reusable)
+            state.append((by_name[name][0], decoded))
+        view = OptimizerView(parameters, options, state, targets.decode_like(node["extras"], {}))
+
+        def load() -> None:
+            if grown:
+                self._regroup(grown)
+            self._assign(view) if self.is_stock else self._load(view)
+
+        return load
+
+    def _keep_options(self, saved: list[dict[str, Any]]) -> None:
+        """Replaces the saved options by the script's, for `--fresh NAME.param_groups`."""
+        for index, own in enumerate(map(group_options, self.obj.param_groups[: len(saved)])):
+            self.replaced += [
+                f"{key} goes from {was} to {own[key]}"
+                for key, was in saved[index].items()
+                if key != "initial_lr"
+                and isinstance(was, float | tuple)
+                and own.get(key, was) != was
+            ]
+            saved[index] = own
+
+    def _grown_groups(
+        self, saved: list[list[str]], owners: Mapping[int, Owner], same_form: bool | None
+    ) -> list[list[torch.Tensor]] | None:
+        """The saved groups, if training has changed them and the state's modules have them all."""
+        current = self.parameters()
+        if list(map(len, saved)) == list(map(len, current)):
+            return None
+        if not (same_form or (same_form is None and len(saved) > len(current))):
+            return None
+        own = parameters_of(self.obj)
+        loose = {f"#{index}": p for index, p in enumerate(own) if id(p) not in owners}
+        trained = {owners[id(p)].entry for p in own if id(p) in owners}
+        for known in (
+            {o.key: o.parameter for o in owners.values() if o.entry in trained} | loose,
+            {f"{o.entry.name}.{o.key}": o.parameter for o in owners.values()} | loose,
+        ):
+            if all(name in known for group in saved for name in group):
+                return [[known[name] for name in group] for group in saved]
+        return None
+
+    def _regroup(self, parameters: list[list[torch.Tensor]]) -> None:
+        groups = self.obj.param_groups
+        del groups[len(parameters) :]
+        for group, members in zip(groups, parameters, strict=False):
+            group["params"] = members
+        for members in parameters[len(groups) :]:
+            groups.append({**self.obj.defaults, "params": members})
+
+    def _reusable_state(self, names: Mapping[int, str]) -> dict[str, torch.Tensor]:
+        """Returns the state tensors that exist already, by key, as filling them needs no memory.
+
+        That spares the page faults too.
+        """
+        tensors = {
+            f"{self.name}.state.{names[id(parameter)]}.{key}": value
+            for parameter, values in self.obj.state.items()
+            if id(parameter) in names and isinstance(values, dict)
+            for key, value in values.items()
+            if type(value) is torch.Tensor and value.layout is torch.strided and value.ndim
+        }
+        plain = [p for p in parameters_of(self.obj) if not is_dtensor(p)]
+        users = Counter(t.untyped_storage().data_ptr() for t in (*tensors.values(), *plain))
+        return {
+            key: tensor
+            for key, tensor in tensors.items()
+            if tensor.is_contiguous() and users[tensor.untyped_storage().data_ptr()] == 1
+        }
+
+    def _require_same_groups(self, saved: list[list[str]], current: list[list[str]]) -> None:
+        if len(saved) != len(current):
+            raise StateError(
+                f"{self.name} has {len(current)} param_groups in the script but {len(saved)} in "
+                "the checkpoint"
+            )
+        for index, (before, now) in enumerate(zip(saved, current, strict=True)):
+            require_same_keys(f"{self.name}.param_groups.{index}.", before, now)
+        if isinstance(self.obj, LBFGS) and saved != current:  # Its state is one flat vector.
+            raise StateError(f"{self.name} has its parameters in another order than was saved")
+
+    def _assign(self, view: OptimizerView) -> None:
+        """Sets a stock optimizer's state and options directly.
+
+        `load_state_dict` would round float32 state to a bfloat16 parameter's dtype.
+        """
+        self.obj.state.clear()
+        self.obj.state.update(view.state)
+        reused: set[int] = set()
+        for group, options in zip(self.obj.param_groups, view.options, strict=True):
+            for key, saved in options.items():
+                # A compiled step holds on to a tensor lr, and groups may share one.
+                current = group.get(key)
+                if _alike(current, saved) and (id(current) not in reused or current.equal(saved)):
+                    current.detach().copy_(saved)
+                    reused.add(id(current))
+                else:
+                    group[key] = saved
+
+    def _load(self, view: OptimizerView) -> None:
+        """Loads through the optimizer's own `load_state_dict`, for one that is not stock."""
+        indices = {id(p): i for i, p in enumerate(p for group in view.parameters for p in group)}
+        groups = [
+            {**options, "params": [indices[id(p)] for p in group]}
+            for options, group in zip(view.options, view.parameters, strict=True)
+        ]
+        state = {indices.get(id(key), key): value for key, value in view.state}
+        self.load_state_dict({**view.extras, "state": state, "param_groups": groups})
+        # Undo the rounding of the inherited method wherever state_dict() shows it.
+        saved_state = {id(key): value for key, value in view.state if isinstance(value, dict)}
+        for parameter, loaded in self.view().state:
+            for key, saved in saved_state.get(id(parameter), {}).items():
+                now = loaded.get(key)
+                rounded = isinstance(saved, torch.Tensor) and isinstance(now, torch.Tensor)
+                if rounded and now.dtype != saved.dtype and now.shape == saved.shape:
+                    if self.obj.state.get(parameter, {}).get(key) is not now:
+                        raise StateError(f"{self.name}.load_state_dict() changes {key}'s dtype")
+                    self.obj.state[parameter][key] = saved
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def group_sizes(groups: Iterable[Mapping[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def group_options(group: dict[str, Any]) -> dict[str, Any]:
+    # The names carry wrapper prefixes, and the script has just set them.
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _alike(current: Any, saved: Any) -> bool:
+    are_tensors = isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor)
+    return are_tensors and tensor_meta(current) == tensor_meta(saved)
+
+
+def _decode_state(
+    node: Node,
+    parameter: torch.Tensor,
+    options: dict[str, Any],
+    targets: Targets,
+    reusable: Mapping[str, torch.Tensor],
+) -> Any:
+    """Decodes one parameter's state, onto the device and sharding that the optimizer expects."""
+    counts_on_device = options.get("fused") or options.get("capturable")
+
+    def allocate(ref: TensorRef) -> torch.Tensor:
+        present, wanted = reusable.get(ref.key), (tuple(ref.shape), ref.dtype, parameter.device)
+        if present is not None and not is_dtensor(parameter) and tensor_meta(present) == wanted:
+            targets.in_place(ref, present)
+            return present
+        elementwise = len(ref.shape) == parameter.ndim > 0
+        shard = ref.distributed or (elementwise and not targets.saved_sharded)
+        like = parameter if shard or not is_dtensor(parameter) else None
+        is_count = not ref.shape and (parameter.ndim > 0 or ref.key.endswith(".step"))
+        on_host = is_count and ref.device_type == "cpu" and not counts_on_device
+        return targets.new_tensor(ref, like, torch.device("cpu") if on_host else parameter.device)
+
+    return decode(node, allocate)

@@ -1,0 +1,1 @@
+"""Saving the last finished step after a failure, although no snapshot was taken there."""

@@ -1,0 +1,1 @@
+"""Helpers that know of tensors only: shards, checksums, memory and signs of change."""
