@@ -23,7 +23,7 @@ from trainer_hooks.state.entries.origin import Origin, own_code, script_argument
 from trainer_hooks.state.entries.unsaved import UnsavedOptimizers
 from trainer_hooks.state.interface import Notify, Place, SnapshotSource
 from trainer_hooks.state.rescue.rescuer import Rescued, Rescuer
-from trainer_hooks.state.restore.restorer import Restorer
+from trainer_hooks.state.restore.restorer import StateRestorer
 from trainer_hooks.state.restore.script_changes import check_fresh
 from trainer_hooks.state.snapshot.capture import Capture, collector_paused
 from trainer_hooks.state.snapshot.copier import Copier
@@ -102,7 +102,7 @@ class Snapshotter:
         """Loads a snapshot into the state. After an error the state may be partly loaded."""
         self._rescuer.forget()
         self._copier.boundary()
-        Restorer(self.inventory, self._place, source, self._origin).run(self._notify)
+        StateRestorer(self.inventory, self._place, source, self._origin).run(self._notify)
         self._origin.started = generator_digests(RandomState.current().encode())
         self.keep_per_rank(self._origin.differing)
 

@@ -19,7 +19,7 @@ from trainer_hooks.state.restore.saved import SavedSnapshot
 from trainer_hooks.state.restore.script_changes import GROUPS, ScriptChanges, check_fresh
 
 
-class Restorer:
+class StateRestorer:
     """Restores one rank, once."""
 
     def __init__(
