@@ -7,9 +7,11 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ftd.core.checkpoint import upload
+from ftd.core.checkpoint.upload import UploadDriver
 from ftd.core.coordinator import next_generation
 from ftd.core.coordinator.coordinator import Coordinator
+from ftd.core.coordinator.planned_changes import PlannedChanges
+from ftd.core.lifecycle import Trigger
 from ftd.core.membership.peers import Peers
 from ftd.protocol.records import Pruned
 from ftd.sim import violation
@@ -103,16 +105,16 @@ def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(
 
 
 def prune_the_newest(patch):
-    step = upload.Persistence.step
+    next_record = UploadDriver.next_record
 
     def wrong(self, view, *rest):
-        append = step(self, view, *rest)
+        append = next_record(self, view, *rest)
         if append and isinstance(append.body, Pruned) and view.state.checkpoints:
             # The ledger refuses such a record, so the deletion has to go behind its back.
             patch.cluster.delete([view.state.checkpoints[-1].folder])
         return append
 
-    patch.setattr(upload.Persistence, "step", wrong)
+    patch.setattr(UploadDriver, "next_record", wrong)
 
 
 def let_go_of_the_restore_point(patch):
@@ -126,10 +128,10 @@ def let_go_of_the_restore_point(patch):
 
 
 def stop_without_a_flush(patch):
-    def wrong(self, roll, now):
-        return "quit" if any(report.leave for report in roll.present) else ""
+    def wrong(self, roll, leaving, wants_snapshot, now):
+        return Trigger.NOT_STARTED if any(report.leave for report in roll.present) else None
 
-    patch.setattr(Coordinator, "_stop_for_change", wrong)
+    patch.setattr(PlannedChanges, "update", wrong)
 
 
 def keep_every_message(patch):
@@ -143,7 +145,14 @@ def keep_every_message(patch):
 
 
 def never_recover(patch):
-    patch.setattr(Coordinator, "_stop_for_failure", lambda self, roll, now: "")
+    find_trigger = Coordinator._find_trigger
+    faults = (Trigger.HOST_LOST, Trigger.HANG, Trigger.LEAVES_NOW, Trigger.TRAINER_FAILED)
+
+    def wrong(self, roll, now):
+        trigger = find_trigger(self, roll, now)
+        return Trigger.NOTHING_PENDING if trigger in faults else trigger
+
+    patch.setattr(Coordinator, "_find_trigger", wrong)
 
 
 @pytest.mark.parametrize(
