@@ -25,6 +25,8 @@ class Notifier:
 
 
 class Cell(Generic[T]):
+    """Holds a value, and wakes waiting tasks and calls `watchers` when it changes."""
+
     def __init__(self, value: T) -> None:
         self.value = value
         self.watchers: list[Callable[[T], None]] = []

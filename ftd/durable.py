@@ -1,15 +1,18 @@
-"""Small files that have to outlive a power cut."""
+"""Writes files whole or not at all, and keeps small state files across a power cut."""
 
 import os
+import secrets
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from ftd.errors import FtdError
+from ftd.protocol.versions import format_of
 
 Contents = TypeVar("Contents")
 
@@ -17,15 +20,14 @@ WRITE_TIMEOUT_S = 2
 _writing = threading.Lock()  # a daemon that ends may find its last write still under way
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 def load_versioned(path: str, kind: type[Contents], newest: int, what: str) -> Contents | None:
-    """None if there is no such file. `what` names what its removal would forget."""
+    """Reads a JSON state file, or returns None if there is none.
+
+    Refuses a format above `newest`. `what` tells the user what removing the file would forget.
+    """
     try:
         data = Path(path).read_bytes()
-        if msgspec.json.decode(data, type=_Versioned).format > newest:
+        if format_of(data) > newest:
             raise FtdError(f"{path} was written by a newer ftd; upgrade, or remove it")
         return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:
@@ -34,15 +36,35 @@ def load_versioned(path: str, kind: type[Contents], newest: int, what: str) -> C
         raise FtdError(f"cannot read {path} ({error}); remove it to forget {what}") from None
 
 
-def replace_durably(path: str, contents: Callable[[], bytes]) -> None:
-    """Blocks. Calls `contents` when its turn has come, so that it can write the newest."""
-    draft = Path(f"{path}.new")
-    with _writing:
-        with draft.open("wb") as file:
-            file.write(contents())
+@contextmanager
+def write_atomically(
+    path: Path, draft: Path | None = None, permissions: int = 0o666, overwrite: bool = True
+) -> Iterator[BinaryIO]:
+    """Yields a draft to write, which is synced and becomes `path` if the block succeeds.
+
+    Without `overwrite`, raises FileExistsError if `path` exists by then.
+    """
+    draft = draft or path.with_name(f".ftd-draft-{secrets.token_hex(8)}")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=permissions)) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        (os.replace if overwrite else os.link)(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def replace_durably(path: str, contents: Callable[[], bytes]) -> None:
+    """Replaces a state file, and blocks until that would survive a power cut.
+
+    Calls `contents` only once it holds the lock, so that it writes the newest state.
+    """
+    draft = Path(f"{path}.new")  # always the same name, so that crashes leave no pile of drafts
+    with _writing:
+        draft.unlink(missing_ok=True)
+        with write_atomically(Path(path), draft) as file:
+            file.write(contents())
     # A drain or a failed GPU is often followed by a power cycle.
     folder = os.open(draft.parent, os.O_RDONLY)
     try:
@@ -52,7 +74,10 @@ def replace_durably(path: str, contents: Callable[[], bytes]) -> None:
 
 
 def remove_for_good(*paths: str) -> None:
-    """For a process that is ending: it keeps the lock, so that no late write brings one back."""
+    """Removes state files as the process ends.
+
+    It never releases the lock, so that no late write brings one back.
+    """
     _writing.acquire(timeout=WRITE_TIMEOUT_S)
     for path in paths:
         with suppress(OSError):

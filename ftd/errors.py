@@ -1,5 +1,25 @@
-"""The error that reaches users as one message, with no traceback."""
+"""The errors that reach users as one message, with no traceback."""
+
+from collections.abc import Iterator
+
+from ftd.text import one_line
 
 
 class FtdError(Exception):
     """The text names the cause and, where there is one, the fix."""
+
+
+class OneLineError(FtdError):
+    """Escapes its text, which quotes names that could otherwise forge a line of output."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """Yields the exceptions inside nested exception groups, or else `error` itself."""
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error

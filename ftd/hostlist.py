@@ -4,12 +4,11 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ftd.core.membership.selection import natural_key
-from ftd.errors import FtdError
+from ftd.errors import FtdError, OneLineError
 from ftd.protocol.gossip import MAX_HOSTS
-from ftd.text import one_line
 
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^,\s])+")
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -19,7 +18,7 @@ _SYNTAX = re.compile(r"[\[\],\s]")
 
 
 def expand(hostlist: str) -> list[str]:
-    """In the order written, each name once. A range is padded like its first number."""
+    """Returns each name once, in the order written. A range is padded like its first number."""
     names: list[str] = []
     for item in _ITEM.findall(hostlist):
         parts = _BRACKETS.split(item)
@@ -49,26 +48,35 @@ def _ranges(inside: str, hostlist: str) -> Iterator[tuple[range, int]]:
 
 
 def _malformed(hostlist: str, problem: str) -> FtdError:
-    return FtdError(
-        one_line(f"cannot read the host list '{hostlist}': {problem}; write it as gpu[01-08],gpu12")
-    )
+    example = "write it as gpu[01-08],gpu12"
+    return OneLineError(f"cannot read the host list '{hostlist}': {problem}; {example}")
 
 
 def fold(names: Iterable[str]) -> str:
-    """The inverse of `expand`, but for the order."""
+    """Writes names as one host list: the inverse of `expand`, but for the order."""
     return ",".join(piece for piece, _ in pieces(names))
 
 
 def brief(names: Iterable[str], width: int = 80) -> str:
-    """As much of the list as fits, and a count of the rest."""
+    """Returns as much of the host list as fits in `width`, and a count of the rest."""
     (first, _), *rest = list(pieces(names, width)) or [("", 0)]
     return f"{first} and {sum(count for _, count in rest)} more" if rest else first
 
 
+def with_verb(names: Collection[str], singular: str = "is", plural: str = "are") -> str:
+    """Makes a sentence's subject and verb, such as "gpu[01-08] are"."""
+    return f"{brief(names)} {singular if len(set(names)) == 1 else plural}"
+
+
 def pieces(names: Iterable[str], width: float = math.inf) -> Iterator[tuple[str, int]]:
-    """Host lists that together hold all names, each with its count and near `width` at most."""
+    """Splits names into host lists of about `width` at most, each with its count of hosts."""
+    return _pack(_items(set(names), width), width)
+
+
+def _pack(items: Iterable[tuple[str, int]], width: float) -> Iterator[tuple[str, int]]:
+    """Joins items with commas into pieces of up to `width`, and adds up their counts."""
     piece, count = "", 0
-    for item, size in _items(set(names), width):
+    for item, size in items:
         if piece and len(piece) + 1 + len(item) > width:
             yield piece, count
             piece, count = "", 0
@@ -78,18 +86,21 @@ def pieces(names: Iterable[str], width: float = math.inf) -> Iterator[tuple[str,
 
 
 def _items(names: set[str], width: float) -> Iterator[tuple[str, int]]:
+    """Groups names that differ in one number, as in `gpu[01-08]`, each with its count."""
     splits = {name: _splits(name) for name in sorted(names, key=natural_key)}
-    kin = Counter(frame for options in splits.values() for frame, _ in options)
-    families: dict[str | tuple[str, str], list[str]] = defaultdict(list)
+    sharers = Counter(affixes for options in splits.values() for affixes, _ in options)
+    groups: dict[str | tuple[str, str], list[str]] = defaultdict(list)
     for name, options in splits.items():
         # The number that varies need not be the last, as in gpu07.dc2.example.com.
-        best = max(reversed(options), key=lambda option: kin[option[0]], default=None)
-        families[best[0] if best else name].append(best[1] if best else "")
-    for frame, numbers in families.items():
-        if isinstance(frame, str):
-            yield frame, 1
-        else:
-            yield from _family(*frame, numbers, width)
+        best = max(reversed(options), key=lambda option: sharers[option[0]], default=None)
+        groups[best[0] if best else name].append(best[1] if best else "")
+    for affixes, numbers in groups.items():
+        if isinstance(affixes, str):
+            yield affixes, 1
+            continue
+        prefix, suffix = affixes
+        for inside, count in _pack(_runs(numbers), width - len(f"{prefix}[]{suffix}")):
+            yield f"{prefix}[{inside}]{suffix}" if count > 1 else prefix + inside + suffix, count
 
 
 def _splits(name: str) -> list[tuple[tuple[str, str], str]]:
@@ -98,22 +109,8 @@ def _splits(name: str) -> list[tuple[tuple[str, str], str]]:
     return [((name[: n.start()], name[n.end() :]), n[0]) for n in numbers]
 
 
-def _family(
-    prefix: str, suffix: str, numbers: list[str], width: float
-) -> Iterator[tuple[str, int]]:
-    def item() -> tuple[str, int]:
-        return (f"{prefix}[{inside}]{suffix}" if count > 1 else prefix + inside + suffix), count
-
-    inside, count = "", 0
-    for run, size in _runs(numbers):
-        if count and len(f"{prefix}[{inside},{run}]{suffix}") > width:
-            yield item()
-            inside, count = "", 0
-        inside, count = f"{inside},{run}" if count else run, count + size
-    yield item()
-
-
 def _runs(numbers: list[str]) -> Iterator[tuple[str, int]]:
+    """Yields ranges such as `01-08`, each with its count."""
     runs: list[list[str]] = []
     for digits in sorted(numbers, key=lambda digits: (len(digits), digits)):
         if runs and digits == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):

@@ -1,6 +1,6 @@
 """Formats values for people, and makes users' text safe for a terminal or a log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 NAMES_LISTED = 20
 
@@ -35,3 +35,19 @@ def listed(names: Sequence[str]) -> str:
     """Joins the first few names with commas, and counts the rest."""
     more = f" and {len(names) - NAMES_LISTED} more" if len(names) > NAMES_LISTED else ""
     return ", ".join(names[:NAMES_LISTED]) + more
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Suggests the choice nearest to a mistyped word. Empty if none is near."""
+    import difflib  # only on a typo, as every process of ftd imports this module
+
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean {close[0]}?" if close else ""
+
+
+def sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."
+
+
+def with_reason(fact: str, reason: str) -> str:
+    return f"{fact}: {reason}" if reason else fact

@@ -1,15 +1,19 @@
-"""The `ftd` command. Each subcommand is a module with `configure(parser)` and `execute(args)`."""
+"""The `ftd` command.
+
+Each subcommand is a module with `configure(parser)` and `execute(args)`, which returns an exit
+code, or None for success. Slow imports wait until `execute`, so that `--help` is quick.
+"""
 
 import argparse
 import importlib
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 from ftd import exit_codes, text
-from ftd.errors import FtdError
+from ftd.errors import FtdError, leaves
 
 COMMANDS = {
     "run": "train a script under supervision, with torchrun's options",
@@ -17,11 +21,11 @@ COMMANDS = {
     "status": "show hosts, GPUs and jobs, problems first",
     "drain": "move jobs off hosts, and wait until they are safe to switch off",
     "undrain": "let jobs use hosts again",
-    "history": "tell what happened to a job",
+    "history": "show what happened to a job",
     "checkpoint": "save a job now, or list, verify or export its checkpoints",
     "report": "write a job's history as one HTML page",
     "stop": "end a job at the next step boundary, with a checkpoint",
-    "stacks": "show where every rank of a job is",
+    "stacks": "show the Python stack of every rank of a job",
     "ejection": "pause or resume automatic ejection",
     "doctor": "check this host: GPUs, peers, store and memory",
     "config": "check the daemon's config, or make and rotate the cluster key",
@@ -42,9 +46,9 @@ exit codes:
   {exit_codes.FAILED:<12}failure, with the cause on stderr
   {exit_codes.USAGE:<12}bad usage
   {exit_codes.DISMISSED:<12}`ftd run` was ended by `ftd stop`; its state is safe
-  {exit_codes.STOPPED:<12}`ftd run` was signalled; its state is safe, and the same command goes on
+  {exit_codes.STOPPED:<12}`ftd run` was signalled; its state is safe, and the same command resumes
   {exit_codes.INTERRUPTED:<12}Ctrl-C
-  {exit_codes.PIPE_CLOSED:<12}the reader of the output has gone"""
+  {exit_codes.PIPE_CLOSED:<12}the output pipe was closed"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,8 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if sys.stdout is not None:
                 sys.stdout.flush()  # so that a closed pipe fails here, and not at exit
     except BaseException as error:
-        code = _explain(error)
-        if code is None:
+        if (code := _exit_code_for(error)) is None:
             raise
         return code
 
@@ -75,24 +78,13 @@ def _dispatch(argv: list[str]) -> int:
     if argv[:1] == ["help"]:
         argv = [*argv[1:], "--help"]
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
-        top.error(_unknown_command(argv[0]))
+        hint = text.did_you_mean(argv[0], COMMANDS) or "`ftd --help` lists them"
+        top.error(f"no command is named {argv[0]!r}; {hint}")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    command = load_command(name)
-    summary = COMMANDS[name]
-    parser = argparse.ArgumentParser(
-        prog=f"ftd {name}", description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
-    )
+    command, description = load_command(name), text.sentence(COMMANDS[name])
+    parser = argparse.ArgumentParser(f"ftd {name}", description=description, allow_abbrev=False)
     command.configure(parser)
-    code: int = command.execute(parser.parse_args(argv[1:]))
-    return code
-
-
-def _unknown_command(word: str) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(word, COMMANDS, n=1)
-    hint = f"did you mean {close[0]}?" if close else "`ftd --help` lists them"
-    return f"no command is named {word!r}; {hint}"
+    return command.execute(parser.parse_args(argv[1:])) or exit_codes.FINISHED
 
 
 def _top_parser() -> argparse.ArgumentParser:
@@ -110,6 +102,8 @@ def _top_parser() -> argparse.ArgumentParser:
 
 
 class _Version(argparse.Action):
+    """Prints the version, which is looked up only when it is asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib import metadata  # slower to import than all the rest of `--help`
 
@@ -120,24 +114,16 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _explain(error: BaseException) -> int | None:
-    """The exit code for an expected end. None for a bug, which deserves its traceback."""
-    leaves = list(_leaves(error))
-    if any(isinstance(leaf, KeyboardInterrupt) for leaf in leaves):
+def _exit_code_for(error: BaseException) -> int | None:
+    """Reports an expected error and returns its exit code. None for a bug, to show its trace."""
+    errors = list(leaves(error))
+    if any(isinstance(leaf, KeyboardInterrupt) for leaf in errors):
         return exit_codes.INTERRUPTED
-    if not all(isinstance(leaf, FtdError | BrokenPipeError) for leaf in leaves):
+    if not all(isinstance(leaf, FtdError | BrokenPipeError) for leaf in errors):
         return None
-    if first := next((leaf for leaf in leaves if isinstance(leaf, FtdError)), None):
+    if first := next((leaf for leaf in errors if isinstance(leaf, FtdError)), None):
         print(f"ftd: {text.lines(str(first))}", file=sys.stderr)
         return exit_codes.FAILED
     # Python flushes once more at exit, and would complain.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_codes.PIPE_CLOSED
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

@@ -1,8 +1,8 @@
-"""`ftd completion`."""
+"""`ftd completion`: prints a shell completion script for every command."""
 
 import argparse
+from typing import Any
 
-from ftd import exit_codes
 from ftd.cli import COMMANDS, load_command
 
 # An argument whose placeholder holds one of these words names something on disk.
@@ -15,26 +15,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = 'To try it in this shell: eval "$(ftd completion bash)"'
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     import shtab
 
-    top = argparse.ArgumentParser(prog="ftd")
+    top = _PathCompletingParser(prog="ftd")
     top.add_argument("--version", action="version", help="show the version and exit")
     commands = top.add_subparsers()
     for name, summary in COMMANDS.items():
         parser = commands.add_parser(name, help=summary, description=summary)
         load_command(name).configure(parser)
-    _complete_paths(top, {_FILES: shtab.FILE, _FOLDERS: shtab.DIRECTORY})
     print(shtab.complete(top, args.shell))
-    return exit_codes.FINISHED
 
 
-def _complete_paths(parser: argparse.ArgumentParser, kinds: dict[tuple[str, ...], object]) -> None:
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for child in action.choices.values():
-                _complete_paths(child, kinds)
-            continue
-        for words, kind in kinds.items():
-            if any(word in str(action.metavar) for word in words):
-                vars(action).setdefault("complete", kind)
+class _PathCompletingParser(argparse.ArgumentParser):
+    """Tells shtab which arguments are paths. It is only ever described, and never parses."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Replaces the default action, in argument groups too. Subparsers are of this class.
+        self.register("action", None, _describe_argument)
+
+
+def _describe_argument(**options: Any) -> argparse.Action:
+    import shtab
+
+    action = argparse.Action(**options)
+    for words, kind in ((_FILES, shtab.FILE), (_FOLDERS, shtab.DIRECTORY)):
+        if any(word in str(action.metavar) for word in words):
+            vars(action).setdefault("complete", kind)
+    return action

@@ -1,4 +1,4 @@
-"""Who is on the Unix socket, and how much of the daemon each user may take."""
+"""Connections to the Unix socket, and the limits on how much of the daemon each user may take."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from ftd.protocol.framing import MAX_FRAME_BYTES, Disconnected, decode, frame
 
 MAX_SILENT_CONNECTIONS = 128
 BYTES_PER_MESSAGE = 1024  # a large message counts as several
-# In messages of a user's allowance. Lines in the log are dear, or they could crowd out others'.
+# Costs in messages. A log line costs much, or one user's could crowd out the others'.
 CONNECTION_COST = 20
 LOGGED_COST = 2000
 LOOP_SHARE = 0.5  # of the daemon's time, for one user's jobs and requests
@@ -32,11 +32,14 @@ _UNWATCHED = nullcontext()
 
 
 class CpuLimitExceeded(FtdError):
-    pass
+    """Raised by a signal handler, inside `UserQuota.working`."""
 
 
 class UserQuota:
-    """One user's. Root and the daemon's own user could stop it anyway, so theirs has no end."""
+    """Limits one user's message rate, memory and CPU time in the daemon.
+
+    Root and the daemon's own user could stop the daemon anyway, so they have no limits.
+    """
 
     def __init__(self, uid: int, limits: LimitsConfig) -> None:
         self.limits, self.is_unlimited = limits, uid in (0, os.geteuid())
@@ -48,24 +51,27 @@ class UserQuota:
             signal.signal(signal.SIGVTALRM, _raise_cpu_limit)
 
     def spend(self, messages: float = 0, size: int = 0, seconds: float = 0) -> None:
+        """Charges the user for messages, bytes and seconds of work."""
         if not self.is_unlimited:
             cost = (messages + size / BYTES_PER_MESSAGE) / self.limits.messages_per_second
             self.paid_off_at = max(self.paid_off_at, trio.current_time()) + cost + seconds
 
     async def wait(self) -> None:
+        """Waits until the user owes no more than a second's worth."""
         while self.paid_off_at - 1 > trio.current_time():  # noqa: ASYNC110 (others spend too)
             await trio.sleep_until(self.paid_off_at - 1)
 
     async def admit(self, size: int) -> None:
+        """Waits for the user's turn, and charges for one message of `size` bytes."""
         if not self.is_unlimited:
             await self.wait()
             self.spend(1, size)
 
     def working(self) -> AbstractContextManager[None]:
-        """Around code that does not await, and works on what this user has sent.
+        """Times and charges a block that works on this user's input and does not await.
 
-        No check of a job's numbers foresees every loop that a forged one could prolong, so an
-        alarm on CPU time ends it.
+        No check of a job's numbers foresees every loop that a forged one could prolong, so an alarm
+        on CPU time ends the block with `CpuLimitExceeded`.
         """
         return _UNWATCHED if self.is_unlimited else self._watched()
 
@@ -89,7 +95,7 @@ def _raise_cpu_limit(*_: object) -> None:
 
 
 class Caller(Channel):
-    """A connection that draws on its user's allowance."""
+    """A connection whose traffic is charged to its user's quota."""
 
     def __init__(self, sock: trio.socket.SocketType, uid: int, quota: UserQuota) -> None:
         super().__init__(sock)
@@ -109,7 +115,7 @@ class Caller(Channel):
         return self.quota.is_unlimited or (group is not None and group in self._groups())
 
     def _groups(self) -> set[int]:
-        """Those that the process had when it called, as the kernel tells them."""
+        """Returns the groups that the process had when it connected, according to the kernel."""
         groups = {peer_credentials(self.socket)[2]}
         with suppress(OSError):
             found = self.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, _GROUPS_BYTES)
@@ -136,7 +142,7 @@ class Caller(Channel):
             return decode(payload, expected)
 
     async def fill(self) -> None:
-        """Waits first. Trio's `recv` tries first, which takes three passes of its loop for one."""
+        """Waits, then reads. Trio's `recv` tries first, which takes three passes of its loop."""
         if self.socket.fileno() < 0:  # a send has failed
             raise Disconnected("the connection was closed")
         try:

@@ -15,6 +15,7 @@ from ftd.health.settings import HealthConfig
 from ftd.network import split_address
 from ftd.protocol.control import SYSTEM_SOCKET
 from ftd.protocol.gossip import MAX_NAME_BYTES, is_valid_name
+from ftd.sockets import SOCKET_VARIABLE
 from ftd.units import Bytes, Seconds
 
 SYSTEM_CONFIG = "/etc/ftd/ftd.toml"
@@ -77,17 +78,34 @@ def state_file_beside(socket_path: str) -> str:
 
 
 def find_config(given: str | None) -> str | None:
-    # Not `exists`: a link to nothing is a mistake to report, and no wish for the defaults.
+    """Returns the given path, or else the system's config if there is one."""
+    # Not `exists`: a broken link is a mistake to report, not a request for the defaults.
     return given if given is not None or not os.path.lexists(SYSTEM_CONFIG) else SYSTEM_CONFIG
 
 
+def effective_config(
+    given: str | None, socket_path: str | None, node_name: str | None, private: bool
+) -> Config:
+    """Reads the config file, and overrides it from the command line and the environment."""
+    path = given if private else find_config(given)
+    config = Config() if path is None else load_config(path)
+    socket_path = socket_path or os.environ.get(SOCKET_VARIABLE) or config.socket
+    config = replace(config, socket=socket_path, node_name=node_name or config.node_name)
+    if private:  # it may run inside some other service, whose directory is not its own
+        return replace(config, shared=False)
+    if not config.state_file and (folder := os.environ.get("STATE_DIRECTORY", "").split(":")[0]):
+        return replace(config, state_file=os.path.join(folder, "state.json"))
+    return config
+
+
 def load_config(path: str) -> Config:
+    """Reads and checks a config file, and resolves its paths and its group name."""
     file = TomlFile(path)
     config = file.convert(Config)
     _check_values(config, file)
 
     def located(key: str, value: str) -> str:
-        """A service's working directory is nobody's choice, so paths start at the file."""
+        """Resolves a path from the file's folder, as nobody chooses a service's directory."""
         if not value or "\0" in value:
             raise file.error_at(tuple(key.split(".")), f"{key} must be a path, not {value!r}")
         return str(Path(path).parent / value)
@@ -117,18 +135,25 @@ def _check_values(config: Config, file: TomlFile) -> None:
             split_address(address, 0)
         except FtdError as error:
             raise file.error_at(key, f"{error} for {'.'.join(key)}") from None
-    name, command = config.node_name, config.incidents.command
-    problems: dict[tuple[str, ...], str] = {}
-    if not is_valid_name(name) or "\0" in name:
-        problems["node_name",] = f"a host's name must be 1 to {MAX_NAME_BYTES} bytes, not {name!r}"
-    if command and (not command[0] or "\0" in "".join(command)):
-        problems["incidents", "command"] = "it must be a program and its arguments"
+
+    def invalid(key: str, problem: object) -> FtdError:
+        return file.error_at(tuple(key.split(".")), f"{key}: {problem}")
+
+    try:
+        check_host_name(config.node_name)
+    except FtdError as error:
+        raise invalid("node_name", error) from None
+    if (command := config.incidents.command) and (not command[0] or "\0" in "".join(command)):
+        raise invalid("incidents.command", "it must be a program and its arguments")
     if not config.incidents.timeout:
-        problems["incidents", "timeout"] = "it must be more than zero"
+        raise invalid("incidents.timeout", "it must be more than zero")
     if config.limits.memory < 1 << 20:
-        problems["limits", "memory"] = "it must be 1MiB or more"
-    for where, problem in problems.items():
-        raise file.error_at(where, f"{'.'.join(where)}: {problem}")
+        raise invalid("limits.memory", "it must be 1MiB or more")
+
+
+def check_host_name(name: str) -> None:
+    if not is_valid_name(name) or "\0" in name:
+        raise FtdError(f"a host's name must be 1 to {MAX_NAME_BYTES} bytes, not {name[:200]!r}")
 
 
 def _group_id(group: str | int | None, file: TomlFile) -> int | None:
@@ -142,7 +167,7 @@ def _group_id(group: str | int | None, file: TomlFile) -> int | None:
 
 
 def keep_what_needs_restart(running: Config, wanted: Config) -> tuple[Config, list[str]]:
-    """As much of `wanted` as a reload can apply, and the keys that it cannot."""
+    """Returns as much of `wanted` as a reload can apply, and the keys that it cannot."""
     fixed = {key: getattr(running, key) for key in ("node_name", "socket", "state_file")}
     waiting = [key for key, value in fixed.items() if getattr(wanted, key) != value]
     if wanted.is_shared != running.is_shared:

@@ -7,6 +7,7 @@ import msgspec
 import structlog
 import trio
 
+from ftd.cell import Notifier
 from ftd.durable import WRITE_TIMEOUT_S, load_versioned, replace_durably
 from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
@@ -23,20 +24,22 @@ class _State(msgspec.Struct):
     drains: tuple[Drain, ...] = ()
 
 
-def _load(path: str) -> dict[str, Drain]:
-    state = load_versioned(path, _State, STATE_FORMAT, "drains")
-    return {drain.host: drain for drain in state.drains} if state else {}
-
-
 class DrainTable:
+    """The newest drain or undrain of each host, saved to a file in the background.
+
+    `on_settled` is called when a save has ended, or has taken too long to wait for.
+    """
+
     def __init__(self, path: str, on_settled: Callable[[], None]) -> None:
         self._path, self._on_settled = path, on_settled
-        self.entries = _load(path)
+        state = load_versioned(path, _State, STATE_FORMAT, "drains")
+        self.entries = {drain.host: drain for drain in state.drains} if state else {}
         self._written = dict(self.entries)  # or given up on
-        self._changed, self._settled = trio.Event(), trio.Event()
+        self._changed, self._settled = trio.Event(), Notifier()
         self._is_overdue = False
 
     def order(self, host: str, drained: bool, reason: str, by: str, force: bool = False) -> Drain:
+        """Records and returns a new drain or undrain, which beats all earlier ones."""
         known = self.entries.get(host)
         if known is None and len(self.entries) >= MAX_DRAINS:
             raise FtdError(f"the drain table is full, at {MAX_DRAINS} hosts")
@@ -52,7 +55,10 @@ class DrainTable:
         return {name: drain for name, drain in self.entries.items() if name != EJECTION}
 
     def in_force(self, host: str, gossiped: Mapping[str, Drain]) -> Drain | None:
-        """A job's own pool may drain the job, but never lifts an administrator's order."""
+        """Returns the order that applies to a host, given the drains in a job's pool.
+
+        A job's own pool may drain the job, but never lifts an administrator's order.
+        """
         order = self.entries.get(host)
         return order if order and order.drained else gossiped.get(host, order)
 
@@ -61,10 +67,12 @@ class DrainTable:
         return self.await_saved(self.order(EJECTION, paused, reason, by))
 
     def why_ejection_is_paused(self, gossiped: Mapping[str, Drain]) -> str | None:
+        """Returns the reason for the pause, or None if ejection is on."""
         pause = self.in_force(EJECTION, gossiped)
         return pause.reason if pause and pause.drained else None
 
     def merge(self, drains: Iterable[Drain]) -> None:
+        """Takes each drain that beats the known one, while the table has room."""
         for drain in drains:
             known = self.entries.get(drain.host)
             if drain.precedence > known.precedence if known else len(self.entries) < MAX_DRAINS:
@@ -72,16 +80,21 @@ class DrainTable:
                 self._changed.set()
 
     def is_being_saved(self, drain: Drain) -> bool:
-        """A disk that hangs holds nothing up for long: its host may be the one to drain."""
+        """Whether to wait for this drain to reach the disk.
+
+        Not for long if the disk hangs, as its host may be the very one to drain.
+        """
         known, written = self.entries.get(drain.host), self._written.get(drain.host)
         return drain == known != written and not self._is_overdue
 
     async def await_saved(self, drain: Drain) -> None:
-        while self.is_being_saved(drain):
-            await self._settled.wait()
+        await self._settled.until(lambda: not self.is_being_saved(drain))
 
     async def keep_saved(self, is_wanted_after_exit: bool) -> None:
-        """In a thread, as an fsync behind a checkpoint's writes would silence this host."""
+        """Saves the table after each change, until cancelled.
+
+        It writes in a thread, as an fsync behind a checkpoint's writes would silence this host.
+        """
         try:
             while True:
                 await self._changed.wait()
@@ -103,8 +116,7 @@ class DrainTable:
 
     def _settle(self, is_overdue: bool) -> None:
         self._is_overdue = is_overdue
-        self._settled.set()
-        self._settled = trio.Event()
+        self._settled.fire()
         self._on_settled()
 
     async def _save(self) -> None:

@@ -1,4 +1,4 @@
-"""The metrics port: one GET a connection. Trouble with it never stops the daemon."""
+"""Serves the metrics over HTTP, one request per connection. Its errors never stop the daemon."""
 
 import math
 import os
@@ -25,6 +25,8 @@ log = structlog.get_logger()
 
 
 class Exporter:
+    """Listens on the metrics port, and answers with the page that `render` makes for a user."""
+
     def __init__(self, config: MetricsConfig, render: Callable[[int | None], bytes]) -> None:
         self._config, self._render = config, render
         self._scope = trio.CancelScope()
@@ -46,6 +48,7 @@ class Exporter:
                     await serve(listener, self._answer, 2 * MAX_CONNECTIONS)
 
     async def _listen(self) -> trio.socket.SocketType:
+        """Opens the port, trying again for as long as that fails."""
         host, port = split_address(self._config.bind, METRICS_PORT)
         warned = False
         while True:
@@ -93,7 +96,7 @@ class Exporter:
         return head.encode() + (b"" if words[:1] == [b"HEAD"] else body)
 
     async def _reader(self, sock: trio.socket.SocketType) -> int | None:
-        """The ordinary user who is asking, or None for one who may see every job."""
+        """Returns the uid of the ordinary user who asks, or None if all jobs may be shown."""
         ends = sock.getpeername()[:2], sock.getsockname()[:2]
         uid = await trio.to_thread.run_sync(caller_uid, *ends, limiter=self._lookups)
         return None if uid is None or uid < FIRST_ORDINARY_UID or uid == os.geteuid() else uid

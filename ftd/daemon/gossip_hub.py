@@ -22,6 +22,11 @@ REATTACH_S = 2
 
 
 class GossipHub:
+    """Passes drains, health and gossip between the pools, the drain table and the jobs.
+
+    There is one pool for the cluster if the daemon has a cluster key, and otherwise one per job.
+    """
+
     def __init__(self, name: str, shared: bool, drains: DrainTable, health: HealthMonitor) -> None:
         self.cluster: Pool | None = None
         self.sessions: dict[tuple[int, str], Session] = {}  # by user and launcher's nonce
@@ -30,6 +35,7 @@ class GossipHub:
         self._published: dict[Pool, HostInfo] = {}
 
     def propagate(self) -> None:
+        """Brings the drain table, the pools and the jobs up to date with one another."""
         for pool, _, session in self._pools():
             if session is None or not self._shared:
                 self._drains.merge(pool.drains.values())
@@ -48,18 +54,18 @@ class GossipHub:
         self.publish()
 
     def publish(self) -> None:
+        """Gossips this host's state in each pool where it has changed."""
         before, self._published = self._published, {}
         for pool, name, session in self._pools():
             note = session.job.orders.note if session else self._public_note()
-            info = self._published[pool] = self._info(
-                name, self._drains.in_force(name, pool.drains), note
-            )
+            drain = self._drains.in_force(name, pool.drains)
+            info = self._published[pool] = self._info(name, drain, note)
             if info != before.get(pool):
                 with _contained(session):
                     pool.publish(info)
 
     def hosts(self, visible: Iterable[Session]) -> dict[str, Host]:
-        """The cluster's, or else those in the pools of these jobs."""
+        """Returns the cluster's hosts, or else those in the pools of these jobs."""
         if self.cluster is not None:
             return dict(self.cluster.hosts)
         hosts: dict[str, Host] = {}
@@ -74,17 +80,18 @@ class GossipHub:
         return hosts
 
     def _public_note(self) -> str:
-        """A job's note may name its store or its errors. A drain needs to know only this."""
+        """Returns all that a drain needs to know. A job's note may name its store or errors."""
         is_short = any(session.job.is_short_of_hosts for session in self.sessions.values())
         return SHORT_OF_HOSTS if is_short else ""
 
     def _pools(self) -> list[tuple[Pool, str, Session | None]]:
-        """Each with this host's name in it, and the job whose key it has."""
+        """Returns each pool, with this host's name in it and the job whose key it has."""
         if self.cluster is not None:
             return [(self.cluster, self._name, None)]
         return [(s.pool, s.job.me.name, s) for s in self.sessions.values()]
 
     def _info(self, name: str, drain: Drain | None, note: str) -> HostInfo:
+        """Returns what to gossip about this host. `cleared` confirms a drain or undrain."""
         sessions = [s for s in self.sessions.values() if s.job.me.name == name]
         jobs, busy = [s.job for s in sessions], any(s.is_needed for s in sessions)
         if drain is not None and self._drains.is_being_saved(drain):

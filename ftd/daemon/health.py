@@ -1,4 +1,4 @@
-"""The shell around this host's health policy."""
+"""Runs this host's health probes, and feeds their readings to `HealthPolicy`."""
 
 import time
 from collections.abc import Callable
@@ -31,6 +31,11 @@ log = structlog.get_logger()
 
 
 class HealthMonitor:
+    """Watches GPUs, the kernel log, InfiniBand ports and the operator's checks.
+
+    It saves the verdicts across restarts, and calls `on_change` when they change.
+    """
+
     def __init__(
         self, config: HealthConfig, state_file: str, private: bool, on_change: Callable[[], None]
     ) -> None:
@@ -73,7 +78,7 @@ class HealthMonitor:
             self._restart_probes()
 
     def apply_undrain(self, drain: Drain | None) -> None:
-        """Given this host's entry in the drain table. A new undrain clears its verdicts."""
+        """Clears the verdicts if this host's entry in the drain table is a new undrain."""
         if drain is not None and not drain.drained and self._policy.undrain(drain.version):
             self._restart_probes()  # a GPU that was reset or swapped needs a new handle
 
@@ -87,9 +92,8 @@ class HealthMonitor:
         if gpus not in self._by_gpus:
             if len(self._by_gpus) >= MAX_CACHED_VERDICTS:
                 self._by_gpus.clear()
-            self._by_gpus[gpus] = HealthChecked(
-                self._policy.health_verdict(gpus), self._policy.symptoms(gpus)
-            )
+            verdict, symptoms = self._policy.health_verdict(gpus), self._policy.symptoms(gpus)
+            self._by_gpus[gpus] = HealthChecked(verdict, symptoms)
         return self._by_gpus[gpus]
 
     def with_health(self, info: HostInfo) -> HostInfo:
@@ -146,26 +150,21 @@ class HealthMonitor:
     async def _watch_kernel_log(
         self, path: str, knows_gpus: trio.Event, task_status: trio.TaskStatus[None]
     ) -> None:
-        """Opens it before the probe starts, but has no use for a line until the GPUs are known."""
+        """Opens the log before the probe starts, and reads it once the GPUs are known."""
         self._policy.record_kernel_log("", self._now())
-        kernel_log = error = None
+        task_status.started()  # the caller resumes at the first await below, with the log open
+        if not path:
+            return
         try:
-            kernel_log = KernelLog(path) if path else None
-        except OSError as refusal:
-            error = refusal
-        task_status.started()
-        if kernel_log is not None:
-            try:
-                with closing(kernel_log):
-                    await knows_gpus.wait()
-                    await kernel_log.follow(self._on_reading)
-            except OSError as refusal:
-                error = refusal
-        # Few users may read it, and nobody chose it for a private daemon.
-        if error is not None and not (self._private and path == HealthConfig().kernel_log):
-            await knows_gpus.wait()
-            self._policy.record_kernel_log(f"{path}: {error.strerror}", self._now())
-            self._refresh()
+            with closing(KernelLog(path)) as kernel_log:
+                await knows_gpus.wait()
+                await kernel_log.follow(self._on_reading)
+        except OSError as error:
+            # Few users may read it, and nobody chose it for a private daemon.
+            if not (self._private and path == HealthConfig().kernel_log):
+                await knows_gpus.wait()
+                self._policy.record_kernel_log(f"{path}: {error.strerror}", self._now())
+                self._refresh()
 
     async def _watch_ports(self, config: HealthConfig) -> None:
         while True:
@@ -207,6 +206,7 @@ class HealthMonitor:
         self._refresh()
 
     def _refresh(self) -> None:
+        """Drops cached verdicts after the policy has had input, and announces any change."""
         self._health = None
         self._by_gpus.clear()
         self._unsaved.set()
@@ -237,19 +237,19 @@ class HealthMonitor:
                     await self._save()
 
     async def _save(self) -> None:
-        memory = self._policy.state
-        is_blank = not (memory.verdicts or memory.offences or memory.gpus or memory.ports)
-        if memory == self._saved or (is_blank and self._saved is None):
+        state = self._policy.state
+        is_blank = not (state.verdicts or state.offences or state.gpus or state.ports)
+        if state == self._saved or (is_blank and self._saved is None):
             return
         try:
             await trio.to_thread.run_sync(
-                save_health_state, self._path, memory, abandon_on_cancel=True
+                save_health_state, self._path, state, abandon_on_cancel=True
             )
         except OSError as error:
-            if memory != self._unsavable:
+            if state != self._unsavable:
                 log.warning(
                     "verdicts will not survive a restart", file=self._path, error=str(error)
                 )
-            self._unsavable = memory
+            self._unsavable = state
         else:
-            self._saved = memory
+            self._saved = state

@@ -1,10 +1,11 @@
-"""Noticing incidents, and running the site's command for each."""
+"""Turns changes of hosts and jobs into incidents, and runs the site's command for each."""
 
 import os
 import signal
 import subprocess
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -12,15 +13,16 @@ import msgspec
 import structlog
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ftd.core.incidents import ROUTINE_NOTICES, Incidents, describe, plural
+from ftd.cell import Notifier
+from ftd.core.incidents import ROUTINE_NOTICES, Incident, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
-from ftd.daemon.session import Session
 from ftd.output_tail import wait_for_output_tail
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
-from ftd.protocol.records import Cause, Ended, Noticed, Record
-from ftd.text import one_line
+from ftd.protocol.records import Cause, Ended, JobState, Noticed, Record
+from ftd.text import one_line, with_reason
 
 MAX_QUEUED = 32  # for this host, and for each user's jobs
 MAX_TEXT = 2000
@@ -56,13 +58,17 @@ class IncidentNotice(Struct, frozen=True, kw_only=True):
 
 
 class IncidentCommand:
-    """One command runs at a time for this host and one for jobs, so no job delays a verdict."""
+    """Queues notices, and runs the configured command for each.
+
+    One command runs at a time for this host and one for jobs, so that no job delays a health
+    verdict. Users take turns.
+    """
 
     def __init__(self, config: IncidentsConfig) -> None:
         self.config = config
         self.events, self.results = Counter[str](), Counter[str]()
         self._queues: dict[int | None, deque[IncidentNotice]] = {}  # by user
-        self._arrived = trio.Event()
+        self._arrived = Notifier()
 
     def report(self, notice: IncidentNotice) -> None:
         self.events[notice.event] += 1
@@ -72,8 +78,7 @@ class IncidentCommand:
         # The oldest goes: the last word on a host is the one to act on.
         self.results["dropped"] += len(queue) == MAX_QUEUED
         queue.append(notice)
-        self._arrived.set()
-        self._arrived = trio.Event()
+        self._arrived.fire()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -81,11 +86,12 @@ class IncidentCommand:
             nursery.start_soon(self._work, False)
 
     async def _work(self, for_jobs: bool) -> None:
+        def users() -> list[int | None]:
+            return [uid for uid in self._queues if (uid is not None) == for_jobs]
+
         while True:
-            users = [uid for uid in self._queues if (uid is not None) == for_jobs]
-            if not users:
-                await self._arrived.wait()
-            for uid in users:
+            await self._arrived.until(users)
+            for uid in users():
                 notice = self._queues[uid].popleft()
                 if not self._queues[uid]:
                     del self._queues[uid]
@@ -94,6 +100,7 @@ class IncidentCommand:
 
 
 async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
+    """Runs the command for one notice. Returns "ok", "failed" or "timeout"."""
     about = {"command": config.command[0], "about": notice.summary}
     try:
         # A file, so that a command that never reads its input holds nothing up.
@@ -115,14 +122,14 @@ async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
     if process.returncode == 0:
         return "ok"
     if process.returncode in (None, -signal.SIGKILL):
-        log.error(f"the incident command was killed; it has {config.timeout:g} s", **about)
+        log.error(f"the incident command was killed; its timeout is {config.timeout:g} s", **about)
         return "timeout"
     log.error("the incident command failed", **about, code=process.returncode, output=output)
     return "failed"
 
 
 async def _wait_or_kill(process: trio.Process, patience: float) -> str:
-    """The end of its output. At the deadline it is killed, with all that it has started."""
+    """Returns the end of its output. At the deadline, kills its whole process group."""
     assert process.stdout is not None
     try:
         return (await wait_for_output_tail(process, patience, MAX_TEXT)).strip()
@@ -137,7 +144,7 @@ async def _wait_or_kill(process: trio.Process, patience: float) -> str:
 
 
 class IncidentWatch:
-    """Reports changes. What stood when the daemon started is no news."""
+    """Reports changes of this host and its jobs, but not the state at the daemon's start."""
 
     def __init__(
         self, name: str, command: IncidentCommand, health: HostHealth, drain: Drain | None
@@ -149,7 +156,7 @@ class IncidentWatch:
         name = self._name
         if health.level != self._level:
             self._level = health.level
-            summary = ": ".join(filter(None, [f"host {name} is {health.level}", health.reason]))
+            summary = with_reason(f"host {name} is {health.level}", health.reason)
             self._about_host("health", health.level, summary, health.evidence)
         if drain is not None and drain.drained != self._drained:
             self._drained = drain.drained
@@ -159,52 +166,55 @@ class IncidentWatch:
             else:
                 self._about_host("undrain", "undrained", f"host {name} was undrained")
 
-    def recorded(self, session: Session, record: Record) -> None:
-        """Given the records that this host wrote, so that a job's hosts report each once."""
+    def recorded(self, uid: int, state: JobState, record: Record) -> None:
+        """Reports the incidents in a ledger record.
+
+        Call it only with the records that this host wrote, so that a job's hosts report each once.
+        """
         body, fold = record.body, Incidents()
         if isinstance(body, Ended) and body.outcome == "failed":
             why = ": ".join(filter(None, ["the job failed", body.reason, describe(body.causes)]))
-            self._about_job(session, "job", "failed", why, body.causes)
+            self._about_job(uid, state, "job", "failed", why, body.causes)
         for alert in body.causes[:MAX_CAUSES] if isinstance(body, Noticed) else ():
             # An overdue checkpoint was reported when it became so.
             if alert.kind not in ("overdue", *ROUTINE_NOTICES):
-                self.alert(session, alert)
+                self.alert(uid, state, alert)
         fold.add(record)
         if incident := fold.unfinished():
-            rest = f"{plural(incident.world_size, 'rank')} go on from step {incident.step}"
-            summary = f"{incident.line()}; {rest if incident.world_size else 'waiting for hosts'}"
-            self._about_job(session, "job", incident.causes[0].kind, summary, incident.causes)
+            summary = f"{incident.line()}; {_what_follows(incident)}"
+            self._about_job(uid, state, "job", incident.causes[0].kind, summary, incident.causes)
 
-    def alert(self, session: Session, cause: Cause) -> None:
-        self._about_job(session, "alert", cause.kind, describe([cause]), (cause,))
+    def alert(self, uid: int, state: JobState, cause: Cause) -> None:
+        self._about_job(uid, state, "alert", cause.kind, describe([cause]), (cause,))
 
-    def _about_host(
-        self, event: Event, kind: str, summary: str, evidence: tuple[str, ...] = ()
-    ) -> None:
+    def _about_host(self, event: Event, kind: str, text: str, evidence: Sequence[str] = ()) -> None:
         name = self._name
-        self._command.report(
-            IncidentNotice(
-                event=event, kind=kind, host=name, summary=summary, reporter=name, evidence=evidence
-            )
-        )
+        notice = IncidentNotice(event=event, kind=kind, host=name, summary=text, reporter=name)
+        self._command.report(replace(notice, evidence=tuple(evidence)))
 
     def _about_job(
-        self, session: Session, event: Event, kind: str, summary: str, causes: tuple[Cause, ...]
+        self, uid: int, state: JobState, event: Event, kind: str, text: str, causes: Sequence[Cause]
     ) -> None:
-        state = session.job.view.state
         notice = IncidentNotice(
             event=event,
             kind=kind[:MAX_TEXT],
             host=causes[0].host[:MAX_TEXT] if causes else "",
-            summary=f"job {state.name}: {summary}"[:MAX_TEXT],
+            summary=f"job {state.name}: {text}"[:MAX_TEXT],
             reporter=self._name,
-            uid=session.uid,
+            uid=uid,
             job=state.name,
             job_id=state.job,
             causes=tuple(map(_truncated, causes[:MAX_CAUSES])),
         )
-        log.info("incident", uid=session.uid, summary=notice.summary)
+        log.info("incident", uid=uid, summary=notice.summary)
         self._command.report(notice)
+
+
+def _what_follows(incident: Incident) -> str:
+    if not incident.world_size:
+        return "waiting for hosts"
+    verb = "continues" if incident.world_size == 1 else "continue"
+    return f"{plural(incident.world_size, 'rank')} {verb} from step {incident.step}"
 
 
 def _truncated(cause: Cause) -> Cause:

@@ -16,6 +16,7 @@ log = structlog.get_logger()
 async def serve_job_request(
     request: JobRequest, caller: Caller, visible: Sequence[Session]
 ) -> None:
+    """Passes the request to its job, and replies when it is done. Gives up if the caller does."""
     # By owner too, since any user can copy a job's id.
     owner = caller.uid if request.owner is None else request.owner
     sessions = [s for s in visible if (s.job.view.state.job, s.uid) == (request.job, owner)]
@@ -39,6 +40,6 @@ async def serve_job_request(
                     return await caller.reply(JobReply(status, stacks))
     note = f" ({session.job.orders.note})" if session.job.orders.note else ""
     raise FtdError(
-        f"the job is not done with it after {request.timeout:g} s{note}; "
+        f"the job has not finished the request after {request.timeout:g} s{note}; "
         "`ftd status` shows what it is doing"
     )

@@ -1,20 +1,20 @@
-"""The cluster's key file: one key a line, in hex. The first seals, and any opens."""
+"""The cluster's key file: one key per line, in hex. The first signs, and all are accepted."""
 
 import grp
 import os
 import pwd
 import secrets
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from ftd.daemon.toml_file import read_text
+from ftd.durable import write_atomically
 from ftd.errors import FtdError
 from ftd.protocol.sealing import KEY_BYTES
 
 SERVICE_GROUP = "ftd"
-# These remarks tell the steps of a rotation apart, so that none is skipped or undone.
+# These comments tell the steps of a rotation apart, so that none is skipped or undone.
 _NEXT, _PREVIOUS = "next", "previous"
 
 
@@ -23,7 +23,7 @@ def load_keys(path: str) -> list[bytes]:
 
 
 def permission_problem(path: str) -> str:
-    """What is wrong with the file's mode, if anything."""
+    """Says what is wrong with the file's mode, if anything."""
     with suppress(OSError):
         if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):
             return f"every user can read or change the cluster key; run `chmod o= {path}`"
@@ -31,7 +31,7 @@ def permission_problem(path: str) -> str:
 
 
 def service_access_problem(path: str) -> str:
-    """Root reads any key, but the service does not run as root."""
+    """Says so if the service cannot read the key. Unlike the caller, it is not root."""
     with suppress(OSError, KeyError):
         user, file = pwd.getpwnam(SERVICE_GROUP), os.stat(path)
         by_group = file.st_mode & stat.S_IRGRP and file.st_gid == user.pw_gid
@@ -67,6 +67,7 @@ def rotate(path: str, step: str) -> None:
 
 
 def _read(path: str) -> list[tuple[bytes, str]]:
+    """Returns each key with the comment on its line."""
     try:
         lines = [line.partition("#") for line in read_text(path).splitlines()]
         keys = [(bytes.fromhex(k), note.strip()) for text, _, note in lines for k in text.split()]
@@ -77,28 +78,21 @@ def _read(path: str) -> list[tuple[bytes, str]]:
     except ValueError:
         keys = []
     if not keys or any(len(key) != KEY_BYTES for key, _ in keys):
-        raise FtdError(f"{path} must hold 64 hex digits a line; `ftd config keygen` makes them")
+        raise FtdError(f"{path} must hold 64 hex digits per line; `ftd config keygen` makes them")
     return keys
 
 
 def _write(
     path: str, keys: list[tuple[bytes, str]], owner: tuple[int, int], mode: int, overwrite: bool
 ) -> None:
-    """Whole or not at all, and at no moment open to other users."""
-    folder = Path(path).parent
+    """Writes the file atomically, and at no moment open to other users."""
+    text = "".join(f"{key.hex()}{note and f'  # {note}'}\n" for key, note in keys)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=folder, prefix=".key-")
-        try:
-            with open(descriptor, "w") as file:
-                file.writelines(f"{k.hex()}{note and f'  # {note}'}\n" for k, note in keys)
-                file.flush()
-                os.fchown(descriptor, *owner)
-                os.fchmod(descriptor, mode)
-                os.fsync(descriptor)
-            (os.replace if overwrite else os.link)(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(Path(path), permissions=0o600, overwrite=overwrite) as draft:
+            draft.write(text.encode())
+            os.fchown(draft.fileno(), *owner)
+            os.fchmod(draft.fileno(), mode)
     except OSError as error:
         if isinstance(error, FileExistsError) and os.path.lexists(path):
             raise FtdError(f"{path} exists; `ftd config rotate` replaces a key in use") from None

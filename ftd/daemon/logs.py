@@ -1,4 +1,4 @@
-"""The daemon's log: one logfmt line an event, on standard error."""
+"""The daemon's log: one logfmt line per event, on standard error."""
 
 import logging
 import os
@@ -15,6 +15,8 @@ _SYSLOG_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical
 
 
 class _Stderr:
+    """A structlog logger that ignores failed writes."""
+
     def write(self, line: str) -> None:
         with suppress(OSError):  # a closed terminal must not end the daemon
             sys.stderr.write(f"{line}\n")
@@ -24,7 +26,7 @@ class _Stderr:
 
 
 def configure_log(level: str) -> None:
-    """The journal has its own clock, and takes each line's priority from a prefix."""
+    """Sets up structlog. Lines for the journal get a priority prefix, and no timestamp."""
     logfmt = structlog.processors.LogfmtRenderer(
         key_order=["timestamp", "level", "event"], drop_missing=True, bool_as_flag=False
     )
@@ -53,7 +55,7 @@ def configure_log(level: str) -> None:
 
 
 def _is_journal() -> bool:
-    """The variable alone proves nothing: it is inherited by processes whose output is elsewhere."""
+    """Whether stderr is the journal. Processes that write elsewhere inherit the variable too."""
     with suppress(OSError):
         found = os.fstat(2)
         return os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"

@@ -1,4 +1,4 @@
-"""The daemon's state in Prometheus's words. docs/metrics.md lists the series."""
+"""Renders the daemon's state as Prometheus metrics. docs/metrics.md lists the series."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +31,8 @@ class Readings(NamedTuple):
 
 
 class _Page:
+    """A Prometheus collector that takes samples one by one, and labels each with the host."""
+
     def __init__(self, host: str) -> None:
         self._host = host
         self._families: dict[str, Metric] = {}

@@ -13,7 +13,7 @@ BEATS_PER_DEADLINE = 4
 
 
 class SystemdNotifier:
-    """Does nothing outside a service."""
+    """Sends readiness and watchdog messages to systemd. Does nothing outside a service."""
 
     def __init__(self) -> None:
         # Taken out of the environment, so that no child speaks for the daemon.
@@ -33,7 +33,7 @@ class SystemdNotifier:
         self._send("STOPPING=1")
 
     async def feed_watchdog(self) -> None:
-        """A task like any other, so that it falls silent when the event loop is stuck."""
+        """Pings the watchdog from an ordinary task, which stops if the event loop is stuck."""
         while self._deadline_s:
             self._send("WATCHDOG=1")
             await trio.sleep(self._deadline_s / BEATS_PER_DEADLINE)

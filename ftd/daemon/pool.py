@@ -1,4 +1,4 @@
-"""The trio shell around a gossip node: sockets, timers and logs, but no decisions."""
+"""Runs a gossip node on real sockets and timers. `ftd.core.gossip` makes the decisions."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, suppress
@@ -9,22 +9,11 @@ import trio
 
 from ftd.core.gossip import events
 from ftd.core.gossip.node import Node
+from ftd.daemon.config import check_host_name
 from ftd.daemon.pool_sockets import Exchange, GossipPort, advertised_ip, bind_port
-from ftd.errors import FtdError
-from ftd.protocol.channel import PendingConnections
-from ftd.protocol.gossip import (
-    MAX_NAME_BYTES,
-    Address,
-    Drain,
-    Host,
-    HostInfo,
-    MessageRejected,
-    Packet,
-    State,
-    decode,
-    encode,
-    is_valid_name,
-)
+from ftd.protocol import gossip
+from ftd.protocol.channel import PendingConnections, serve
+from ftd.protocol.gossip import Address, Drain, Host, HostInfo, MessageRejected, Packet, State
 from ftd.protocol.sealing import DatagramSealer, KeyRing, Kind
 
 MAX_INBOUND_CONNECTIONS = 128
@@ -34,7 +23,6 @@ DATAGRAM_OVERHEAD_BYTES = 4096  # in a paced pool, what handling one costs besid
 _GREETING_TIMEOUT_S = 2.0
 _EXCHANGE_TIMEOUT_S = 10.0
 _LEAVE_TIMEOUT_S = 0.2
-_ACCEPT_RETRY_S = 0.1
 _WARNING_INTERVAL_S = 30.0
 _DATAGRAMS_PER_TURN = 256
 _CONNECTION_ERRORS = (OSError, trio.BrokenResourceError, trio.TooSlowError)
@@ -98,19 +86,17 @@ class Pool:
         self._handle(events.MergeDrain(drain))
 
     def use_keys(self, keys: Sequence[bytes]) -> None:
-        """From now on the first key seals and any of them opens."""
-        try:
-            self._keys.replace(keys)
-        except ValueError as error:
-            raise FtdError(str(error)) from None
+        """From now on signs with the first key, and accepts any of them."""
+        self._keys.replace(keys)
 
     def _handle(self, event: events.Event) -> Packet | State | None:
+        """Gives the node an event and carries out its effects. Returns its reply, if any."""
         now = trio.current_time()
         reply, changed = None, False
         for effect in self._node.handle(event, now):
             match effect:
                 case events.SendPacket(address, packet):
-                    self._port.send(address, self._sealer.seal(encode(packet), address, now))
+                    self._port.send(address, self._sealer.seal(gossip.encode(packet), address, now))
                 case events.Call():
                     self._tasks.start_soon(self._call, effect)
                 case events.Reply():
@@ -142,10 +128,10 @@ class Pool:
     async def _receive(self, datagram: bytes, source: Address) -> None:
         try:
             payload, answer = self._sealer.open(datagram, source, trio.current_time())
-            # Only what has proved the key, or a stranger could use up the owner's allowance.
+            # Only what has proved the key, or a stranger could use up the owner's quota.
             if self._pace is not None and payload is not None:
                 await self._pace(len(payload) + DATAGRAM_OVERHEAD_BYTES)
-            packet = None if payload is None else decode(payload)
+            packet = None if payload is None else gossip.decode(payload)
         except MessageRejected as refusal:
             self._warn_refused(refusal, source)
             return
@@ -155,6 +141,7 @@ class Pool:
             self._handle(events.PacketReceived(packet, source))
 
     async def _call(self, call: events.Call) -> None:
+        """Makes a TCP request for the node, and gives it the reply, or None for no reply."""
         reply = None
         # The node bounds its syncs, but a stall may probe every host at once.
         is_probe = isinstance(call.request, Packet)
@@ -187,26 +174,18 @@ class Pool:
         return await exchange.receive(kind, length)
 
     async def _accept(self) -> None:
-        slots = trio.Semaphore(MAX_INBOUND_CONNECTIONS)
-        while True:
-            await slots.acquire()
-            try:
-                stream = await self._port.listener.accept()
-            except OSError as error:
-                slots.release()
-                self._warn("cannot accept connections", detail=str(error))
-                await trio.sleep(_ACCEPT_RETRY_S)
-            else:
-                self._tasks.start_soon(self._serve, stream, slots)
+        def warn(error: OSError) -> None:
+            self._warn("cannot accept connections", detail=str(error))
 
-    async def _serve(self, stream: trio.SocketStream, slots: trio.Semaphore) -> None:
-        with suppress(*_CONNECTION_ERRORS), stream.socket:
-            source = stream.socket.getpeername()[:2]
+        await serve(self._port.listener, self._serve, MAX_INBOUND_CONNECTIONS, warn)
+
+    async def _serve(self, sock: trio.socket.SocketType) -> None:
+        with suppress(*_CONNECTION_ERRORS):
+            source = sock.getpeername()[:2]
             try:
-                await self._answer(Exchange(stream, self._keys))
+                await self._answer(Exchange(trio.SocketStream(sock), self._keys))
             except MessageRejected as refusal:
                 self._warn_refused(refusal, source)
-        slots.release()
 
     async def _answer(self, exchange: Exchange) -> None:
         # A hello can be a recording, so only the length proves that the peer holds the key.
@@ -234,7 +213,8 @@ class Pool:
         )
         log = self._log.debug if is_routine or self._pace else self._log.info
         accuser = {"accuser": host.accuser} if host.accuser else {}
-        log(f"gossip: host is {host.state}", host=host.name, reason=change.reason, **accuser)
+        event = "host left" if host.state == "left" else f"host is {host.state}"
+        log(f"gossip: {event}", host=host.name, reason=change.reason, **accuser)
 
     def _warn_refused(self, refusal: MessageRejected, source: Address) -> None:
         self.refused += 1
@@ -242,6 +222,7 @@ class Pool:
         self._warn(f"ignored traffic: {refusal.problem}", peer=peer, detail=refusal.detail)
 
     def _warn(self, problem: str, **fields: str) -> None:
+        """Logs a problem, at most once in each interval, with a count of its repeats."""
         now = trio.current_time()
         logged_at, repeats = self._warnings.get(problem, (now - 2 * _WARNING_INTERVAL_S, 0))
         if now - logged_at < _WARNING_INTERVAL_S:
@@ -267,12 +248,8 @@ async def open_pool(
     within the pool's own methods, and must not block. `pace` marks a pool whose key an
     ordinary user holds, and who must fill neither the memory nor the log through it.
     """
-    if not is_valid_name(name):
-        raise FtdError(f"a host's name must be 1 to {MAX_NAME_BYTES} bytes of UTF-8, not {name!r}")
-    try:
-        ring = KeyRing(keys)
-    except ValueError as error:
-        raise FtdError(str(error)) from None
+    check_host_name(name)
+    ring = KeyRing(keys)
     with closing(await bind_port(bind)) as port:
         address = (await advertised_ip(port.address[0], advertise), port.address[1])
         try:
@@ -298,7 +275,7 @@ async def open_pool(
 
 
 async def _hold_shielded_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
-    """The pool's tasks outlive a cancellation by the moment that leaving takes."""
+    """Holds the pool's tasks, which outlive a cancellation for as long as leaving takes."""
     async with trio.open_nursery() as tasks:
         tasks.cancel_scope.shield = True
         task_status.started(tasks)

@@ -37,12 +37,12 @@ class GossipPort:
             self.address: Address = (ip, self.udp.getsockname()[1])
             tcp.bind(self.address)
             tcp.listen(socket.SOMAXCONN)
-            self.listener = trio.SocketListener(trio.socket.from_stdlib_socket(tcp))
+            self.listener = trio.socket.from_stdlib_socket(tcp)
             stack.pop_all()
 
     def close(self) -> None:
         self.udp.close()
-        self.listener.socket.close()
+        self.listener.close()
 
     def send(self, address: Address, datagram: bytes) -> None:
         """Never blocks. A datagram that cannot be sent is lost, like any other may be."""

@@ -28,7 +28,7 @@ log = structlog.get_logger()
 
 
 async def run_private_daemon(config: Config) -> None:
-    """It belongs to the launcher on its standard input, and ends with it."""
+    """Runs a daemon for the launcher on its standard input, and ends with that launcher."""
     configure_log("error")
     with _listen(config.socket, 0o600) as listener:
         async with trio.open_nursery() as nursery:
@@ -38,6 +38,7 @@ async def run_private_daemon(config: Config) -> None:
 
 
 async def run_daemon(read_config: Callable[[], Config]) -> None:
+    """Runs a daemon until SIGTERM or SIGINT. SIGHUP reloads its config."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         config, notifier = read_config(), SystemdNotifier()
         configure_log(config.log_level)
@@ -51,7 +52,7 @@ async def run_daemon(read_config: Callable[[], Config]) -> None:
                 nursery.start_soon(notifier.feed_watchdog)
                 await _reload_until_stopped(signals, daemon, read_config, notifier)
                 notifier.stopping()
-                log.info("stopping; trainers go on")
+                log.info("stopping; trainers keep running")
                 nursery.cancel_scope.cancel()
 
 
@@ -91,10 +92,13 @@ def _allow_open_files() -> None:
 
 
 async def _end_without_socket(path: str) -> None:
-    """No new trainer could call, so make way for the daemon that the launcher or systemd starts."""
+    """Raises once the socket file is gone, so that the launcher or systemd starts a new daemon.
+
+    Without the file, no new trainer could connect.
+    """
     while os.path.exists(path):  # noqa: ASYNC110, ASYNC240 (unannounced; cheaper than a thread)
         await trio.sleep(SOCKET_CHECK_S)
-    raise FtdError(f"the socket {path} was removed, so its daemon has to start again")
+    raise FtdError(f"the socket {path} was removed, so the daemon must be restarted")
 
 
 async def _end_with_launcher(config: Config, scope: trio.CancelScope) -> None:
@@ -106,6 +110,7 @@ async def _end_with_launcher(config: Config, scope: trio.CancelScope) -> None:
 
 @contextmanager
 def _listen(path: str, mode: int) -> Iterator[trio.socket.SocketType]:
+    """Listens on a Unix socket, replacing a dead daemon's. Removes the file afterwards."""
     lock_path = f"{path}.lock"
     with ExitStack() as stack:
         try:
@@ -134,7 +139,7 @@ def _listen(path: str, mode: int) -> Iterator[trio.socket.SocketType]:
 
 
 def _lock(path: str, stack: ExitStack) -> bool:
-    """False if the last owner removed the file meanwhile: a lock on it would exclude nobody."""
+    """Locks a file. Returns False if its last owner has removed it, as it would exclude nobody."""
     lock = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
     stack.callback(os.close, lock)
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

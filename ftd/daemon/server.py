@@ -4,7 +4,6 @@ With a cluster key it gossips with the whole cluster. Without one it gossips wit
 under that job's key.
 """
 
-import difflib
 import ipaddress
 from contextlib import AsyncExitStack, suppress
 
@@ -22,27 +21,16 @@ from ftd.daemon.job_requests import serve_job_request
 from ftd.daemon.keys import load_keys, permission_problem
 from ftd.daemon.pool import Pool, open_pool
 from ftd.daemon.session import Session, check_hello
-from ftd.errors import FtdError
+from ftd.errors import FtdError, leaves
 from ftd.network import split_address
+from ftd.protocol import control
 from ftd.protocol.blocking import peer_uid
 from ftd.protocol.channel import serve
-from ftd.protocol.control import (
-    DrainAccepted,
-    DrainRequest,
-    EjectionRequest,
-    Hello,
-    JobRequest,
-    LauncherHello,
-    Refused,
-    Status,
-    StatusRequest,
-    TrainerHello,
-    Welcome,
-    open_hello,
-)
+from ftd.protocol.control import LauncherHello
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.gossip import MAX_NAME_BYTES
 from ftd.protocol.sealing import key_id
+from ftd.text import did_you_mean
 
 MAX_CONNECTIONS = 4096
 MAX_USERS_CONNECTIONS = 3072  # of ordinary users together, which leaves room for root
@@ -52,6 +40,11 @@ log = structlog.get_logger()
 
 
 class Daemon:
+    """Owns the daemon's parts, and serves launchers, trainers and commands on its socket.
+
+    A private daemon belongs to one launcher, and has no metrics or incident command.
+    """
+
     def __init__(self, config: Config, private: bool) -> None:
         self.config, self._private = config, private
         self.reload_failed = False
@@ -62,7 +55,7 @@ class Daemon:
         self._hub = GossipHub(name, config.is_shared, self._drains, self._health)
         self._sessions = self._hub.sessions
         self._command = IncidentCommand(config.incidents)
-        self._incident_watch = IncidentWatch(
+        self._incidents = IncidentWatch(
             name, self._command, self._health.health, self._drains.entries.get(name)
         )
         self._exporter = Exporter(config.metrics, self._metrics)
@@ -72,7 +65,7 @@ class Daemon:
         self._refused = 0
 
     def reconfigure(self, config: Config) -> None:
-        """Takes all of `config`, or raises and takes none of it."""
+        """Applies all of `config`, or raises and applies none of it."""
         if (pool := self._hub.cluster) and config.cluster:
             pool.use_keys(self._read_keys(config.cluster))
             _meet_seeds(pool, config.cluster)
@@ -86,7 +79,7 @@ class Daemon:
     def _read_keys(self, cluster: ClusterConfig) -> list[bytes]:
         keys = load_keys(cluster.key_file)
         self._key_ids = [key_id(key).hex() for key in keys]
-        log.info("cluster keys", sealing=self._key_ids[0], accepted=" ".join(self._key_ids))
+        log.info("cluster keys", signing=self._key_ids[0], accepted=" ".join(self._key_ids))
         if problem := permission_problem(cluster.key_file):
             log.warning(problem)
         return keys
@@ -124,6 +117,7 @@ class Daemon:
                     await self._changed.wait()
 
     async def _await_launchers(self) -> None:
+        """Publishes again once launchers have had time to reattach, as the host may be idle."""
         await trio.sleep(REATTACH_S)
         self._wake()
 
@@ -133,7 +127,7 @@ class Daemon:
     def _propagate(self) -> None:
         self._hub.propagate()
         drain = self._drains.entries.get(self.config.node_name)
-        self._incident_watch.host_changed(self._health.health, drain)
+        self._incidents.host_changed(self._health.health, drain)
 
     # Connections
 
@@ -145,7 +139,7 @@ class Daemon:
             try:
                 await self._receive_hello(caller)
             except* FtdError as errors:
-                await self._refuse(caller, errors)
+                await self._refuse(caller, next(leaves(errors)))
             except* trio.TooSlowError:
                 self._refused += 1
             except* Exception:
@@ -155,26 +149,26 @@ class Daemon:
                 quota.connections -= 1
 
     def _quota(self, uid: int) -> UserQuota:
+        """Returns a user's quota. A new user's arrival drops those of idle users."""
         if uid not in self._quotas:
             now = trio.current_time()
-            self._quotas = {
-                user: a for user, a in self._quotas.items() if a.connections or a.paid_off_at > now
-            }
+            for user, quota in list(self._quotas.items()):
+                if not quota.connections and quota.paid_off_at <= now:
+                    del self._quotas[user]
             self._quotas[uid] = UserQuota(uid, self.config.limits)
         return self._quotas[uid]
 
     async def _refuse(self, caller: Caller, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
         # Calling and hanging up is how a launcher finds out that a daemon is there.
         if caller.last_size or len(caller.frames) or not isinstance(error, Disconnected):
             self._refused += 1
         with suppress(Disconnected), trio.move_on_after(REFUSAL_TIMEOUT_S):
-            await caller.send(Refused(str(error)[:1000]))
+            await caller.send(control.Refused(str(error)[:1000]))
 
     async def _receive_hello(self, caller: Caller) -> None:
+        """Reads a connection's first message, within the user's limits, and answers it."""
         quota, limit = caller.quota, self.config.limits.connections
-        everybody = sum(a.connections for a in self._quotas.values() if not a.is_unlimited)
+        everybody = sum(q.connections for q in self._quotas.values() if not q.is_unlimited)
         if not quota.is_unlimited and everybody > MAX_USERS_CONNECTIONS:
             self._refused += 1
             return
@@ -183,35 +177,37 @@ class Daemon:
             quota.spend(CONNECTION_COST)
             payload = await caller.receive_payload()
         with quota.working():
-            hello, version = open_hello(payload)
+            hello, version = control.open_hello(payload)
         del payload
         caller.hold("hello", caller.last_size)
         if quota.is_unlimited or quota.connections - len(quota.pending) <= limit:
             await self._answer(caller, hello, version)
-        elif not isinstance(hello, LauncherHello):  # a refusal would end its job; it calls again
+        # A refusal would end a launcher's job. Hung up on, it calls again.
+        elif not isinstance(hello, LauncherHello):
             raise FtdError(f"you have {limit} connections to the daemon (limits.connections)")
 
-    async def _answer(self, caller: Caller, hello: Hello, version: int) -> None:
+    async def _answer(self, caller: Caller, hello: control.Hello, version: int) -> None:
         match hello:
             case LauncherHello():
                 await self._serve_launcher(caller, hello, version)
-            case TrainerHello():
+            case control.TrainerHello():
                 if session := self._sessions.get((caller.uid, hello.launcher)):
                     try:
                         await session.serve_trainer(caller, hello)
                     except* Disconnected:
                         pass  # as every trainer does in the end
-            case StatusRequest():
+            case control.StatusRequest():
                 await caller.reply(self._status(caller))
-            case DrainRequest():
+            case control.DrainRequest():
                 await caller.reply(await self._drain(hello, caller))
-            case JobRequest():
+            case control.JobRequest():
                 await serve_job_request(hello, caller, self._visible(caller))
-            case EjectionRequest():
+            case control.EjectionRequest():
                 await self._pause_ejection(hello, caller)
                 await caller.reply(self._status(caller))
 
     async def _serve_launcher(self, caller: Caller, hello: LauncherHello, version: int) -> None:
+        """Checks a launcher's hello, and runs its job's session until it disconnects."""
         me, quota, config = hello.invocation.member, caller.quota, self.config
         quota.spend(LOGGED_COST)
         # By user too: a nonce is no secret, so another could claim it while the daemon restarts.
@@ -233,15 +229,16 @@ class Daemon:
             pool = self._hub.cluster or await self._open_job_pool(hello, quota, stack)
             # Whom the cluster's pool calls is not for any user to say.
             may_seed = pool is not self._hub.cluster or self._is_administrator(caller)
-            watch = self._incident_watch
-            hooks = (self._health.health_for, self._hub.publish, watch.recorded, watch.alert)
-            session = self._sessions[key] = Session(hello, caller, pool, may_seed, *hooks)
+            health, incidents, publish = self._health, self._incidents, self._hub.publish
+            session = self._sessions[key] = Session(
+                hello, caller, pool, health, incidents, may_seed=may_seed, on_change=publish
+            )
             stack.callback(self._wake)
             stack.callback(self._sessions.pop, key)
             self._propagate()
             about = {"job": hello.view.state.name, "host": me.name, "uid": caller.uid}
             log.info("launcher attached", **about)
-            await caller.send(Welcome(self._private, version))
+            await caller.send(control.Welcome(self._private, version))
             try:
                 await session.run()
             except* FtdError as ended:
@@ -272,13 +269,13 @@ class Daemon:
             raise FtdError(f"only root, the daemon's own user or its admin_group may {action}")
 
     def _visible(self, caller: Caller) -> list[Session]:
-        """The jobs that the caller may see and command."""
+        """Returns the jobs that the caller may see and command."""
         everything = self._is_administrator(caller)
         return [s for s in self._sessions.values() if everything or s.uid == caller.uid]
 
-    def _status(self, caller: Caller | None) -> Status:
+    def _status(self, caller: Caller | None) -> control.Status:
         sessions = self._visible(caller) if caller else []
-        return Status(
+        return control.Status(
             cluster_name=self.config.node_name if self._hub.cluster else None,
             hosts=tuple(self._hub.hosts(sessions).values()),
             drains=tuple(self._drains.hosts.values()),
@@ -287,7 +284,7 @@ class Daemon:
             ejection_paused=self._drains.why_ejection_is_paused({}),
         )
 
-    async def _drain(self, request: DrainRequest, caller: Caller) -> DrainAccepted:
+    async def _drain(self, request: control.DrainRequest, caller: Caller) -> control.DrainAccepted:
         self._require_administrator(caller, "drain or undrain a host")
         sessions, host = self._visible(caller), request.host[: MAX_NAME_BYTES + 1]
         known = self._hub.hosts(sessions).keys() | self._drains.hosts.keys()
@@ -295,8 +292,7 @@ class Daemon:
             generation = session.job.view.generation
             known |= {member.name for member in generation.members} if generation else set()
         if host not in known:
-            close = difflib.get_close_matches(host, known, n=1)
-            hint = f"did you mean {close[0]}?" if close else "`ftd status` lists them"
+            hint = did_you_mean(host, known) or "`ftd status` lists them"
             raise FtdError(f"no host is named {host}; {hint}")
         drain = self._drains.order(
             host, request.drained, request.reason, self.config.node_name, request.force
@@ -305,9 +301,9 @@ class Daemon:
         self._propagate()
         if not request.more:
             await self._drains.await_saved(drain)
-        return DrainAccepted(drain)
+        return control.DrainAccepted(drain)
 
-    async def _pause_ejection(self, request: EjectionRequest, caller: Caller) -> None:
+    async def _pause_ejection(self, request: control.EjectionRequest, caller: Caller) -> None:
         self._require_administrator(caller, "pause or resume ejection")
         reason = request.reason or "no reason given"
         saved = self._drains.pause_ejection(request.paused, reason, self.config.node_name)
@@ -316,7 +312,7 @@ class Daemon:
         await saved
 
     def _metrics(self, reader: int | None) -> bytes:
-        """With the jobs of `reader` alone, if one is given."""
+        """Renders the metrics, with only the jobs of `reader` if one is given."""
         from ftd.daemon import metrics
 
         cluster = self._hub.cluster

@@ -1,4 +1,4 @@
-"""The shell around one job's state machine, for as long as its launcher is connected."""
+"""Drives one job's state machine, for as long as its launcher is connected."""
 
 import secrets
 from collections.abc import Callable, Iterator
@@ -17,6 +17,9 @@ from ftd.core.job.status import job_status
 from ftd.core.job.turns import origin
 from ftd.core.membership.pacing import rest_after
 from ftd.daemon.callers import Caller
+from ftd.daemon.config import check_host_name
+from ftd.daemon.health import HealthMonitor
+from ftd.daemon.incidents import IncidentWatch
 from ftd.daemon.pool import Pool
 from ftd.daemon.turn_timer import TurnTimer
 from ftd.errors import FtdError
@@ -24,12 +27,12 @@ from ftd.exit_codes import DISMISSED
 from ftd.protocol.channel import Outbox
 from ftd.protocol.control import JobStatus, LauncherHello, TrainerHello
 from ftd.protocol.framing import MAX_JOB_FRAME_BYTES
-from ftd.protocol.gossip import MAX_HOSTS, MAX_NAME_BYTES, Drain, is_valid_name
+from ftd.protocol.gossip import MAX_HOSTS, Drain
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen, Received
 from ftd.protocol.job.peers import OperatorRequest, Report, RequestKind
 from ftd.protocol.job.progress import Progress, TrainerOrders
-from ftd.protocol.records import Cause, Member, Record, StackGroup, View
+from ftd.protocol.records import Cause, Member, StackGroup, View
 
 LAUNCHER_QUEUE = 65536
 TRAINER_QUEUE = 64
@@ -41,38 +44,34 @@ log = structlog.get_logger()
 
 
 class Session:
+    """Feeds a `Job` its events, gives it turns, and sends its orders to the launcher and trainers.
+
+    It keeps nothing that matters: a launcher that reconnects replays all of it.
+    """
+
     def __init__(
         self,
         hello: LauncherHello,
         launcher: Caller,
         pool: Pool,
-        may_seed: bool,
-        health_for: Callable[[HostFacts], events.HealthChecked],
-        on_change: Callable[[], None],
-        on_own_record: Callable[["Session", Record], None],
-        on_overdue: Callable[["Session", Cause], None],
+        health: HealthMonitor,
+        incidents: IncidentWatch,
+        *,
+        may_seed: bool,  # whether the addresses that peers name are added to the pool
+        on_change: Callable[[], None],  # of what gossip says about this job
     ) -> None:
         self.uid, self.pool, self._launcher = launcher.uid, pool, launcher
         self._quota, self._may_seed = launcher.quota, may_seed
-        self._health_for, self._on_change = health_for, on_change
-        self._on_own_record, self._on_overdue = on_own_record, on_overdue
+        self._health, self._incidents, self._on_change = health, incidents, on_change
         with self._quota.working():
-            now = trio.current_time()
-            self.job = Job(
-                hello.invocation,
-                hello.view,
-                hello.facts,
-                hello.orders,
-                pool.address,
-                now,
-                hello.uptime_s,
-            )
+            replayed = hello.invocation, hello.view, hello.facts, hello.orders
+            self.job = Job(*replayed, pool.address, trio.current_time(), hello.uptime_s)
             # Kept here, so that other jobs' turns do no work on this one's state.
             self.is_needed = self.job.is_needed
         self._outbox = Outbox(LAUNCHER_QUEUE)
-        self._trainers: dict[Outbox, int] = {}  # with the generation of each
+        # By the scope that serves each trainer: its generation, and its queue.
+        self._trainers: dict[trio.CancelScope, tuple[int, Outbox]] = {}
         self._scope = trio.CancelScope()
-        self._scopes: set[trio.CancelScope] = set()
         self._timer = TurnTimer(self.job)
         self._drain: Drain | None = None
         self._published: tuple[bool, str] | None = None
@@ -93,12 +92,15 @@ class Session:
         finally:
             self._scope.cancel()
             self._turn_ended.fire()
-            for scope in self._scopes:
+            for scope in self._trainers:
                 scope.cancel()
 
     @contextmanager
     def contained(self, timed: bool = True) -> Iterator[None]:
-        """One job's trouble ends its own session alone. Its launcher reconnects and replays."""
+        """Ends only this session if the block fails. Its launcher then reconnects and replays.
+
+        With `timed`, the block also counts against the user's CPU limit.
+        """
         try:
             with self._quota.working() if timed else nullcontext():
                 yield
@@ -107,6 +109,7 @@ class Session:
             log.exception("a job's state machine failed", job=self.job.view.state.name)
 
     def status(self) -> JobStatus | None:
+        """Returns the job's status, or None if the session is ending."""
         if self._scope.cancel_called:
             return None
         with self.contained():
@@ -118,7 +121,10 @@ class Session:
         return None
 
     async def run_request(self, kind: RequestKind) -> tuple[StackGroup, ...]:
-        """A stop is done when this host leaves."""
+        """Has the job carry out an operator's request, and returns any stacks that it collected.
+
+        A stop is done when this host leaves the job.
+        """
         job, request = self.job, OperatorRequest(secrets.token_hex(8), kind)
 
         def is_over() -> bool:
@@ -136,13 +142,13 @@ class Session:
         await self._turn_ended.until(is_over)
         leaving = job.orders.exit
         if leaving is None:
-            raise FtdError("the job's launcher lost touch with this daemon; try again")
+            raise FtdError("the job's launcher lost its connection to this daemon; try again")
         if kind != "stop" or leaving.code != DISMISSED:
-            raise FtdError(leaving.message or f"the job has {job.view.state.status} meanwhile")
+            raise FtdError(leaving.message or f"the job has already {job.view.state.status}")
         return ()
 
     def _choose_request(self) -> None:
-        """A job runs one at a time, so those that are answered at once go first."""
+        """Tells the job which request is next. It runs one at a time, so quick ones go first."""
         order = ("stop", "stacks", "checkpoint")
         request = min(self._requests, key=lambda r: order.index(r.kind), default=None)
         self._tell(events.OperatorAsked(request))
@@ -157,7 +163,7 @@ class Session:
             case LedgerSeen(view) if view.head.seq > self.job.view.head.seq:
                 check_view(view)
                 if view.head.author == self.job.me.nonce:
-                    self._on_own_record(self, view.head)
+                    self._incidents.recorded(self.uid, self.job.view.state, view.head)
             case Received(message=message):
                 if isinstance(message, Report):
                     check_member(message.member)
@@ -177,8 +183,7 @@ class Session:
         if self.job.trainer_orders and hello.generation == self.job.local.generation:
             outbox.put(self.job.trainer_orders)
         async with trio.open_nursery() as nursery:
-            self._trainers[outbox] = hello.generation
-            self._scopes.add(nursery.cancel_scope)
+            self._trainers[nursery.cancel_scope] = hello.generation, outbox
             nursery.start_soon(outbox.pump, channel.send)
             try:
                 while True:
@@ -186,10 +191,10 @@ class Session:
                     self._launcher.hold(hello.local_rank, channel.last_size)
                     self._tell(events.TrainerReported(hello.generation, hello.local_rank, progress))
             finally:
-                del self._trainers[outbox]
-                self._scopes.discard(nursery.cancel_scope)
+                del self._trainers[nursery.cancel_scope]
 
     def gossip_changed(self, drain: Drain | None, ejection_paused: bool) -> None:
+        """Tells the job which hosts are suspected, and of a new drain or pause of ejection."""
         suspected = {host.name for host in self.pool.hosts.values() if host.state != "alive"}
         self._tell(events.HostsSuspected(suspected))
         self._tell(events.EjectionPaused(ejection_paused))
@@ -200,6 +205,7 @@ class Session:
             self._tell(events.CooldownCleared())
 
     async def _drive(self) -> None:
+        """Gives the job a turn whenever one is due."""
         while True:
             await self._quota.wait()
             began = self._timer.begin_turn()
@@ -220,23 +226,24 @@ class Session:
                 await trio.sleep_forever()
 
     def _turn(self, now: float) -> None:
-        self.job.handle(self._health_for(self.job.facts), now)
+        self.job.handle(self._health.health_for(self.job.facts), now)
         warned = self.job.orders.overdue
         for effect in self.job.take_turn(now):
             if isinstance(effect, ProbeHost):
                 self._to_probe.append(effect.name)
             elif isinstance(effect, TrainerOrders):
-                for outbox, generation in self._trainers.items():
+                for generation, outbox in self._trainers.values():
                     if generation == self.job.local.generation:
                         outbox.put(effect)
             else:
                 self._outbox.put(effect)
         # Not by way of the ledger, as the store may be the very cause.
         if self.job.coordinator and (warning := self.job.orders.overdue) and warning != warned:
-            self._on_overdue(self, warning)
+            self._incidents.alert(self.uid, self.job.view.state, warning)
 
 
 def check_hello(hello: LauncherHello) -> None:
+    """Refuses a job whose sizes or names are beyond what the daemon will hold."""
     check_member(hello.invocation.member)
     check_view(hello.view)
     if len(hello.invocation.location) > MAX_LABEL_CHARACTERS:
@@ -256,7 +263,4 @@ def check_view(view: View) -> None:
 def check_member(member: Member) -> None:
     if not 0 < member.nproc <= MAX_LOCAL_RANKS:
         raise FtdError(f"a host may run 1 to {MAX_LOCAL_RANKS} ranks, not {member.nproc}")
-    if not is_valid_name(member.name) or "\0" in member.name:
-        raise FtdError(
-            f"a host's name must be 1 to {MAX_NAME_BYTES} bytes, not {member.name[:200]!r}"
-        )
+    check_host_name(member.name)

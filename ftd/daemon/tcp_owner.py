@@ -10,7 +10,7 @@ NOBODY = 65534
 
 
 def caller_uid(caller: Address, listener: Address) -> int | None:
-    """None for a caller on another host."""
+    """Returns the owner of the caller's socket, or None for a caller on another host."""
     wanted = (_plain(caller[0]), caller[1], listener[1])
     for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
         with suppress(OSError), open(table) as lines:

@@ -1,4 +1,4 @@
-"""Reads a TOML file into a struct. Each complaint names the line, the key and the likely fix."""
+"""Reads a TOML file into a struct. Each error names the line, the key and the likely fix."""
 
 import codecs
 import difflib
@@ -22,7 +22,7 @@ _TOML_WORDS = {"`str`": "text in quotes", "`object`": "a table", "`array`": "a [
 
 
 def read_text(path: str) -> str:
-    """Whichever byte order mark and line ends the editor chose. Raises OSError and ValueError."""
+    """Reads a file with any byte order mark and line ends. Raises OSError and ValueError."""
     with open(path, "rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
@@ -32,6 +32,8 @@ def read_text(path: str) -> str:
 
 
 class TomlFile:
+    """A parsed file that keeps its text, so that errors can give line numbers."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         try:
@@ -63,7 +65,7 @@ class TomlFile:
         return FtdError(f"{self._path}: {problem}" + (f" (line {line})" if line else ""))
 
     def _plain(self, value: Any, kind: inspect.Type, key: Key) -> Any:
-        """`value` with its quantities as numbers. Refuses unknown keys and choices."""
+        """Converts the quantities in `value` to numbers. Refuses unknown keys and choices."""
         name = ".".join(key)
         if isinstance(value, float) and not math.isfinite(value):
             raise self.error_at(key, f"{name} must be a finite number")
@@ -99,7 +101,7 @@ class TomlFile:
         return self.error_at(key, f"unknown field `{stray}`{where}; {hint}")
 
     def _line_of(self, key: Key) -> int | None:
-        """The line that sets `key`, or else the inline table around it."""
+        """Finds the line that sets `key`, or else the inline table around it."""
         table: Key = ()
         best, depth = None, 0
         for number, line in enumerate(self._text.split("\n"), 1):
@@ -125,6 +127,7 @@ def _hint(word: str, choices: list[str]) -> str:
 
 
 def _options(kind: inspect.Type) -> Iterator[inspect.Type]:
+    """Yields a type, and the types inside its unions and annotations."""
     yield kind
     if isinstance(kind, inspect.Metadata):
         yield from _options(kind.type)

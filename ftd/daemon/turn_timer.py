@@ -10,6 +10,8 @@ from ftd.core.job.turns import Turns
 
 
 class TurnTimer:
+    """Keeps a cancel scope's deadline at the time that `Turns` gives."""
+
     def __init__(self, job: Job) -> None:
         self._turns = Turns(job, trio.current_time())
         self._rest = trio.CancelScope()
@@ -20,7 +22,7 @@ class TurnTimer:
         return now
 
     def rest(self) -> AbstractContextManager[object]:
-        """Cancelled when the next turn is due."""
+        """Ends the turn, and returns a scope that is cancelled when the next is due."""
         self._turns.end(trio.current_time())
         self._follow()
         return self._rest

@@ -14,6 +14,8 @@ SEND_TIMEOUT_S = 30
 
 
 class Channel:
+    """A connection that carries framed messages. Any failure raises `Disconnected`."""
+
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self.socket = sock
         self.frames = FrameBuffer()
@@ -66,9 +68,10 @@ class Channel:
 
 
 class PendingConnections:
-    """Connections that have yet to show who they are.
+    """Bounds the connections that have yet to show who they are.
 
-    When it is full the oldest goes. A real caller is quick, so silent ones cannot keep it out.
+    When it is full the oldest is dropped. A real caller is quick, so silent ones cannot keep it
+    out.
     """
 
     def __init__(self, room: int) -> None:
@@ -97,6 +100,7 @@ async def serve(
     listener: trio.socket.SocketType,
     handle: Callable[[trio.socket.SocketType], Awaitable[None]],
     limit: int,
+    on_accept_error: Callable[[OSError], None] = lambda error: None,
 ) -> None:
     """Handles up to `limit` connections at once. One that breaks affects no other."""
     room = trio.Semaphore(limit)
@@ -115,8 +119,9 @@ async def serve(
             await room.acquire()
             try:
                 sock, _ = await listener.accept()
-            except OSError:  # out of descriptors, or the caller has gone already
+            except OSError as error:  # out of descriptors, or the caller has gone already
                 room.release()
+                on_accept_error(error)
                 await trio.sleep(0.1)
             else:
                 nursery.start_soon(handle_one, sock)

@@ -21,6 +21,8 @@ SYSTEM_SOCKET = "/run/ftd/ftd.sock"
 
 
 class ControlRequest(Struct, frozen=True, tag=True, kw_only=True):
+    """The base of every first message: the protocol versions that the caller speaks."""
+
     protocol: int = PROTOCOL
     older_protocols: int = OLDER_PROTOCOLS
 
@@ -81,7 +83,10 @@ class _OfferedVersions(Struct):
 
 
 def open_hello(payload: bytes | bytearray) -> tuple[Hello, int]:
-    """With the version to speak, which is settled before the rest has to make sense."""
+    """Decodes a first message, and returns it with the protocol version to speak.
+
+    The version is settled first, as the rest of another version's message may not decode.
+    """
     offer = decode(payload, _OfferedVersions)
     ours = Versions(PROTOCOL, OLDER_PROTOCOLS)
     theirs = Versions(offer.protocol, offer.older_protocols)

@@ -15,7 +15,7 @@ MAX_DESCRIPTORS = 8
 
 
 class Disconnected(FtdError):
-    """The other end has gone, or has sent what is no message."""
+    """The other end has gone, or has sent something that is not a message."""
 
 
 def prefix(size: int) -> bytes:
@@ -43,10 +43,12 @@ def decode(payload: bytes | bytearray, expected: Any) -> Any:
     try:
         return _decoder(expected).decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Disconnected(f"a message made no sense ({error}); do the versions differ?") from None
+        raise Disconnected(f"cannot decode a message ({error}); do the versions differ?") from None
 
 
 class FrameBuffer:
+    """Collects bytes as they arrive, and splits them into payloads of up to `limit` bytes."""
+
     def __init__(self) -> None:
         self.limit = MAX_FRAME_BYTES
         self._data = bytearray()

@@ -13,6 +13,7 @@ from enum import IntEnum
 from itertools import takewhile
 from typing import NamedTuple, TypeVar
 
+from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DATAGRAM_BYTES, MAX_STATE_BYTES, Address, MessageRejected
 from ftd.protocol.versions import Versions
 
@@ -55,14 +56,14 @@ class Frame(NamedTuple):
 
 
 class KeyRing:
-    """The first key seals and any key opens, so keys rotate without a gap."""
+    """Signs frames with the first key and accepts any key, so that keys rotate without a gap."""
 
     def __init__(self, keys: Sequence[bytes]) -> None:
         self.replace(keys)
 
     def replace(self, keys: Sequence[bytes]) -> None:
         if not keys or any(len(key) != KEY_BYTES for key in keys):
-            raise ValueError(f"gossip needs at least one key, each of {KEY_BYTES} bytes")
+            raise FtdError(f"gossip needs at least one key, each of {KEY_BYTES} bytes")
         # Derived, because the same key may also protect other channels.
         self._secrets = {key_id(key): _derive(key, b"authentication") for key in keys}
         self._cluster = next(iter(self._secrets))
@@ -144,9 +145,8 @@ class DatagramSealer:
         return Opened(frame.payload)
 
     def _drop_unconfirmed(self, before: float) -> None:
-        for number in list(
-            takewhile(lambda n: self._unconfirmed[n][2] < before, self._unconfirmed)
-        ):
+        expired = takewhile(lambda number: self._unconfirmed[number][2] < before, self._unconfirmed)
+        for number in list(expired):
             del self._unconfirmed[number]
 
     def _seal(self, payload: bytes, address: Address) -> bytes:
@@ -172,6 +172,7 @@ class DatagramSealer:
             self._windows.clear()
 
     def _count_once(self, frame: Frame) -> None:
+        """Rejects a frame whose counter was seen before, or is older than the window."""
         highest, seen = self._windows.get(frame.sender, (0, 0))
         if frame.number > highest:
             seen = (seen << min(frame.number - highest, _WINDOW)) % (1 << _WINDOW)
@@ -183,7 +184,7 @@ class DatagramSealer:
 
 
 class StreamSealer:
-    """One request and its reply on one connection, each end with a session of its own.
+    """Seals one request and its reply on one connection, each end with a session of its own.
 
     Both ends send `hello()` first. A message's length is sealed separately, so a peer without the
     key can make us buffer no more than `SEAL_BYTES`.
@@ -224,7 +225,7 @@ class StreamSealer:
 
 
 def key_id(key: bytes) -> bytes:
-    """Names a key in public."""
+    """Derives an id for a key, which is safe to show and send."""
     return _derive(key, b"cluster id")[:8]
 
 

@@ -35,7 +35,7 @@ class Absent(Disconnected):
 
 
 class OtherVersion(Disconnected):
-    """By the other end's own word, which no key has vouched for."""
+    """The other end claims an incompatible protocol. The claim is not authenticated."""
 
 
 def derive(key: bytes, purpose: bytes) -> bytes:
@@ -55,7 +55,10 @@ def _socket_for(address: Address) -> trio.socket.SocketType:
 
 
 class SecureChannel:
-    """Each direction has its own key, fresh for the connection, so nothing can be replayed."""
+    """An encrypted connection between two launchers.
+
+    Each direction has its own key, fresh for the connection, so nothing can be replayed.
+    """
 
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self.socket = sock
@@ -102,6 +105,7 @@ class SecureChannel:
         self.socket.close()
 
     async def _greet(self, key: bytes, calling: bool) -> None:
+        """Exchanges versions and salts, and derives the connection's keys."""
         mine = MAGIC + bytes([VERSIONS.pack()]) + os.urandom(SALT_BYTES)
         await self._write(mine)
         theirs = bytes(await self._read(len(mine)))

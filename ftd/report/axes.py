@@ -1,4 +1,4 @@
-"""Where times and numbers lie on the page, and how they are written."""
+"""Maps times and numbers to positions in a chart, and chooses the ticks."""
 
 import math
 import time
@@ -6,22 +6,22 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
 from ftd.report.timeline import Span
+from ftd.report.wording import DAY, HOUR, MINUTE
 
 MOST_TICKS = 8
 # The most of the axis that one pause between runs takes, and that all of them do.
 PAUSE_SHARE, PAUSES_SHARE = 0.03, 0.15
 _TICK_GAP = 7  # percent
-_MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _INTERVALS = (
     *(1, 2, 5, 10, 15, 30),
-    *(_MINUTE * n for n in (1, 2, 5, 10, 15, 30)),
-    *(_HOUR * n for n in (1, 2, 3, 6, 12)),
-    *(_DAY * n for n in (1, 2, 4, 7, 14, 30, 90, 365)),
+    *(MINUTE * n for n in (1, 2, 5, 10, 15, 30)),
+    *(HOUR * n for n in (1, 2, 3, 6, 12)),
+    *(DAY * n for n in (1, 2, 4, 7, 14, 30, 90, 365)),
 )
 
 
 class TimeAxis:
-    """Maps a time to a percentage. A week between two runs must not squeeze the runs."""
+    """Maps a time to a percentage. Pauses are shortened, so that they do not squeeze the runs."""
 
     def __init__(self, start: float, end: float, spans: Sequence[Span]) -> None:
         self._end = max(end, start + 1)
@@ -48,10 +48,10 @@ class TimeAxis:
     def ticks(self) -> Iterator[tuple[float, str]]:
         rough = self._active_s / MOST_TICKS
         interval = next((interval for interval in _INTERVALS if interval >= rough), rough)
-        form = "%H:%M:%S" if interval < _MINUTE else "%H:%M"
-        if interval >= _DAY:
+        form = "%H:%M:%S" if interval < MINUTE else "%H:%M"
+        if interval >= DAY:
             form = "%b %d"
-        elif self._end - self._times[0] > _DAY:
+        elif self._end - self._times[0] > DAY:
             form = f"%b %d {form}"
         last = -math.inf
         for start, end in zip(self._times[::2], self._times[1::2], strict=True):
@@ -80,22 +80,3 @@ def round_ticks(least: float, most: float) -> list[int]:
     stride = next(n * power for n in (1, 2, 4, 5, 10) if n * power >= rough)
     first = math.floor(least / stride)
     return [n * stride for n in range(first, max(math.ceil(most / stride), first + 1) + 1)]
-
-
-def local_time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def length(seconds: float) -> str:
-    if seconds < 99.95:
-        return f"{seconds:.2f} s" if 0 < seconds < 0.995 else f"{seconds:.1f} s"
-    whole = round(seconds)
-    if whole < _HOUR:
-        return f"{whole // _MINUTE} min {whole % _MINUTE} s"
-    if whole < 2 * _DAY:
-        return f"{whole // _HOUR} h {whole % _HOUR // _MINUTE} min"
-    return f"{whole // _DAY} d {whole % _DAY // _HOUR} h"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

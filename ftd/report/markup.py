@@ -15,7 +15,7 @@ Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 def tag(name: str, /, *children: Content, **attributes: str | bool) -> Html:
-    """`name` may carry classes, as in "div.row.wide"."""
+    """Makes an element, escaping its text. `name` may carry classes, as in "div.row.wide"."""
     element, *classes = name.split(".")
     written = f' class="{" ".join(classes)}"' if any(classes) else ""
     for key, value in attributes.items():

@@ -5,24 +5,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 
-from ftd.report.axes import length, local_time, plural
+from ftd.report import incidents
 from ftd.report.charts import Charts
-from ftd.report.incidents import (
-    CATEGORIES,
-    NumberedIncident,
-    by_cause,
-    category,
-    listing,
-    number_incidents,
-)
+from ftd.report.incidents import CATEGORIES, ReportItem, category, number_incidents
 from ftd.report.markup import Content, Html, join, table, tag
 from ftd.report.timeline import Activity, Timeline, totals
+from ftd.report.wording import count_of, elapsed, local_time, outcome
 
 # Each with what it covers.
 ACTIVITIES: dict[Activity, tuple[str, str]] = {
     "training": ("Training", "Steps that the job's present state descends from"),
     "running": ("Running", "Trainers that report no steps"),
-    "lost": ("Lost steps", "Steps that the job went on without, or never saved"),
+    "lost": ("Lost steps", "Steps that were discarded, or never saved"),
     "stopping": ("Noticing and stopping", "From a generation's last step until the next begins"),
     "restarting": ("Restarting", "From a new generation until its first step begins"),
     "waiting": ("Waiting for hosts", "With fewer hosts than the minimum"),
@@ -39,31 +33,30 @@ _HEAD = Html(
 
 
 def render(timeline: Timeline, location: str, missing: str = "") -> str:
-    """`missing` says what the ledger lacks."""
-    spans, events = timeline.spans(), number_incidents(timeline)
+    """Returns the page. `missing` says what the ledger lacks."""
+    spans, items = timeline.spans(), number_incidents(timeline)
     seconds = totals(spans)
     style = Html(resources.files("ftd.report").joinpath("page.css").read_text(encoding="utf-8"))
-    head = tag(
-        "head", _HEAD, tag("title", f"{timeline.state.name}: ftd report"), tag("style", style)
-    )
+    title = tag("title", f"{timeline.state.name}: ftd report")
+    head = tag("head", _HEAD, title, tag("style", style))
     parts = [_header(timeline, location), *_notices(timeline)]
     if missing:
-        words = f"This page covers only what is left from {local_time(timeline.start)} on, as {missing}."
+        start = local_time(timeline.start)
+        words = f"This page covers only what is left from {start} on, as {missing}."
         parts.append(tag("p.notice.fault", words))
     if timeline.generations:
+        charts = Charts(timeline, spans, items)
+        times = _section("Where the time went", _time_table(seconds))
+        causes = _section("Cost by cause", incidents.by_cause(items)) if items else None
+        listing = incidents.listing(items) if items else tag("p", "There were none.")
         parts += [
-            tag("div.figures", _figures(timeline, seconds, events)),
-            _timeline_section(timeline, Charts(timeline, spans, events), "lost" in seconds),
-            tag(
-                "div.pair",
-                _section("Where the time went", _time_table(seconds)),
-                _section("Cost by cause", by_cause(events)) if events else None,
-            ),
-            _section("Incidents", listing(events) if events else tag("p", "There were none.")),
+            tag("div.figures", _figures(timeline, seconds, items)),
+            _timeline_section(timeline, charts, "lost" in seconds),
+            tag("div.pair", times, causes),
+            _section("Incidents", listing),
         ]
-    written = (
-        f"Written by ftd report at {local_time(time.time())}. Times are {time.strftime('%Z')}."
-    )
+    now, zone = local_time(time.time()), time.strftime("%Z")
+    written = f"Written by ftd report at {now}. Times are {zone}."
     body = tag("body", tag("main", parts, tag("footer", f"Job {timeline.state.job}. {written}")))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
@@ -77,16 +70,16 @@ def _status(timeline: Timeline) -> str:
         return timeline.state.status
     if not timeline.is_live:
         return "silent"
-    return (
-        "waiting" if timeline.generations and not timeline.generations[-1].world_size else "running"
-    )
+    generations = timeline.generations
+    return "waiting" if generations and not generations[-1].world_size else "running"
 
 
 def _header(timeline: Timeline, location: str) -> Html:
     status = _status(timeline)
     facts = [location, f"{local_time(timeline.start)} to {local_time(timeline.end)}"]
-    if (runs := len(timeline.endings) + _unended_runs(timeline)) > 1:
-        facts.append(plural(runs, "run"))
+    unended = sum(each.ended_by in ("open", "takeover") for each in timeline.generations)
+    if (runs := len(timeline.endings) + unended) > 1:
+        facts.append(count_of(runs, "run"))
     return tag(
         "header",
         tag("h1", timeline.state.name, tag(f"span.status.is-{status}", status)),
@@ -94,28 +87,20 @@ def _header(timeline: Timeline, location: str) -> Html:
     )
 
 
-def _unended_runs(timeline: Timeline) -> int:
-    return sum(generation.ended_by in ("open", "takeover") for generation in timeline.generations)
-
-
 def _notices(timeline: Timeline) -> Iterator[Html]:
     status, last = _status(timeline), local_time(timeline.last_record_at)
     if status in ("failed", "stopped"):
-        reason = timeline.endings[-1][1].reason
-        words = f"failed: {reason}" if status == "failed" else f"stopped {reason}"
-        yield tag("p.notice.fault" if status == "failed" else "p.notice", f"The job {words}")
+        words = f"The job {outcome(timeline.endings[-1][1])}"
+        yield tag("p.notice.fault" if status == "failed" else "p.notice", words)
     elif status == "silent":
-        words = "The job has not ended, but no host is keeping up its heartbeat."
+        words = "The job has not ended, but no host is updating its heartbeat."
         yield tag("p.notice.fault", f"{words} This page ends at its last record, of {last}.")
     elif status == "new":
         yield tag("p.notice", "The job was created, but no host has opened it.")
     elif status == "running" and timeline.reports_steps:
         words = f"Steps reach the store with checkpoints and incidents, last at {last}."
         yield tag("p.notice", f"The job is running. {words} The time since counts as training.")
-    if (
-        any(generation.world_size for generation in timeline.generations)
-        and not timeline.reports_steps
-    ):
+    if any(each.world_size for each in timeline.generations) and not timeline.reports_steps:
         words = "the script does not use trainer_hooks, or has not finished a step"
         yield tag("p.notice", f"No steps were reported: {words}.")
     if timeline.state.checkpoints and not timeline.state.checkpoints[-1].finite:
@@ -123,7 +108,7 @@ def _notices(timeline: Timeline) -> Iterator[Html]:
 
 
 def _figures(
-    timeline: Timeline, seconds: Mapping[Activity, float], events: Sequence[NumberedIncident]
+    timeline: Timeline, seconds: Mapping[Activity, float], items: Sequence[ReportItem]
 ) -> Iterator[Html]:
     def figure(name: str, value: str, note: str) -> Html:
         return tag("div", tag("h2", name), tag("strong", value), tag("small", note))
@@ -133,37 +118,30 @@ def _figures(
         step = progress[-1].step if (progress := last.progress()) else last.start_step
         saved = timeline.state.checkpoints
         durable = f"checkpoint at {saved[-1].snapshot.step:,}" if saved else "no checkpoint"
-        yield figure(
-            "Last known step" if last.ended_by == "open" else "Step", f"{step:,.0f}", durable
-        )
+        label = "Last known step" if last.ended_by == "open" else "Step"
+        yield figure(label, f"{step:,.0f}", durable)
         trained = seconds.get("training", 0)
         between = total - seconds.get("starting", 0) - seconds.get("ending", 0)
-        yield figure(
-            "Goodput", f"{trained / max(between, 1e-9):.1%}", "between starting and ending"
-        )
+        goodput = trained / max(between, 1e-9)
+        yield figure("Goodput", f"{goodput:.1%}", "between starting and ending")
     else:
-        yield figure("Time", length(total), plural(len(timeline.generations), "generation"))
-    categories = Counter(category(event.kind) for event in events)
-    counts = [
-        plural(categories[name], name)
-        for name in ("fault", "ejection", "alert")
-        if categories[name]
-    ]
-    counts += [f"{categories['planned']:,} planned"] if categories["planned"] else []
-    yield figure("Incidents", f"{len(events):,}", ", ".join(counts) or "none")
+        yield figure("Time", elapsed(total), count_of(len(timeline.generations), "generation"))
+    found = Counter(category(item.kind) for item in items)
+    counts = [count_of(found[name], name) for name in ("fault", "ejection", "alert") if found[name]]
+    counts += [f"{found['planned']:,} planned"] if found["planned"] else []
+    yield figure("Incidents", f"{len(items):,}", ", ".join(counts) or "none")
     if timeline.reports_steps:
-        cost = length(sum(event.seconds_lost or 0 for event in events))
-        steps = plural(sum(event.steps_lost or 0 for event in events), "step")
+        cost = elapsed(sum(item.seconds_lost or 0 for item in items))
+        steps = count_of(sum(item.steps_lost or 0 for item in items), "step")
         yield figure("Lost to incidents", cost, f"and {steps}")
     sizes = sorted({generation.world_size for generation in timeline.generations} - {0}) or [0]
-    ranks = (f"{sizes[0]:,} to " if len(sizes) > 1 else "") + plural(sizes[-1], "rank")
+    ranks = (f"{sizes[0]:,} to " if len(sizes) > 1 else "") + count_of(sizes[-1], "rank")
     yield figure("Hosts", f"{len(timeline.lanes):,}", ranks)
 
 
 def _timeline_section(timeline: Timeline, charts: Charts, has_lost_steps: bool) -> Html:
-    keys = [
-        (f"dot.{name}", words) for name, words in CATEGORIES.items() if name in charts.categories
-    ]
+    shown = [name for name in CATEGORIES if name in charts.categories]
+    keys = [(f"dot.{name}", CATEGORIES[name]) for name in shown]
     keys += [("checkpoint", "Checkpoint")] if timeline.checkpoints else []
     keys += [("stroke.lost", "Lost steps")] if has_lost_steps else []
     legend = tag("p.legend", (tag("span", tag(f"i.{name}"), words) for name, words in keys))
@@ -185,7 +163,7 @@ def _time_table(seconds: Mapping[Activity, float]) -> Html:
     rows = (
         [
             tag("span", tag(f"i.swatch.{name}"), ACTIVITIES[name][0], title=ACTIVITIES[name][1]),
-            length(seconds[name]),
+            elapsed(seconds[name]),
             f"{share:.1%}",
         ]
         for name, share in shares.items()

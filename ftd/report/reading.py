@@ -1,4 +1,4 @@
-"""From a job's store to its timeline."""
+"""Reads a job's ledger from its store into a timeline."""
 
 import time
 
@@ -15,7 +15,10 @@ HEARTBEAT_WAIT_S = 3 * timing.HEARTBEAT_S
 
 
 async def read_timeline(store: Store) -> tuple[Timeline, list[Gap]]:
-    """The timeline begins after the last generation whose own record is missing."""
+    """Returns the timeline and the ledger's gaps.
+
+    The timeline begins after the last generation whose own record is missing.
+    """
     ledger = Ledger(store)
     if (view := await ledger.refresh()) is None:
         raise StoreError(f"The ledger of {store.location} has disappeared.")
@@ -41,7 +44,7 @@ def _continues(timeline: Timeline, record: Record) -> bool:
 
 
 async def _has_heartbeat(store: Store) -> bool:
-    """The ledger of a job whose hosts have all died looks like that of one that trains on."""
+    """Whether the heartbeat changes. By its ledger alone, a dead job looks like a live one."""
     first = await store.get(HEARTBEAT_KEY)
     deadline = trio.current_time() + HEARTBEAT_WAIT_S
     while trio.current_time() < deadline:

@@ -1,4 +1,7 @@
-"""A ledger as a course of events. Records are folded one by one, as a large job's fill memory."""
+"""Works out from a ledger what a job did when.
+
+Records are folded in one by one, as those of a large job would fill memory.
+"""
 
 import math
 from collections import defaultdict
@@ -8,17 +11,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from ftd.core.incidents import Incident, Incidents
-from ftd.protocol.records import (
-    Cause,
-    Committed,
-    Ended,
-    Generation,
-    JobState,
-    Noticed,
-    Record,
-    Resumed,
-    Saving,
-)
+from ftd.protocol import records
+from ftd.protocol.records import Cause, Ended, Generation, JobState, Record
 from ftd.protocol.snapshots import SnapshotId
 
 Activity = Literal[
@@ -39,7 +33,7 @@ class Point(NamedTuple):
 
 
 class GenerationSummary(Struct):
-    """One generation."""
+    """When one generation ran, and what is known of its steps."""
 
     number: int
     start: float
@@ -57,7 +51,7 @@ class GenerationSummary(Struct):
     kept: float = -math.inf  # the job's present state descends from its steps up to this one
 
     def progress(self) -> list[Point]:
-        """What is known of its steps, from the start of the first to the end of the last."""
+        """Returns its known steps, from the start of the first to the end of the last."""
         known = [*self.saves]
         if self.first_step_at is not None:
             known.insert(0, Point(min(self.first_step_at, self.end), self.start_step + 1))
@@ -70,6 +64,36 @@ class GenerationSummary(Struct):
         began = max(first.time - step_s * (first.step - self.start_step), self.start)
         return [Point(began, self.start_step), *sorted(known), last]
 
+    def first_lost(self, progress: list[Point]) -> Point:
+        """Returns the point of its `progress` where the steps that were lost begin."""
+        before = progress[0]
+        for point in progress:
+            if point.step > self.kept:
+                if self.kept <= before.step:
+                    return before
+                share = (self.kept - before.step) / (point.step - before.step)
+                return Point(before.time + share * (point.time - before.time), self.kept)
+            before = point
+        return before
+
+    def activities(self, reports_steps: bool) -> Iterator[tuple[Activity, float]]:
+        """Yields what it did, in order, each with the time at which that ended."""
+        if not self.world_size:
+            idle: Activity = "ending" if self.is_leaving else "waiting"
+            yield "starting" if self.is_first else idle, self.end
+            return
+        if not reports_steps:
+            yield "running", self.end
+            return
+        progress = self.progress()
+        began = progress[0].time if progress else self.end
+        yield "starting" if self.is_first else "restarting", began
+        if progress:
+            yield "training", self.first_lost(progress).time
+            yield "lost", progress[-1].time
+        rest: dict[str, Activity] = {"open": "training", "end": "ending", "takeover": "unknown"}
+        yield rest.get(self.ended_by, "stopping"), self.end
+
 
 class CheckpointMark(NamedTuple):
     time: float
@@ -78,6 +102,8 @@ class CheckpointMark(NamedTuple):
 
 
 class Timeline:
+    """A job's generations, hosts, checkpoints and incidents. `add` each record, then `close`."""
+
     def __init__(self) -> None:
         self.state = JobState("", "")
         self.start = self.end = self.last_record_at = -math.inf
@@ -99,29 +125,28 @@ class Timeline:
         if self.start == -math.inf:
             self.start = now
         self._keep(self._fold.add(record))
+        current = self.generations[-1] if self.generations else None
         match record.body:
-            case Generation() as generation:
-                self._begin(generation, now)
-            case Resumed(after_s) if self.generations:
-                self.generations[-1].first_step_at = self.generations[-1].start + after_s
-            case Saving(snapshot) if (
-                self.generations and snapshot.generation == self.generations[-1].number
-            ):
-                self.generations[-1].saves.append(Point(now, snapshot.step))
-            case Committed(snapshot, nonfinite=nonfinite):
+            case records.Generation() as generation:
+                self._begin(generation, current, now)
+            case records.Resumed(after_s) if current:
+                current.first_step_at = current.start + after_s
+            case records.Saving(snapshot) if current and snapshot.generation == current.number:
+                current.saves.append(Point(now, snapshot.step))
+            case records.Committed(snapshot, nonfinite=nonfinite):
                 self.checkpoints.append(CheckpointMark(now, snapshot.step, not nonfinite))
-            case Noticed(causes):
+            case records.Noticed(causes):
                 for cause in causes:
                     key = record.state.generation, _subject(cause), cause.kind
                     self.alerts.setdefault(key, (now, cause))
-            case Ended() as ended if self.generations:
-                self._end(ended, now)
-            case Ended() as ended:
+            case records.Ended() as ended:
                 self.endings.append((now, ended))
+                if current:
+                    self._end(current, ended, now)
         self.last_record_at = now
 
     def close(self, alive_at: float | None) -> None:
-        """`alive_at` is the present, if the job is still running."""
+        """Ends the timeline. `alive_at` is the present time, if the job is still running."""
         self.is_live = alive_at is not None
         self.end = max(self.end, alive_at or self.end)
         self._keep(self._fold.unfinished())
@@ -135,8 +160,7 @@ class Timeline:
             incident.hosts = ()
             self.incidents.append(incident)
 
-    def _begin(self, generation: Generation, now: float) -> None:
-        before = self.generations[-1] if self.generations else None
+    def _begin(self, generation: Generation, before: GenerationSummary | None, now: float) -> None:
         if before and generation.opens is None:
             before.end, before.ended_by, before.step_s = now, "change", generation.step_s
             before.last = Point(max(now - generation.idle_s, before.start), generation.reached)
@@ -145,30 +169,28 @@ class Timeline:
             self._set_hosts({}, before.end)
         signalled = {cause.host for cause in generation.causes if cause.kind == "signalled"}
         untrained = before is not None and before.is_first and not before.world_size
-        self.generations.append(
-            GenerationSummary(
-                number=generation.number,
-                start=now,
-                world_size=generation.world_size,
-                start_step=generation.start_step,
-                restored=generation.restore.snapshot if generation.restore else None,
-                is_first=generation.opens is not None or untrained,
-                is_leaving=all(member.name in signalled for member in generation.members),
-            )
+        summary = GenerationSummary(
+            number=generation.number,
+            start=now,
+            world_size=generation.world_size,
+            start_step=generation.start_step,
+            restored=generation.restore.snapshot if generation.restore else None,
+            is_first=generation.opens is not None or untrained,
+            is_leaving=all(member.name in signalled for member in generation.members),
         )
-        idle: Activity = "starting" if self.generations[-1].is_first else "waiting"
+        self.generations.append(summary)
+        idle: Activity = "starting" if summary.is_first else "waiting"
         activity = "training" if generation.training else idle
         self._set_hosts({member.name: activity for member in generation.members}, now)
 
-    def _end(self, ended: Ended, now: float) -> None:
-        generation = self.generations[-1]
+    def _end(self, generation: GenerationSummary, ended: Ended, now: float) -> None:
         generation.end, generation.ended_by = now, "failure" if ended.outcome == "failed" else "end"
         if ended.reached:  # not every ending says
             generation.last = Point(max(now - ended.idle_s, generation.start), ended.reached)
-        self.endings.append((now, ended))
         self._set_hosts({}, now)
 
     def _set_hosts(self, hosts: dict[str, Activity], now: float) -> None:
+        """Sets what each host does from `now` on, and closes the spans that have changed."""
         for name, (activity, since) in list(self._present.items()):
             if hosts.get(name) != activity:
                 self.lanes[name].append(Span(activity, since, now))
@@ -194,14 +216,11 @@ class Timeline:
         return any(generation.progress() for generation in self.generations)
 
     def spans(self) -> list[Span]:
-        """Accounts for every moment once."""
+        """Divides the job's whole time into activities, without gaps or overlaps."""
         found, now, reports_steps = [], self.start, self.reports_steps
         gap: Activity = "starting"
         for generation in self.generations:
-            for activity, until in [
-                (gap, generation.start),
-                *_activities(generation, reports_steps),
-            ]:
+            for activity, until in [(gap, generation.start), *generation.activities(reports_steps)]:
                 if until > now:
                     found.append(Span(activity, now, until))
                     now = until
@@ -209,44 +228,8 @@ class Timeline:
         return found
 
 
-def _activities(
-    generation: GenerationSummary, reports_steps: bool
-) -> Iterator[tuple[Activity, float]]:
-    """Each with the time at which it ends."""
-    if not generation.world_size:
-        idle: Activity = "ending" if generation.is_leaving else "waiting"
-        yield "starting" if generation.is_first else idle, generation.end
-        return
-    if not reports_steps:
-        yield "running", generation.end
-        return
-    progress = generation.progress()
-    yield (
-        "starting" if generation.is_first else "restarting",
-        progress[0].time if progress else generation.end,
-    )
-    if progress:
-        yield "training", lost_from(generation, progress).time
-        yield "lost", progress[-1].time
-    rest: dict[str, Activity] = {"open": "training", "end": "ending", "takeover": "unknown"}
-    yield rest.get(generation.ended_by, "stopping"), generation.end
-
-
-def lost_from(generation: GenerationSummary, progress: list[Point]) -> Point:
-    """Where on its course the steps begin that the job went on without."""
-    before = progress[0]
-    for point in progress:
-        if point.step > generation.kept:
-            if generation.kept <= before.step:
-                return before
-            share = (generation.kept - before.step) / (point.step - before.step)
-            return Point(before.time + share * (point.time - before.time), generation.kept)
-        before = point
-    return before
-
-
 def totals(spans: list[Span]) -> dict[Activity, float]:
-    """Seconds of each activity, without the time between runs."""
+    """Returns the seconds of each activity, without the time between runs."""
     seconds: dict[Activity, float] = defaultdict(float)
     for span in spans:
         if span.activity != "off":
@@ -255,5 +238,8 @@ def totals(spans: list[Span]) -> dict[Activity, float]:
 
 
 def _subject(cause: Cause) -> str:
-    """A standing alert is repeated in other words. Each notice on the state is a new one."""
+    """Returns what tells two alerts of one kind apart.
+
+    A host's standing alert is repeated in other words, but each notice on the state is a new one.
+    """
     return cause.detail if cause.kind in ("changed", "inexact", "differs", "drift") else cause.host

@@ -34,6 +34,8 @@ class Conflict(StoreError):
 
 
 class StoreLimits(Struct, frozen=True):
+    """Deadlines and retries for a store's calls."""
+
     call_s: float = 30.0
     slowest_bytes_per_s: float = 1 << 20
     abandoned_after_s: float = 3600.0  # a write idle for this long has lost its writer
@@ -46,7 +48,7 @@ class StoreLimits(Struct, frozen=True):
 
     @property
     def stall_s(self) -> float:
-        """Short enough to leave a call the time to try another connection."""
+        """How long a connection may be silent: short enough to leave time to try another."""
         return self.call_s / 3
 
 
@@ -58,10 +60,10 @@ class Store(Protocol):
     async def get(self, key: str) -> bytes | None: ...
 
     async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        """Small objects, in the order of `keys`."""
+        """Reads small objects, in the order of `keys`."""
 
     async def put(self, key: str, data: bytes) -> None:
-        """Overwrite atomically, with no promise of surviving a power cut."""
+        """Overwrites atomically, with no promise of surviving a power cut."""
 
     async def create(
         self,
@@ -71,26 +73,26 @@ class Store(Protocol):
         private: bool = False,
         gate: trio.Event | None = None,
     ) -> bool:
-        """Write atomically and durably, unless the key exists: then return False.
+        """Writes atomically and durably, unless the key exists: then returns False.
 
-        The bytes may travel at once, but the object does not appear until `gate` is set.
-        Changes to `data` after a cancellation never reach the store.
+        The bytes may travel at once, but the object does not appear until `gate` is set. Changes to
+        `data` after a cancellation never reach the store.
         """
 
     async def read_into(self, key: str, offset: int, view: memoryview) -> None:
-        """Fill `view` or raise Missing. Nothing writes to `view` once the call has ended."""
+        """Fills `view` or raises Missing. Nothing writes to `view` once the call has ended."""
 
     async def size(self, key: str) -> int | None: ...
 
     async def list(self, folder: str, after: str = "") -> list[str]:
-        """The sorted names above `after` of the objects and folders directly under `folder`."""
+        """Returns the sorted names above `after` of the objects and folders right in `folder`."""
 
     async def delete(self, key: str) -> None: ...
 
     async def delete_folder(self, folder: str) -> None: ...
 
     async def clean(self, folder: str) -> None:
-        """Remove the unfinished writes that are long idle, or that another writer has beaten."""
+        """Removes unfinished writes that are long idle, or whose key exists by now."""
 
 
 def key_in(folder: str, name: str) -> str:
@@ -98,7 +100,14 @@ def key_in(folder: str, name: str) -> str:
 
 
 def check_key(location: str, key: str) -> str:
-    """Keys also come from manifests and command lines, so none may lead out of the store."""
+    """Refuses a key that leads out of the store. Keys also come from manifests and users."""
     if "\0" in key or any(part in ("", ".", "..") for part in key.split("/")):
         raise StoreError(f"{key!r} is not a valid name inside the store {location}.")
     return key
+
+
+def refuse_newer_format(version: int, newest: int, where: str) -> None:
+    if version > newest:
+        raise StoreError(
+            f"{where} has format {version}, and this ftd reads up to {newest}. Upgrade ftd."
+        )

@@ -1,11 +1,11 @@
-"""All of a job's checkpoints. `JobState` lists only the newest, so this looks further back."""
+"""Lists all of a job's checkpoints. `JobState` has only the newest, so this looks further back."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 
-from ftd.errors import FtdError
+from ftd.errors import FtdError, OneLineError
 from ftd.protocol.records import Committed, View
 from ftd.store.base import CHECKPOINTS_FOLDER, LEDGER_FOLDER, Corrupt, Store, StoreError, key_in
 from ftd.store.catalog_builder import CatalogBuilder, CatalogEntry, Gap, folder_number
@@ -13,14 +13,14 @@ from ftd.store.checkpoints import read_manifest
 from ftd.store.concurrency import for_each
 from ftd.store.ledger import Ledger, record_key
 from ftd.store.manifest import Manifest
-from ftd.text import listed, one_line
+from ftd.text import listed
 
 RECENT_RECORDS = 512
 _FOLDERS_PROBED = 200
 _READS_AT_ONCE = 16
 
 
-class NoJob(FtdError):
+class NoJob(OneLineError):
     """Neither a job nor a store with jobs is at that location."""
 
 
@@ -32,7 +32,7 @@ class Catalog(Struct, frozen=True):
 
 
 async def read_catalog(store: Store, recent: int | None = RECENT_RECORDS) -> Catalog:
-    """Reads the `recent` newest records, or all, and of the rest those that tell of a folder."""
+    """Reads the `recent` newest records, or all, and older ones that concern a folder."""
     folders = await checkpoint_folders(store)  # first, so that none is newer than the view
     ledger = Ledger(store)
     if (view := await ledger.refresh()) is None and not folders:
@@ -54,26 +54,25 @@ async def read_catalog(store: Store, recent: int | None = RECENT_RECORDS) -> Cat
 
 
 async def checkpoint_folders(store: Store) -> list[str]:
-    """Oldest first, with those of unfinished uploads."""
+    """Lists the checkpoint folders, oldest first, including those of unfinished uploads."""
     folders = (key_in(CHECKPOINTS_FOLDER, name) for name in await store.list(CHECKPOINTS_FOLDER))
     return sorted((folder for folder in folders if folder_number(folder) >= 0), key=folder_number)
 
 
 def is_cut_short(view: View | None, folders: Sequence[str]) -> bool:
-    """A record announces each folder, so one that is newer than the last shows a lost end."""
+    """Whether the ledger has lost its end: a folder exists whose record is past the last."""
     return bool(folders) and (view is None or folder_number(folders[-1]) > view.head.seq)
 
 
 async def _no_job(store: Store) -> FtdError:
     if jobs := await jobs_in(store):
-        return FtdError(
-            one_line(f"{store.location} is a store, not a job; add one of its jobs: {listed(jobs)}")
-        )
-    return NoJob(one_line(f"there is no job at {store.location}"))
+        hint = f"add one of its jobs: {listed(jobs)}"
+        return OneLineError(f"{store.location} is a store, not a job; {hint}")
+    return NoJob(f"there is no job at {store.location}")
 
 
 async def jobs_in(store: Store) -> list[str]:
-    """Only a hint for error messages, so whatever cannot be read is passed over."""
+    """Lists a store's jobs for an error message, and skips whatever cannot be read."""
     jobs = []
 
     async def probe(name: str) -> None:
@@ -88,16 +87,17 @@ async def jobs_in(store: Store) -> list[str]:
 
 
 async def find_checkpoint(store: Store, which: str | None) -> CatalogEntry:
-    """`which` is a step, a folder's name, or None or "latest" for the newest of the lineage."""
+    """Finds a checkpoint by step or folder name. None or "latest" is the lineage's newest."""
     return choose((await read_catalog(store)).entries, which, store.location)
 
 
 def choose(entries: Sequence[CatalogEntry], which: str | None, location: str) -> CatalogEntry:
+    """Picks the entry that `which` names, or raises an error that lists the choices."""
     if not entries:
-        raise FtdError(one_line(f"{location} has no checkpoints"))
+        raise OneLineError(f"{location} has no checkpoints")
     if which is None or which == "latest":
         matches = [entry for entry in entries if entry.in_lineage is not False]
-        problem = "has left all of its checkpoints behind"
+        problem = "has rolled back past all of its checkpoints"
     else:
         wanted = which.rstrip("/")
         step = (wanted.lstrip("0") or "0") if wanted.isdigit() else None
@@ -105,13 +105,13 @@ def choose(entries: Sequence[CatalogEntry], which: str | None, location: str) ->
         problem = f"has no checkpoint {which!r}"
     if not matches:
         existing = listed([f"{entry.step} ({entry.name})" for entry in reversed(entries)])
-        raise FtdError(one_line(f"{location} {problem}; choose a step or a name: {existing}"))
+        raise OneLineError(f"{location} {problem}; choose a step or a name: {existing}")
     # A job that rolled back can have saved one step twice.
     return max(reversed(matches), key=lambda entry: bool(entry.in_lineage))
 
 
 async def manifest_of(store: Store, commit: Committed) -> Manifest:
-    """Refuses a folder whose contents are intact, but are those of another checkpoint."""
+    """Reads a commit's manifest. Refuses a folder that holds another, intact, checkpoint."""
     manifest = await read_manifest(store, commit.folder)
     if manifest.snapshot != commit.snapshot:
         raise Corrupt(

@@ -21,7 +21,7 @@ _FOLDER = re.compile(r"checkpoints/step-[0-9]+-([0-9]+)")
 
 
 class Gap(NamedTuple):
-    """The numbers of missing records."""
+    """A run of missing records, by their numbers."""
 
     first: int
     last: int
@@ -31,10 +31,12 @@ class Gap(NamedTuple):
 
 
 class CatalogEntry(Struct, frozen=True):
+    """A committed checkpoint, and what is known of its place in the job's history."""
+
     commit: Committed
     time: float | None
     in_lineage: bool | None  # the job's present state descends from it; None if nothing tells
-    recorded: bool = True  # otherwise its record is missing, and the manifest speaks for it
+    recorded: bool = True  # otherwise its record is missing, and this comes from the manifest
     foreign: bool = False  # of a job that had this folder, and lost its ledger
 
     @property
@@ -53,18 +55,24 @@ class _RecordSummary(NamedTuple):
 
 
 def folder_number(folder: str) -> int:
-    """The number of the record that announced it, or -1 if ftd did not name it."""
+    """Returns the number of the record that announced a folder, or -1 if ftd did not name it."""
     match = _FOLDER.fullmatch(folder)
     return int(match[1]) if match else -1
 
 
 def find_gaps(present: Iterable[tuple[int, bool]]) -> list[Gap]:
-    """From ascending numbers, each with whether its record is there."""
+    """Finds the gaps in ascending record numbers, each given with whether its record exists."""
     runs = (list(run) for is_there, run in groupby(present, lambda p: p[1]) if not is_there)
     return [Gap(run[0][0], run[-1][0]) for run in runs]
 
 
 class CatalogBuilder:
+    """Says which records to read, takes them in, and then lists the checkpoints.
+
+    `add` each of `first_reads`, then each of `next_reads` until there are none, then call
+    `entries`.
+    """
+
     def __init__(self, head: Record | None, folders: Iterable[str]) -> None:
         self._last = head.seq if head else -1
         self._state = head.state if head else JobState("", "")
@@ -83,7 +91,7 @@ class CatalogBuilder:
         return [*sorted(seq for seq in commits if seq < start), *range(start, self._last + 1)]
 
     def next_reads(self) -> list[int]:
-        """The middle of each unread stretch that hides a folder's fate, or a link of descent."""
+        """Bisects each unread stretch that hides a folder's fate, or a link of descent."""
         wanted, before = set(), _RecordSummary(-1, frozenset())
         run: list[int] = []  # from the last record that is there, through those that are not
         for seq in sorted(self._summaries):
@@ -133,12 +141,12 @@ class CatalogBuilder:
         return find_gaps((seq, self._summaries[seq] is not None) for seq in sorted(self._summaries))
 
     def unaccounted(self) -> list[str]:
-        """The folders of which no record says whether they are checkpoints."""
+        """Returns the folders of which no record says whether they are checkpoints."""
         saving = [self._state.saving.folder] if self._state.saving else []
         return sorted(self._folders.difference(self._commits, self._pruned, saving))
 
     def entries(self, manifests: Mapping[str, Manifest]) -> list[CatalogEntry]:
-        """`manifests` are those of the unaccounted folders."""
+        """Lists the checkpoints, oldest first, given the manifests of the unaccounted folders."""
         lineage, unread = _Lineage(self._state, self._restore_points), self._last
         while self._summaries.get(unread):
             unread -= 1
@@ -178,6 +186,7 @@ class _Lineage:
 
 
 def _reconstruct(folder: str, manifest: Manifest | None, listed: Checkpoint | None) -> Committed:
+    """Stands in for a missing commit record, from the manifest or the job's state."""
     if manifest is None:
         assert listed is not None
         return Committed(listed.snapshot, folder, 0, () if listed.finite else ("unknown tensors",))

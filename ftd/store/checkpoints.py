@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import trio
 from trio.from_thread import check_cancelled
@@ -18,7 +20,7 @@ from ftd.protocol.snapshots import (
     shared_file,
 )
 from ftd.store.base import Conflict, Corrupt, Missing, Store, key_in
-from ftd.store.concurrency import for_each, together
+from ftd.store.concurrency import for_each
 from ftd.store.coverage import ShardCoverage
 from ftd.store.digests import block_count, corrupt_blocks
 from ftd.store.headers import Header, data_start, parse_header
@@ -39,25 +41,22 @@ _NONFINITE_REPORTED = 5
 
 
 async def upload_file(store: Store, folder: str, info: FileInfo, view: memoryview) -> StoredFile:
-    """Store `view`, which must not change during the call. A damaged buffer is never published."""
+    """Stores `view`, which must not change during the call. Never publishes a damaged buffer."""
     key = key_in(folder, info.name)
     buffer_intact = trio.Event()
-    nonfinite: list[str] = []
-    created = False
 
-    async def inspect() -> None:
-        nonfinite.extend(await trio.to_thread.run_sync(_inspect_buffer, info, view))
+    async def create() -> Any:
+        return await store.create(key, view, gate=buffer_intact)
+
+    async def inspect() -> Any:
+        nonfinite = await trio.to_thread.run_sync(_inspect_buffer, info, view)
         buffer_intact.set()
+        return nonfinite
 
-    async def create() -> None:
-        nonlocal created
-        created = await store.create(key, view, gate=buffer_intact)
-
-    await together(create, inspect)
+    created, nonfinite = await for_each([create, inspect], lambda task: task(), at_once=2)
     if not created:
         try:
-            await _check_size(store, folder, info)
-            await _check_contents(store, folder, info, lambda _: None)
+            await _check_file(store, folder, info)
         except Corrupt as error:
             raise Conflict(
                 f"{store.location}/{key} exists already, with other contents. Either it is "
@@ -67,6 +66,7 @@ async def upload_file(store: Store, folder: str, info: FileInfo, view: memoryvie
 
 
 def _inspect_buffer(info: FileInfo, view: memoryview) -> list[str]:
+    """Checks a buffer against its digests, and returns its first few non-finite tensors."""
     what = f"The copy of {info.name} in memory"
     if len(view) != info.size:
         raise Corrupt(f"{what} has {len(view)} bytes instead of {info.size}.")
@@ -86,7 +86,7 @@ async def write_manifest(
     layout: Layout,
     files: Sequence[StoredFile],
 ) -> None:
-    """Raises Missing while a file is not there. Of several writers, the first one's stands."""
+    """Completes a checkpoint, or raises Missing if a file is absent. The first writer wins."""
     by_name = {file.info.name: file for file in files}
     if absent := _absent_files(layout, by_name):
         raise Missing(f"The checkpoint {_where(store, folder, '')} lacks {absent[0]}.")
@@ -146,7 +146,7 @@ async def read_header(store: Store, folder: str, info: FileInfo) -> Header:
 async def read_blocks(
     store: Store, folder: str, info: FileInfo, blocks: Sequence[int], into: memoryview
 ) -> None:
-    """Fill and verify those blocks of `into`, which spans the whole file."""
+    """Fills and verifies those blocks of `into`, which spans the whole file."""
     count = block_count(info.size)
     if len(into) != info.size or not all(0 <= block < count for block in blocks):
         raise ValueError(f"the buffer or the blocks do not fit {info.name}")
@@ -161,7 +161,7 @@ async def read_blocks(
 async def verify_checkpoint(
     store: Store, folder: str, on_progress: Callable[[int], None]
 ) -> list[str]:
-    """What is wrong with the checkpoint. `on_progress` gets each count of bytes newly checked."""
+    """Reads a whole checkpoint and returns its problems. `on_progress` gets each byte count."""
     try:
         manifest = await read_manifest(store, folder)
     except Corrupt as error:
@@ -175,8 +175,7 @@ async def verify_checkpoint(
     )
     for file in manifest.files:
         try:
-            await _check_size(store, folder, file.info)
-            await _check_contents(store, folder, file.info, on_progress)
+            await _check_file(store, folder, file.info, on_progress)
             header = await read_header(store, folder, file.info)
             with _parsing(_where(store, folder, file.info.name)):
                 coverage.add(file.info.name, header)
@@ -201,9 +200,10 @@ async def _check_size(store: Store, folder: str, info: FileInfo) -> None:
         raise Corrupt(f"{where} has {size} bytes instead of {info.size}.")
 
 
-async def _check_contents(
-    store: Store, folder: str, info: FileInfo, on_progress: Callable[[int], None]
+async def _check_file(
+    store: Store, folder: str, info: FileInfo, on_progress: Callable[[int], None] = lambda _: None
 ) -> None:
+    await _check_size(store, folder, info)
     idle_buffers: list[memoryview] = []
 
     async def check(run: range) -> None:
@@ -220,16 +220,15 @@ async def _check_contents(
 async def _read_run(
     store: Store, folder: str, info: FileInfo, run: range, into: memoryview
 ) -> None:
+    """Reads consecutive blocks and checks their digests, with one retry."""
     for _ in range(2):  # the damage may have happened on the way
         try:
             await store.read_into(key_in(folder, info.name), run.start * BLOCK_BYTES, into)
         except Missing as error:
             problem = str(error)
             continue
-        bad = await trio.to_thread.run_sync(
-            lambda: corrupt_blocks(info, into, run, first_block=run.start)
-        )
-        if not bad:
+        check = partial(corrupt_blocks, info, into, run, first_block=run.start)
+        if not (bad := await trio.to_thread.run_sync(check)):
             return
         where = _where(store, folder, info.name)
         problem = f"{where} is damaged: block {bad[0]} does not match its digest."
@@ -237,6 +236,7 @@ async def _read_run(
 
 
 def _runs(ascending_blocks: Iterable[int]) -> Iterator[range]:
+    """Groups blocks into short consecutive ranges, each of which is one read."""
     run = range(0)
     for block in ascending_blocks:
         if run and (block != run.stop or len(run) == _RUN_BLOCKS):

@@ -1,4 +1,4 @@
-"""Bounded fan-out whose failure is one plain exception."""
+"""Runs async work on many items, a bounded number at a time."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
@@ -6,19 +6,24 @@ from typing import TypeVar
 import trio
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 async def for_each(
-    items: Iterable[Item], work: Callable[[Item], Awaitable[object]], *, at_once: int
-) -> None:
-    """The first error cancels the rest and is raised bare, so that callers need no `except*`."""
-    remaining = iter(items)
+    items: Iterable[Item], work: Callable[[Item], Awaitable[Result]], *, at_once: int
+) -> list[Result]:
+    """Returns the result of `work` for each item, in order.
+
+    The first error cancels the rest and is raised bare, so that callers need no `except*`.
+    """
+    remaining = enumerate(items)
+    results: dict[int, Result] = {}
     errors: list[Exception] = []
 
     async def worker() -> None:
         try:
-            for item in remaining:
-                await work(item)
+            for index, item in remaining:
+                results[index] = await work(item)
         except Exception as error:
             errors.append(error)
             nursery.cancel_scope.cancel()
@@ -31,7 +36,4 @@ async def for_each(
             raise errors[0]
         finally:
             errors.clear()  # a cycle through the traceback would keep buffers mapped
-
-
-async def together(*jobs: Callable[[], Awaitable[object]]) -> None:
-    await for_each(jobs, lambda job: job(), at_once=len(jobs))
+    return [results[index] for index in range(len(results))]

@@ -11,6 +11,8 @@ Box = tuple[tuple[int, int], ...]  # start and end in each dimension
 
 
 class ShardCoverage:
+    """Collects the shards in a checkpoint's files, and finds gaps and mismatches."""
+
     def __init__(self, tensors: Mapping[str, TensorInfo]) -> None:
         self._tensors = tensors
         self._boxes: defaultdict[str, set[Box]] = defaultdict(set)
@@ -54,7 +56,10 @@ def _fits(starts: tuple[int, ...], sizes: tuple[int, ...], shape: tuple[int, ...
 
 
 def covers(boxes: Collection[Box], shape: tuple[int, ...]) -> bool:
-    """Replicas overlap, so adding up volumes would hide a gap. Sweep each dimension instead."""
+    """Whether the boxes fill a shape.
+
+    Replicas overlap, so adding up volumes would hide a gap. This sweeps each dimension instead.
+    """
     if not shape:
         return bool(boxes)
     starting = defaultdict(list)

@@ -20,7 +20,7 @@ def block_digests(view: memoryview) -> bytes:
 def corrupt_blocks(
     info: FileInfo, view: memoryview, blocks: Iterable[int], *, first_block: int = 0
 ) -> list[int]:
-    """Those of `blocks` that do not match. `view` holds the file from `first_block` on."""
+    """Returns those of `blocks` that do not match. `view` holds the file from `first_block` on."""
     return [
         index
         for index in blocks

@@ -38,18 +38,20 @@ _FIXES = {
 class _ThreadPool:
     """Threads for one kind of call, so that no kind can starve another."""
 
-    def __init__(self, at_once: int | float) -> None:
+    def __init__(self, at_once: float) -> None:
         self.turns = trio.CapacityLimiter(at_once)
         # An abandoned thread keeps its token, which bounds what a hung mount can collect.
         self.threads = trio.CapacityLimiter(_THREADS_PER_POOL)
 
 
 def folder_of(location: str) -> str:
-    """A shell leaves the tilde in `--store=~/runs` as it is."""
+    """Returns a location's absolute path. A shell leaves the tilde in `--store=~/runs` as it is."""
     return os.path.abspath(os.path.expanduser(location))
 
 
 class DirectoryStore:
+    """A `Store` in a directory. Calls run in threads, which are abandoned if the mount hangs."""
+
     def __init__(self, path: str, limits: StoreLimits) -> None:
         self.location = folder_of(path)
         self._root = Path(self.location)
@@ -87,7 +89,6 @@ class DirectoryStore:
 
     async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
         paths = [f"{self.location}/{check_key(self.location, key)}" for key in keys]
-        found: dict[str, bytes | None] = {}
 
         def read(path: str) -> bytes | None:
             try:
@@ -95,13 +96,13 @@ class DirectoryStore:
             except OSError:
                 return self._read_or_none(Path(path), Path.read_bytes)
 
-        async def read_some(first: int) -> None:
-            some = paths[first : first + _READS_PER_CALL]
-            folder = Path(some[0]).parent
-            found.update(await self._run("read", folder, lambda: {p: read(p) for p in some}))
+        async def read_batch(first: int) -> Sequence[bytes | None]:
+            batch = paths[first : first + _READS_PER_CALL]
+            return await self._run("read", Path(batch[0]).parent, lambda: [*map(read, batch)])
 
-        await for_each(range(0, len(paths), _READS_PER_CALL), read_some, at_once=_CALLS_AT_ONCE)
-        return [found[path] for path in paths]
+        firsts = range(0, len(paths), _READS_PER_CALL)
+        batches = await for_each(firsts, read_batch, at_once=_CALLS_AT_ONCE)
+        return [data for batch in batches for data in batch]
 
     async def put(self, key: str, data: bytes) -> None:
         path = self._path(key)
@@ -233,7 +234,10 @@ class DirectoryStore:
         self._root_seen = True
 
     def _check_root(self) -> None:
-        """A lost mount must not pass for an empty store, or be written underneath."""
+        """Raises if the folder has vanished: a lost mount must not pass for an empty store.
+
+        Nor may anything be written underneath the mount point.
+        """
         if self._root_seen and not self._root.is_dir():
             raise StoreError(
                 f"The store {self.location} has disappeared. Check that it is still mounted."
@@ -247,6 +251,7 @@ class DirectoryStore:
         pool: _ThreadPool | None = None,
         size: int = 0,
     ) -> Result:
+        """Runs `call` in a thread, with a deadline by `size`. Errors become `StoreError`s."""
         pool = pool or self._small
         seconds = self._limits.seconds_for(size)
         try:

@@ -1,19 +1,20 @@
-"""A checkpoint as one file, with its shards merged. Memory use does not grow with its size."""
+"""Exports a checkpoint as one file, with its shards merged, in bounded memory."""
 
 import importlib.util
 import math
 import mmap
 import os
-import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 import trio
 
+from ftd.durable import write_atomically
 from ftd.errors import FtdError
 from ftd.protocol.records import Committed
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, shared_file
@@ -71,10 +72,10 @@ async def export_checkpoint(
     only: str | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> int:
-    """Returns the number of tensors. `output` appears whole or not at all."""
+    """Writes `output` atomically, as safetensors or for torch.load. Returns its tensor count."""
     for_torch = output.suffix.lower() != ".safetensors"
     if for_torch and importlib.util.find_spec("torch") is None:
-        raise FtdError(f"writing {output} takes PyTorch; install it, or export a .safetensors file")
+        raise FtdError(f"writing {output} needs PyTorch; install it, or export a .safetensors file")
     manifest = await manifest_of(store, commit)
     for entry in sorted(manifest.staged_entries):
         if only is None or f"{only}.".startswith(f"{entry}."):
@@ -114,7 +115,7 @@ async def export_checkpoint(
 def _lay_out(
     tensors: Mapping[str, TensorInfo], only: str | None
 ) -> tuple[bytes, dict[str, _OutputTensor]]:
-    """The header of a safetensors file, and each stored key's place in that file."""
+    """Returns the header of a safetensors file, and each stored key's place in that file."""
     prefix = "" if only is None else f"{only.removesuffix('.')}."
     chosen = [key for key in tensors if key.startswith(prefix)]
     if not chosen:
@@ -142,14 +143,11 @@ def _lay_out(
 async def _find_pieces(
     store: Store, folder: str, manifest: Manifest, slots: Mapping[str, _OutputTensor]
 ) -> dict[FileInfo, list[_StoredShard]]:
+    """Finds the wanted shards in each stored file, and checks that they cover their tensors."""
     useful = {rank_file(0), *map(shared_file, range(manifest.layout.shared_parts))}
     files = [f.info for f in manifest.files if manifest.layout.sharded or f.info.name in useful]
-    headers: dict[str, Header] = {}
-
-    async def fetch(info: FileInfo) -> None:
-        headers[info.name] = await read_header(store, folder, info)
-
-    await for_each(files, fetch, at_once=_HEADERS_AT_ONCE)
+    found = await for_each(files, partial(read_header, store, folder), at_once=_HEADERS_AT_ONCE)
+    headers = {info.name: header for info, header in zip(files, found, strict=True)}
     # Buffers such as BatchNorm's differ between ranks, and by custom a model's are rank 0's.
     of_rank_0 = headers[rank_file(0)].tensors if rank_file(0) in headers else {}
     sources = {
@@ -181,7 +179,7 @@ def _pieces_in(header: Header, sources: Mapping[str, _OutputTensor]) -> Iterator
 
 
 def _windows(pieces: Sequence[_StoredShard]) -> Iterator[tuple[range, list[_StoredShard]]]:
-    """Stretches of a stored file, each with the pieces that reach into it."""
+    """Splits a stored file into windows, each with the pieces that reach into it."""
     reaching: dict[int, list[_StoredShard]] = {}
     for piece in pieces:
         for index in range(piece.start // WINDOW_BYTES, (piece.end - 1) // WINDOW_BYTES + 1):
@@ -264,14 +262,7 @@ def _replacing(output: Path) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(output))
         if target.exists() and not target.is_file():
             raise FtdError(f"{output} exists and is not a plain file; name a file to write")
-        draft = target.with_name(f".ftd-export-{secrets.token_hex(8)}")
-        try:
-            with draft.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with write_atomically(target) as draft:
+            yield draft
     except OSError as error:
         raise FtdError(f"cannot write {output}: {error.strerror or error}") from None

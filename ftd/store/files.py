@@ -31,7 +31,7 @@ def is_temporary(name: str) -> bool:
 
 
 def retry_if_absent(root: Path, path: Path, read: Callable[[Path], Result]) -> Result | None:
-    """None if `path` is absent, even after an NFS client has dropped what it had cached."""
+    """Returns `read(path)`, or None if `path` is absent even after NFS has dropped its cache."""
     try:
         return read(path)
     except OSError as error:
@@ -49,7 +49,7 @@ def retry_if_absent(root: Path, path: Path, read: Callable[[Path], Result]) -> R
 
 
 def read_small(path: str) -> bytes:
-    """With half the system calls of `Path.read_bytes`."""
+    """Reads a file with half the system calls of `Path.read_bytes`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         return b"".join(iter(lambda: os.read(descriptor, _SMALL_READ_BYTES), b""))
@@ -62,7 +62,7 @@ def remove(path: Path) -> None:
 
 
 def write_temporary(path: Path, data: memoryview, *, private: bool, durable: bool) -> int:
-    """Return the new file's inode number."""
+    """Writes a new file, and returns its inode number."""
     try:
         descriptor = os.open(
             path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666
@@ -95,7 +95,7 @@ def _write_all(descriptor: int, data: memoryview) -> None:
 
 
 def link_once(root: Path, temporary: Path, inode: int, path: Path) -> bool:
-    """Give `temporary` the name `path`, unless another file has it."""
+    """Gives `temporary` the name `path`. Returns False if another file has that name."""
     try:
         os.link(temporary, path)
     except OSError as error:
@@ -148,7 +148,7 @@ class Destination:
             self._view = None
 
     def fill_from(self, path: Path, offset: int) -> bool:
-        """False if the file ends too soon."""
+        """Fills the buffer from a file. Returns False if the file ends too soon."""
         # A read straight into the buffer could wake from a hung mount after the buffer's reuse.
         staging = memoryview(bytearray(min(self._size, _READ_BYTES)))
         with open(path, "rb", buffering=0) as file:
@@ -164,7 +164,7 @@ class Destination:
 
 
 def remove_tree(folder: Path) -> None:
-    """Other hosts may be removing it too."""
+    """Removes a folder, which other hosts may be removing too."""
     with suppress(FileNotFoundError):
         with os.scandir(folder) as listing:
             entries = list(listing)
@@ -178,6 +178,7 @@ def remove_tree(folder: Path) -> None:
 
 
 def remove_leftovers(folder: Path, idle_s: float) -> None:
+    """Removes temporary files that are idle, or whose target another writer has created."""
     for parent, _, names in os.walk(folder, onerror=_raise_unless_absent):
         check_cancelled()
         for name in names:

@@ -12,15 +12,12 @@ from msgspec.structs import replace
 
 from ftd.core.ledger import extend
 from ftd.protocol.records import LEDGER_FORMAT, Body, Created, Generation, Record, View
-from ftd.store.base import LEDGER_FOLDER, Store, StoreError
+from ftd.protocol.versions import format_of
+from ftd.store.base import LEDGER_FOLDER, Store, StoreError, refuse_newer_format
 
 RECORDS_HELD = 256
 _NAME = re.compile(r"([0-9]{12})\.json")
 _decoder = msgspec.json.Decoder(Record)
-
-
-class _AnyFormat(msgspec.Struct):
-    format: int
 
 
 def record_key(seq: int) -> str:
@@ -33,6 +30,11 @@ def lacks_generation(view: View) -> bool:
 
 
 class Ledger:
+    """Reads and appends a job's records, and keeps the newest known as `view`.
+
+    `on_news` is called whenever the view moves on.
+    """
+
     def __init__(self, store: Store, on_news: Callable[[View], None] = lambda view: None) -> None:
         self.view: View | None = None
         self.on_news = on_news
@@ -44,7 +46,7 @@ class Ledger:
         return None if data is None else self._decode(data, seq)
 
     async def scan(self, seqs: Sequence[int]) -> AsyncIterator[tuple[int, Record | None]]:
-        """Each number in turn, with its record unless that is missing."""
+        """Yields each number in turn, with its record unless that is missing."""
         for first in range(0, len(seqs), RECORDS_HELD):
             some = seqs[first : first + RECORDS_HELD]
             found = await self._store.get_many([record_key(seq) for seq in some])
@@ -61,11 +63,7 @@ class Ledger:
             problem = str(error)
         where = f"{self._store.location}/{record_key(seq)}"
         with suppress(msgspec.DecodeError, ValueError):
-            if (version := msgspec.json.decode(data, type=_AnyFormat).format) > LEDGER_FORMAT:
-                raise StoreError(
-                    f"{where} has format {version}, and this ftd reads up to {LEDGER_FORMAT}. "
-                    "Upgrade ftd."
-                )
+            refuse_newer_format(format_of(data), LEDGER_FORMAT, where)
         raise StoreError(
             f"{where} is damaged ({problem}). Restore it from a backup, or start a job "
             "under a new id with --resume-from one of this job's checkpoint folders."
@@ -94,7 +92,7 @@ class Ledger:
         return self.view
 
     async def _gallop(self, known: int) -> Record | None:
-        """A record after `known` that has no successor. n new ones cost about 2 log n reads."""
+        """Finds a record after `known` that has no successor, in 2 log n reads for n new ones."""
         newest, stride = None, 1
         while record := await self.read(known + stride):
             newest, known, stride = record, record.seq, stride * 2
@@ -108,7 +106,7 @@ class Ledger:
         return newest
 
     async def _listed_after(self, known: int) -> Record | None:
-        """The newest record, if a listing shows any after `known`."""
+        """Returns the newest record, if a listing shows any after `known`."""
         last = record_key(known).rpartition("/")[2] if known >= 0 else ""
         for name in reversed(await self._store.list(LEDGER_FOLDER, last)):
             if match := _NAME.fullmatch(name):
@@ -117,7 +115,7 @@ class Ledger:
         return None
 
     async def _overtaken(self, after: int, body: Body) -> Record | None:
-        """The newest record, if number `after + 1` may be free only because it was deleted."""
+        """Returns the newest record, if number `after + 1` may be free only as it was deleted."""
         # A listing takes time by the ledger's length, so routine records settle for two reads.
         # They show a purge by age, and a single missing record.
         is_routine = not isinstance(body, Created | Generation)
@@ -126,6 +124,7 @@ class Ledger:
         return await self._listed_after(after)
 
     async def _catch_up(self, head: Record) -> None:
+        """Adopts `head`, reading its generation's record if that is not known."""
         if self.adopt(head, None):
             return
         seq = head.state.generation_seq
@@ -190,7 +189,7 @@ class Ledger:
         return winner.nonce == view.head.nonce
 
     async def records(self) -> list[Record]:
-        """All of them, in memory. A missing one is an error."""
+        """Reads all records into memory. A missing one is an error."""
         view = await self.refresh()
         seqs = range(view.head.seq + 1 if view else 0)
         return [record or await self.existing(seq) async for seq, record in self.scan(seqs)]

@@ -5,7 +5,8 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_hexdigest
 
 from ftd.protocol.snapshots import Layout, SnapshotId, StoredFile
-from ftd.store.base import Corrupt, StoreError
+from ftd.protocol.versions import format_of
+from ftd.store.base import Corrupt, refuse_newer_format
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = 1
@@ -36,10 +37,6 @@ class _Checksummed(Struct):
     manifest: Raw
 
 
-class _AnyFormat(Struct):
-    format: int
-
-
 def encode_manifest(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)
     return msgspec.json.encode(_Checksummed(xxh3_64_hexdigest(body), Raw(body))) + b"\n"
@@ -50,11 +47,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         envelope = msgspec.json.decode(data, type=_Checksummed)
         if xxh3_64_hexdigest(bytes(envelope.manifest)) != envelope.xxh3:
             raise Corrupt(f"{where} is damaged: it does not match its checksum.")
-        version = msgspec.json.decode(envelope.manifest, type=_AnyFormat).format
-        if version > FORMAT:
-            raise StoreError(
-                f"{where} has format {version}, and this ftd reads up to {FORMAT}. Upgrade ftd."
-            )
+        refuse_newer_format(format_of(envelope.manifest), FORMAT, where)
         return msgspec.json.decode(envelope.manifest, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Corrupt(f"{where} is damaged: {error}.") from error

@@ -34,7 +34,7 @@ _NAN_BYTES = {"F8_E4M3FNUZ": b"\x80", "F8_E5M2FNUZ": b"\x80", "F8_E8M0": b"\xff"
 def nonfinite_tensors(
     view: memoryview, between_chunks: Callable[[], None] = lambda: None
 ) -> Iterator[str]:
-    """The keys of the tensors that hold values which the file does not allow them."""
+    """Yields the keys of tensors with NaN or infinity that the file's metadata does not allow."""
     header = parse_header(view, len(view))
     allowed = header.decode(NONFINITE_ALLOWED_KEY, dict[str, str]) or {}
     data = view[header.data_start :]

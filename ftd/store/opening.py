@@ -1,4 +1,4 @@
-"""From a location, as users write it, to a store that is known to work."""
+"""Opens the store at a location, as users write it, and checks that it works."""
 
 import importlib
 import math
@@ -50,7 +50,7 @@ async def claim_store(store: Store, secret: str) -> None:
 
 
 async def check_store(store: Store) -> None:
-    """Refuse a store on which two hosts could both believe that they wrote a ledger record."""
+    """Refuses a store on which two hosts could both believe that they wrote a ledger record."""
     key = f".probe-{secrets.token_hex(8)}"
     try:
         first = await store.create(key, b"first")

@@ -1,14 +1,14 @@
 """A store under a prefix of an S3 bucket."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import trio
 
 from ftd.store.base import Missing, StoreError, StoreLimits, check_key, key_in
 from ftd.store.concurrency import for_each
-from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3Rejected, open_bucket
+from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3NotFound, S3Rejected, open_bucket
 from ftd.store.s3_uploads import PART_BYTES, ConditionalUpload, abort_uploads, head, put_object
 
 # The client joins what it receives until a read is satisfied, so larger reads copy more.
@@ -29,6 +29,8 @@ async def open_s3(location: str, limits: StoreLimits) -> AsyncIterator["S3Store"
 
 
 class S3Store:
+    """A `Store` on S3, or on any service with its API and conditional writes."""
+
     def __init__(self, bucket: Bucket, prefix: str) -> None:
         self.location = bucket.url(prefix).rstrip("/")
         self._bucket = bucket
@@ -42,21 +44,12 @@ class S3Store:
             async with reply["Body"] as body:
                 return bytes(await body.read())
 
-        try:
+        with suppress(S3NotFound):
             return await self._bucket.retry("read", key, attempt)
-        except S3Rejected as error:
-            if error.absent:
-                return None
-            raise
+        return None
 
     async def get_many(self, keys: Sequence[str]) -> Sequence[bytes | None]:
-        found: dict[str, bytes | None] = {}
-
-        async def read(key: str) -> None:
-            found[key] = await self.get(key)
-
-        await for_each(keys, read, at_once=_GETS_AT_ONCE)
-        return [found[key] for key in keys]
+        return await for_each(keys, self.get, at_once=_GETS_AT_ONCE)
 
     async def put(self, key: str, data: bytes) -> None:
         await put_object(self._bucket, self._key(key), memoryview(data))
@@ -109,9 +102,9 @@ class S3Store:
 
         try:
             await self._bucket.retry("read", key, attempt, size=len(view), transfer=True)
+        except S3NotFound as error:
+            raise Missing(f"{url} does not exist.") from error
         except S3Rejected as error:
-            if error.absent:
-                raise Missing(f"{url} does not exist.") from error
             if error.status == 416:
                 raise Missing(too_short) from error
             raise
@@ -123,14 +116,11 @@ class S3Store:
     async def list(self, folder: str, after: str = "") -> list[str]:
         prefix = self._folder(folder)
         names: set[str] = set()
-
-        async def collect(page: Any) -> None:
+        start = {"StartAfter": prefix + after} if after else {}
+        async for page in self._pages(Prefix=prefix, Delimiter="/", **start):
             keys = [item["Key"] for item in page.get("Contents", ())]
             keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
             names.update(key.removeprefix(prefix).rstrip("/") for key in keys)
-
-        start = {"StartAfter": prefix + after} if after else {}
-        await self._each_page(collect, Prefix=prefix, Delimiter="/", **start)
         return sorted(name for name in names if name > after)
 
     async def delete(self, key: str) -> None:
@@ -139,18 +129,15 @@ class S3Store:
     async def delete_folder(self, folder: str) -> None:
         prefix = self._folder(folder)
         emptied = {prefix} if prefix else set()
-
-        async def delete_page(page: Any) -> None:
+        # Uploads first, so that none completes behind the listing.
+        await abort_uploads(self._bucket, prefix, only_dead=False)
+        async for page in self._pages(Prefix=prefix):
             # One by one: the bulk call needs a checksum on which services disagree.
             keys = [item["Key"] for item in page.get("Contents", ())]
             await for_each(keys, self._delete, at_once=_DELETES_AT_ONCE)
             for key in keys:
                 ends = (at for at in range(len(prefix), len(key)) if key[at] == "/")
                 emptied.update(key[: end + 1] for end in ends)
-
-        # Uploads first, so that none completes behind the listing.
-        await abort_uploads(self._bucket, prefix, only_dead=False)
-        await self._each_page(delete_page, Prefix=prefix)
         # Services built on a file system go on listing a folder until it is deleted too.
         for key in sorted(emptied, reverse=True):
             await self._delete(key)
@@ -159,19 +146,11 @@ class S3Store:
         await abort_uploads(self._bucket, self._folder(folder), only_dead=True)
 
     async def _delete(self, full_key: str) -> None:
-        try:
+        with suppress(S3NotFound):
             await self._bucket.call("delete", "delete_object", Key=full_key)
-        except S3Rejected as error:
-            if not error.absent:
-                raise
 
-    async def _each_page(self, handle: Callable[[Any], Awaitable[None]], **query: Any) -> None:
-        while True:
-            page = await self._bucket.call("list", "list_objects_v2", **query)
-            await handle(page)
-            if not page.get("IsTruncated"):
-                return
-            query["ContinuationToken"] = page["NextContinuationToken"]
+    def _pages(self, **query: Any) -> AsyncIterator[Any]:
+        return self._bucket.pages("list", "list_objects_v2", "ContinuationToken", **query)
 
     def _key(self, key: str) -> str:
         return key_in(self._prefix, check_key(self.location, key))

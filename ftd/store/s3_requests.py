@@ -3,6 +3,7 @@
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -37,6 +38,8 @@ _TRANSIENT_ERRORS = (
     ResponseParserError,
 )
 _FAILURES = (exceptions.ClientError, exceptions.BotoCoreError, ResponseParserError)
+# The reply to HEAD has no body, so its code is its status.
+_NOT_FOUND_CODES = ("NoSuchKey", "NoSuchUpload", "404")
 _CREDENTIALS_FIX = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 
 
@@ -48,10 +51,9 @@ class S3Rejected(StoreError):
         self.status = status
         self.code = code
 
-    @property
-    def absent(self) -> bool:
-        # The reply to HEAD has no body, so its code is its status.
-        return self.code in ("NoSuchKey", "NoSuchUpload", "404")
+
+class S3NotFound(S3Rejected):
+    """The object, or the multipart upload, does not exist."""
 
 
 class RequestBody:
@@ -89,6 +91,8 @@ class RequestBody:
 
 
 class Bucket:
+    """Sends requests to one bucket, with limits on how many run at once."""
+
     def __init__(self, client: Any, name: str, limits: StoreLimits) -> None:
         self.name = name
         self.limits = limits
@@ -101,16 +105,28 @@ class Bucket:
         return f"s3://{self.name}/{key}"
 
     async def send(self, operation: str, **parameters: Any) -> Any:
-        """One attempt."""
+        """Makes one attempt at a request."""
+        if "Body" in parameters:  # a memoryview, which each attempt reads from its start
+            parameters["Body"] = RequestBody(parameters["Body"])
         return await getattr(self._client, operation)(Bucket=self.name, **parameters)
 
     async def call(
-        self, verb: str, operation: str, *, transfer: bool = False, **parameters: Any
+        self, verb: str, operation: str, *, transfer: bool = False, size: int = 0, **parameters: Any
     ) -> Any:
+        """Sends a request, with retries. `verb` names the action in an error message."""
         key = parameters.get("Key") or parameters.get("Prefix", "")
-        return await self.retry(
-            verb, key, lambda: self.send(operation, **parameters), transfer=transfer
-        )
+        attempt = partial(self.send, operation, **parameters)
+        return await self.retry(verb, key, attempt, size=size, transfer=transfer)
+
+    async def pages(
+        self, verb: str, operation: str, marker: str, **query: Any
+    ) -> AsyncIterator[Any]:
+        """Yields each page of a listing. `marker` is the parameter that says where one starts."""
+        while True:
+            yield (page := await self.call(verb, operation, **query))
+            if not page.get("IsTruncated"):
+                return
+            query[marker] = page[f"Next{marker}"]
 
     async def retry(
         self,
@@ -121,6 +137,10 @@ class Bucket:
         size: int = 0,
         transfer: bool = False,
     ) -> Result:
+        """Repeats `attempt` after transient errors, with backoff, until a deadline by `size`.
+
+        `transfer` marks a large or slow request, which queues apart from the ledger's calls.
+        """
         what = f"Cannot {verb} {self.url(key)}"
         seconds = self.limits.seconds_for(size)
         cause = f"no answer in {seconds:.3g} s"
@@ -216,4 +236,5 @@ def _permanent_failure(what: str, error: Exception) -> StoreError:
         fix = "The service must support conditional writes (If-None-Match)."
     elif status == 507:
         fix = "Free some space there, or keep fewer checkpoints."
-    return S3Rejected(f"{what}: {_describe(error)}. {fix}", status, code)
+    kind = S3NotFound if code in _NOT_FOUND_CODES else S3Rejected
+    return kind(f"{what}: {_describe(error)}. {fix}", status, code)

@@ -4,13 +4,14 @@ import secrets
 from collections.abc import Awaitable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 import trio
 
 from ftd.store.base import SMALL_BYTES, StoreError
 from ftd.store.concurrency import for_each
-from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, RequestBody, S3Rejected
+from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3NotFound, S3Rejected
 
 PART_BYTES = 8 << 20
 _LARGE_PART_BYTES = 32 << 20
@@ -20,32 +21,25 @@ _WRITER = "ftd-writer"
 
 
 def part_size(size: int) -> int:
-    """Larger parts cost both ends less, once there are enough to keep every connection busy."""
+    """Chooses a part size. Larger ones cost less, once there are enough for every connection."""
     roomy = min(size // (PART_BYTES * TRANSFERS_AT_ONCE * 2), _LARGE_PART_BYTES // PART_BYTES)
     return PART_BYTES * max(1, roomy, -(-size // (PART_BYTES * _MOST_PARTS)))
 
 
 async def head(bucket: Bucket, key: str, *, transfer: bool = False) -> Any | None:
-    try:
+    with suppress(S3NotFound):
         return await bucket.call("read", "head_object", transfer=transfer, Key=key)
-    except S3Rejected as error:
-        if error.absent:
-            return None
-        raise
+    return None
 
 
 async def put_object(bucket: Bucket, key: str, view: memoryview, **parameters: Any) -> None:
-    await bucket.retry(
-        "write",
-        key,
-        lambda: bucket.send("put_object", Key=key, Body=RequestBody(view), **parameters),
-        size=len(view),
-        transfer=len(view) > SMALL_BYTES,
-    )
+    parameters |= {"Key": key, "Body": view}
+    large = len(view) > SMALL_BYTES
+    await bucket.call("write", "put_object", transfer=large, size=len(view), **parameters)
 
 
 class ConditionalUpload:
-    """One try at creating one object."""
+    """Creates one object unless it exists, in one request or in parts."""
 
     def __init__(self, bucket: Bucket, key: str, view: memoryview, gate: trio.Event | None) -> None:
         self._bucket = bucket
@@ -56,23 +50,13 @@ class ConditionalUpload:
         self._metadata = {_WRITER: secrets.token_hex(16)}
 
     async def run(self) -> bool:
+        """Returns whether this upload created the object."""
         large = len(self._view) > SMALL_BYTES
         if large and await head(self._bucket, self._key, transfer=True) is not None:
             return False
         if len(self._view) <= PART_BYTES:
-            await self._pass_gate()
-            return await self._won(
-                put_object(
-                    self._bucket, self._key, self._view, IfNoneMatch="*", Metadata=self._metadata
-                )
-            )
-        started = await self._bucket.call(
-            "write",
-            "create_multipart_upload",
-            transfer=True,
-            Key=self._key,
-            Metadata=self._metadata,
-        )
+            return await self._won(self._send_whole())
+        started = await self._transfer("create_multipart_upload", Metadata=self._metadata)
         won = False
         try:
             won = await self._won(self._send_in_parts(started["UploadId"]))
@@ -87,10 +71,11 @@ class ConditionalUpload:
             await self._gate.wait()
 
     async def _won(self, write: Awaitable[None]) -> bool:
+        """Awaits the write, and returns whether the object that now exists is this upload's."""
         try:
             await write
         except S3Rejected as error:
-            aborted = error.absent or error.code == "InvalidPart"
+            aborted = isinstance(error, S3NotFound) or error.code == "InvalidPart"
             if error.status != 412 and not aborted:
                 raise
             found = await head(self._bucket, self._key)
@@ -102,49 +87,32 @@ class ConditionalUpload:
             return bool(metadata.get(_WRITER) == self._metadata[_WRITER])
         return True
 
-    async def _send_in_parts(self, upload_id: str) -> None:
-        bucket, key = self._bucket, self._key
-        size = part_size(len(self._view))
-        parts = [{"PartNumber": 1 + start // size} for start in range(0, len(self._view), size)]
-
-        async def send_part(part: dict[str, Any]) -> None:
-            number = part["PartNumber"]
-            view = self._view[(number - 1) * size : number * size]
-            reply = await bucket.retry(
-                "write",
-                key,
-                lambda: bucket.send(
-                    "upload_part",
-                    Key=key,
-                    UploadId=upload_id,
-                    PartNumber=number,
-                    Body=RequestBody(view),
-                ),
-                size=len(view),
-                transfer=True,
-            )
-            part["ETag"] = reply["ETag"]
-
-        async def complete() -> None:
-            await bucket.send(
-                "complete_multipart_upload",
-                Key=key,
-                UploadId=upload_id,
-                MultipartUpload={"Parts": parts},
-                IfNoneMatch="*",
-            )
-
-        await for_each(parts, send_part, at_once=TRANSFERS_AT_ONCE)
+    async def _send_whole(self) -> None:
         await self._pass_gate()
-        await bucket.retry("write", key, complete, size=len(self._view), transfer=True)
+        condition = {"IfNoneMatch": "*", "Metadata": self._metadata}
+        await put_object(self._bucket, self._key, self._view, **condition)
+
+    async def _send_in_parts(self, upload_id: str) -> None:
+        total, size = len(self._view), part_size(len(self._view))
+        send = partial(self._transfer, UploadId=upload_id)
+
+        async def send_part(start: int) -> dict[str, Any]:
+            number, view = 1 + start // size, self._view[start : start + size]
+            reply = await send("upload_part", size=len(view), PartNumber=number, Body=view)
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        parts = await for_each(range(0, total, size), send_part, at_once=TRANSFERS_AT_ONCE)
+        await self._pass_gate()
+        done = {"Parts": parts}
+        await send("complete_multipart_upload", size=total, MultipartUpload=done, IfNoneMatch="*")
+
+    async def _transfer(self, operation: str, **options: Any) -> Any:
+        return await self._bucket.call("write", operation, transfer=True, Key=self._key, **options)
 
 
 async def abort(bucket: Bucket, key: str, upload_id: str) -> None:
-    try:
+    with suppress(S3NotFound):
         await bucket.call("clean up", "abort_multipart_upload", Key=key, UploadId=upload_id)
-    except S3Rejected as error:
-        if not error.absent:
-            raise
 
 
 async def abort_uploads(bucket: Bucket, prefix: str, *, only_dead: bool) -> None:
@@ -166,27 +134,16 @@ async def abort_uploads(bucket: Bucket, prefix: str, *, only_dead: bool) -> None
 
 
 async def _is_dead(bucket: Bucket, upload: Any) -> bool:
+    """Whether a multipart upload is long idle, or its key has been created by another."""
     if await head(bucket, upload["Key"]) is not None:
         return True
     times = [upload["Initiated"]] if "Initiated" in upload else []
-    marker = 0
-    while True:
-        try:
-            page = await bucket.call(
-                "clean up",
-                "list_parts",
-                Key=upload["Key"],
-                UploadId=upload["UploadId"],
-                PartNumberMarker=marker,
-            )
-        except S3Rejected as error:
-            if error.absent:
-                return False  # it has just ended
-            raise
-        times += [part["LastModified"] for part in page.get("Parts", ())]
-        if not page.get("IsTruncated"):
-            break
-        marker = page["NextPartNumberMarker"]
+    query = {"Key": upload["Key"], "UploadId": upload["UploadId"], "PartNumberMarker": 0}
+    try:
+        async for page in bucket.pages("clean up", "list_parts", "PartNumberMarker", **query):
+            times += [part["LastModified"] for part in page.get("Parts", ())]
+    except S3NotFound:
+        return False  # it has just ended
     # The service's clock made those times, so ours has no say.
     now = page["ResponseMetadata"]["HTTPHeaders"].get("date")
     if not times or now is None:

@@ -94,7 +94,7 @@ def test_from_a_fresh_host_to_a_rotated_key(file, capsys):
         return "".join(capsys.readouterr())
 
     key = file.with_name("cluster.key")
-    assert "the defaults hold" in said(0, "check")
+    assert "the defaults apply" in said(0, "check")
     file.write_text("[cluster]")
     assert "ftd config keygen" in said(1, "check")
     said(0, "keygen")

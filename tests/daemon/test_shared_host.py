@@ -103,7 +103,7 @@ def test_a_user_sees_and_moves_only_their_own(shell, keep, settings):
     stop = JobRequest(job=job.id, kind="stop", timeout=1)
     assert "no such job" in service.ask(stop, JobReply, BOB + 1).reason
     assert "no such job" in service.ask(replace(stop, owner=ALICE), JobReply, BOB).reason
-    assert "not done with it" in service.ask(replace(stop, owner=ALICE), JobReply).reason
+    assert "not finished the request" in service.ask(replace(stop, owner=ALICE), JobReply).reason
     assert [job.uid for job in merge([service.status()]).status.jobs] == [BOB, ALICE]
     for reader, sees in ((ALICE, True), (BOB, False)):
         assert (f'uid="{ALICE}"'.encode() in scrape_as(service, reader)) == sees

@@ -1,17 +1,24 @@
 """Kinds of argument that several commands take."""
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 
-from ftd.units import parse_seconds
+from ftd.units import parse_bytes, parse_seconds
 
 DEFAULT_STORE = "ftd-store"
 
 
-def duration(value: str) -> float:
+def _parse(parse: Callable[[str], float], value: str) -> float:
+    """Keeps the message of a ValueError, which argparse would replace with its own."""
     try:
-        return parse_seconds(value)
+        return parse(value)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+duration = partial(_parse, parse_seconds)
+size = partial(_parse, parse_bytes)
 
 
 def add_stored_job_argument(parser: argparse.ArgumentParser) -> None:

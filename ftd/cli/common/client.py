@@ -1,4 +1,4 @@
-"""Finding daemons, and asking them things."""
+"""Finds this host's daemons, and sends them requests."""
 
 import argparse
 import os
@@ -8,13 +8,12 @@ from contextlib import closing
 from typing import TypeVar
 
 from ftd.cli.common.output import warn
-from ftd.errors import FtdError
+from ftd.errors import FtdError, OneLineError
 from ftd.protocol import control
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import ControlRequest, Refused, Status, StatusRequest
 from ftd.protocol.framing import Disconnected
 from ftd.sockets import SOCKET_VARIABLE, is_served, private_folder
-from ftd.text import one_line
 
 Reply = TypeVar("Reply")
 
@@ -23,7 +22,7 @@ REPLY_TIMEOUT_S = 10.0
 _SHORTEST_WAIT_S = 0.01
 
 
-class NoAnswer(FtdError):
+class NoAnswer(OneLineError):
     """The daemon is absent, stuck or restarting."""
 
 
@@ -39,18 +38,19 @@ def add_socket_option(parser: argparse.ArgumentParser) -> None:
 def ask(
     path: str, request: ControlRequest, expected: type[Reply], timeout: float = REPLY_TIMEOUT_S
 ) -> Reply:
+    """Sends one request and returns its reply. Raises `NoAnswer`, or the daemon's refusal."""
     deadline = time.monotonic() + timeout
     try:
         with closing(BlockingChannel.connect(path)) as channel:
             channel.send(request)
             while (reply := channel.take(expected | Refused)) is None:
                 if (left := round(deadline - time.monotonic(), 1)) < 0:
-                    raise Disconnected(f"no whole answer in {timeout:g} s")
+                    raise Disconnected(f"no complete answer in {timeout:g} s")
                 channel.fill(max(left, _SHORTEST_WAIT_S))
     except Disconnected as error:
-        raise NoAnswer(one_line(f"no daemon answers at {path}: {error}")) from None
+        raise NoAnswer(f"no daemon answers at {path}: {error}") from None
     if isinstance(reply, Refused):
-        raise FtdError(one_line(reply.reason))
+        raise OneLineError(reply.reason)
     assert isinstance(reply, expected)
     return reply
 
@@ -58,14 +58,13 @@ def ask(
 def fetch_statuses(
     socket_option: str | None, *, partial: bool, warn: Callable[[str], None] = warn
 ) -> dict[str, Status]:
-    """Each daemon's status, by socket. With `partial`, one that fails is only a warning."""
+    """Returns each daemon's status, by socket. With `partial`, one that fails only warns."""
     if chosen := socket_option or os.environ.get(SOCKET_VARIABLE):
         return {chosen: ask(chosen, StatusRequest(), Status)}
     folder = private_folder()
     statuses, errors = {}, []
-    for path in filter(
-        is_served, [control.SYSTEM_SOCKET, *sorted(map(str, folder.glob("*.sock")))]
-    ):
+    candidates = [control.SYSTEM_SOCKET, *sorted(map(str, folder.glob("*.sock")))]
+    for path in filter(is_served, candidates):
         try:
             statuses[path] = ask(path, StatusRequest(), Status)
         except FtdError as error:

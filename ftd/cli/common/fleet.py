@@ -1,19 +1,21 @@
-"""The accounts of several daemons, as one."""
+"""Merges the statuses of several daemons, such as the private ones of several jobs."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import asdict, replace
 
 from ftd.core.membership.selection import natural_key
 from ftd.protocol.control import Status
-from ftd.protocol.health import HostHealth
+from ftd.protocol.health import HostHealth, Level
 
-_ROLES_BEST_INFORMED_LAST = {"member": 1, "coordinator": 2}
-_LEVELS_WORST_LAST = ("healthy", "degraded", "failed")
+ROLES_BEST_INFORMED_LAST = {"member": 1, "coordinator": 2}
+_LEVELS_WORST_LAST = get_args(Level)
 
 
 class Fleet(NamedTuple):
+    """All the hosts and jobs that the daemons know of."""
+
     status: Status
     health: dict[str, HostHealth]  # in full only for the hosts whose own daemons were asked
 
@@ -30,7 +32,7 @@ def merge(statuses: Collection[Status]) -> Fleet:
     )
     jobs = sorted(
         (job for status in statuses for job in status.jobs),
-        key=lambda job: (job.generation, _ROLES_BEST_INFORMED_LAST.get(job.role, 0)),
+        key=lambda job: (job.generation, ROLES_BEST_INFORMED_LAST.get(job.role, 0)),
     )
     by_health = sorted(
         statuses, key=lambda s: (_LEVELS_WORST_LAST.index(s.health.level), len(s.health.gpus))

@@ -1,16 +1,19 @@
-"""Opening the job that a command line names."""
+"""Opens the stored job that a command line names, and says what its ledger lacks."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from ftd.errors import FtdError
+from ftd.cli.common.output import warn
+from ftd.errors import FtdError, OneLineError
 from ftd.protocol.records import View
 from ftd.store.base import Store, StoreError
 from ftd.store.catalog import RECENT_RECORDS, Catalog, NoJob, jobs_in, read_catalog
 from ftd.store.catalog_builder import CatalogEntry, Gap
 from ftd.store.opening import open_store
 from ftd.text import listed, one_line
+
+_GONE = "the job's ledger is gone, and only its checkpoints are left"
 
 
 @asynccontextmanager
@@ -25,21 +28,21 @@ async def open_job(
         yield store, catalog
 
 
-def what_is_missing(catalog: Catalog, gaps: Sequence[Gap]) -> str:
-    """Empty if the ledger is whole, as far as it was read."""
-    if catalog.view is None:
-        return "the job's ledger is gone, and only its checkpoints are left"
+def warn_of_gaps(catalog: Catalog, gaps: Sequence[Gap]) -> str:
+    """Prints and returns what the ledger lacks. Empty if it is whole, as far as it was read."""
     missing = [str(gap) for gap in gaps]
-    if catalog.cut_short:
+    if catalog.view and catalog.cut_short:
         missing.append(f"those after {catalog.view.head.seq}")
-    return f"records are missing from the ledger: {listed(missing)}" if missing else ""
+    if catalog.view and not missing:
+        return ""
+    problem = f"records are missing from the ledger: {listed(missing)}" if catalog.view else _GONE
+    warn(problem)
+    return problem
 
 
 def require_ledger(store: Store, catalog: Catalog) -> View:
     if catalog.view is None:
-        raise FtdError(
-            one_line(f"{what_is_missing(catalog, ())}; see `ftd checkpoint list {store.location}`")
-        )
+        raise OneLineError(f"{_GONE}; see `ftd checkpoint list {store.location}`")
     return catalog.view
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -81,8 +80,9 @@ def screen() -> Iterator[Callable[[Sequence[Line]], None]]:
         yield draw
 
 
-def local_time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+def field(name: str, value: str, style: str = "") -> Line:
+    """An indented line of a name and its value, in aligned columns."""
+    return Line(f"  {name:<12}{value}", style)
 
 
 @contextmanager

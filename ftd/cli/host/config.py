@@ -1,17 +1,21 @@
-"""`ftd config`."""
+"""`ftd config`: checks the daemon's config, and makes and rotates the cluster key."""
 
 import argparse
 import shutil
+from pathlib import Path
 
-from ftd import exit_codes
 from ftd.cli.common.output import say, warn
+from ftd.daemon import config as daemon_config
+from ftd.daemon import keys
+from ftd.daemon.config import KEY_FILE, find_config, load_config
 from ftd.errors import FtdError
+from ftd.protocol.sealing import key_id
 
 _EVERYWHERE = "copy it to every host with its owner and mode, and run `systemctl reload ftd` there"
 _AFTER = {
-    "add": f"accepts a new key; {_EVERYWHERE}; then run `ftd config rotate promote`",
-    "promote": f"seals with the new key; {_EVERYWHERE}; then run `ftd config rotate retire`",
-    "retire": f"holds the new key alone; {_EVERYWHERE}",
+    "add": f"now also accepts a new key; {_EVERYWHERE}; then run `ftd config rotate promote`",
+    "promote": f"now signs with the new key; {_EVERYWHERE}; then run `ftd config rotate retire`",
+    "retire": f"now holds only the new key; {_EVERYWHERE}",
 }
 
 
@@ -34,12 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def execute(args: argparse.Namespace) -> int:
-    from ftd.daemon import keys
-
+def execute(args: argparse.Namespace) -> None:
     if args.action == "check":
         _check(args.config if args.file is None else args.file)
-        return exit_codes.FINISHED
+        return
     path = args.key_file or _key_file(args.config)
     if args.action == "keygen":
         keys.create_key(path)
@@ -49,26 +51,20 @@ def execute(args: argparse.Namespace) -> int:
         keys.rotate(path, args.step)
         say(f"{path} {_AFTER[args.step]}")
     say(_describe_keys(path))
-    return exit_codes.FINISHED
 
 
 def _check(given: str | None) -> None:
-    from ftd.daemon.config import SYSTEM_CONFIG, find_config, load_config
-    from ftd.daemon.keys import permission_problem, service_access_problem
-
-    path = find_config(given)
+    path, system = find_config(given), daemon_config.SYSTEM_CONFIG
     if path is None:
-        say(f"there is no {SYSTEM_CONFIG}, so the defaults hold")
+        say(f"there is no {system}, so the defaults apply")
         return
     config = load_config(path)
-    summary = "no [cluster], so each job gossips by itself"
+    summary = "no [cluster] table, so hosts gossip only within each job"
     if config.cluster:
-        summary = _describe_keys(config.cluster.key_file)
-        if problem := permission_problem(config.cluster.key_file):
+        summary = _describe_keys(key_file := config.cluster.key_file)
+        if problem := keys.permission_problem(key_file):
             warn(problem)
-        if str(path) == SYSTEM_CONFIG and (
-            problem := service_access_problem(config.cluster.key_file)
-        ):
+        if path == system and (problem := keys.service_access_problem(key_file)):
             raise FtdError(problem)
     if (command := config.incidents.command) and not shutil.which(command[0]):
         raise FtdError(f"{path}: incidents.command: {command[0]} is not a program that can be run")
@@ -76,18 +72,12 @@ def _check(given: str | None) -> None:
 
 
 def _key_file(given: str | None) -> str:
-    from pathlib import Path
-
-    from ftd.daemon.config import KEY_FILE, SYSTEM_CONFIG, find_config, load_config
-
     path = find_config(given)
     cluster = load_config(path).cluster if path else None
-    return cluster.key_file if cluster else str(Path(path or SYSTEM_CONFIG).with_name(KEY_FILE))
+    beside_config = Path(path or daemon_config.SYSTEM_CONFIG).with_name(KEY_FILE)
+    return cluster.key_file if cluster else str(beside_config)
 
 
 def _describe_keys(path: str) -> str:
-    from ftd.daemon.keys import load_keys
-    from ftd.protocol.sealing import key_id
-
-    first, *others = (key_id(key).hex() for key in load_keys(path))
-    return f"key id {first} seals" + "".join(f", {other} is accepted" for other in others)
+    first, *others = (key_id(key).hex() for key in keys.load_keys(path))
+    return f"signing with key {first}" + "".join(f", also accepting {other}" for other in others)

@@ -1,15 +1,10 @@
-"""`ftd daemon`."""
+"""`ftd daemon`: runs this host's daemon, or with --private, one launcher's own."""
 
 import argparse
-import os
-from typing import TYPE_CHECKING
+from functools import partial
 
-from ftd import exit_codes
 from ftd.protocol.signals import leave_signals_to_the_launcher
 from ftd.sockets import SOCKET_VARIABLE
-
-if TYPE_CHECKING:
-    from ftd.daemon.config import Config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,35 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     if args.private:
         leave_signals_to_the_launcher()  # before the imports, which take a while
 
     import trio
 
+    from ftd.daemon.config import effective_config
     from ftd.daemon.process import run_daemon, run_private_daemon
 
+    read_config = partial(effective_config, args.config, args.socket, args.node_name, args.private)
     if args.private:
-        trio.run(run_private_daemon, _read_config(args))
+        trio.run(run_private_daemon, read_config())
     else:
-        trio.run(run_daemon, lambda: _read_config(args))
-    return exit_codes.FINISHED
-
-
-def _read_config(args: argparse.Namespace) -> "Config":
-    from msgspec.structs import replace
-
-    from ftd.daemon.config import Config, find_config, load_config
-
-    path = args.config if args.private else find_config(args.config)
-    config = Config() if path is None else load_config(path)
-    config = replace(
-        config,
-        socket=args.socket or os.environ.get(SOCKET_VARIABLE) or config.socket,
-        node_name=args.node_name or config.node_name,
-    )
-    if args.private:  # it may run inside some other service, whose directory is not its own
-        return replace(config, shared=False)
-    if not config.state_file and (folder := os.environ.get("STATE_DIRECTORY", "").split(":")[0]):
-        return replace(config, state_file=os.path.join(folder, "state.json"))
-    return config
+        trio.run(run_daemon, read_config)

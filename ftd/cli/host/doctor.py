@@ -1,14 +1,14 @@
-"""`ftd doctor`."""
+"""`ftd doctor`: runs every check of this host, and prints the results."""
 
 import argparse
 
 from ftd import exit_codes
+from ftd.cli.common.arguments import size
 from ftd.cli.common.client import add_socket_option
 from ftd.cli.common.output import ALARM, WARNING, say, show, show_json, table
 from ftd.errors import FtdError
 from ftd.health.results import DIAGNOSIS_FORMAT, Diagnosis, Result
 from ftd.health.settings import HealthConfig
-from ftd.units import parse_bytes
 
 QUICK_WORK_S, FULL_WORK_S = 0.1, 1.0  # for each GPU
 _STYLES = {"failed": ALARM, "warning": WARNING}
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quick",
         action="store_true",
-        help="check GPUs, compute and memory alone, as a host does before it returns to a job",
+        help="check only GPUs, compute and memory, as a host does before it returns to a job",
     )
     parser.add_argument(
         "--store",
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--state-size",
-        type=_size,
+        type=size,
         default=0,
         metavar="SIZE",
         help="the state that this host will hold, such as 40GiB, to see whether its buffers fit",
@@ -88,10 +88,3 @@ def _health_config(args: argparse.Namespace) -> tuple[HealthConfig, list[Result]
         if args.config is not None:
             raise
         return HealthConfig(), [Result("config", "warning", f"the defaults apply: {error}")]
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

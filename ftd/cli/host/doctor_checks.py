@@ -39,7 +39,9 @@ async def examine_memory(state_size: int) -> Result:
         return Result("memory", "failed", f"cannot make a snapshot buffer: {error}")
     buffer.view[:] = sent
     if buffer.view.tobytes() != sent:
-        return Result("memory", "failed", "bytes changed on their way through a snapshot buffer")
+        return Result(
+            "memory", "failed", "a snapshot buffer did not return the bytes written to it"
+        )
     detail = f"{size(free)} available: room for the buffers of {size(free / SLOTS)} of state"
     return Result("memory", "ok", detail)
 
@@ -56,32 +58,36 @@ def examine_daemons(socket_option: str | None) -> list[Result]:
     return [_verdict(statuses), _peers(statuses)]
 
 
+def _own_names(status: Status) -> set[str | None]:
+    return {status.cluster_name, *(job.host for job in status.jobs)}
+
+
 def _verdict(statuses: list[Status]) -> Result:
     for health in (status.health for status in statuses):
         if health.level != "healthy":
-            detail = "; ".join(
-                (f"it calls this host {health.level}", health.reason, *health.evidence)
-            )
-            return Result("daemon", "failed", detail)
+            findings = f"it reports this host as {health.level}", health.reason, *health.evidence
+            return Result("daemon", "failed", "; ".join(findings))
     warnings = [warning for status in statuses for warning in status.health.warnings]
     for status in statuses:
-        names = {status.cluster_name, *(job.host for job in status.jobs)}
+        names = _own_names(status)
         warnings += [f"{d.host} is drained" for d in status.drains if d.drained and d.host in names]
     if warnings:
         return Result("daemon", "warning", "; ".join(dict.fromkeys(warnings)))
-    return Result("daemon", "ok", "it holds nothing against this host")
+    return Result("daemon", "ok", "it reports no problem with this host")
 
 
 def _peers(statuses: list[Status]) -> Result:
     answers: dict[str, bool] = {}
     for status in statuses:
-        mine = {status.cluster_name, *(job.host for job in status.jobs)}
+        mine = _own_names(status)
         for host in status.hosts:
             if host.name not in mine and host.state != "left":
                 answers[host.name] = answers.get(host.name) or host.state == "alive"
     if not answers:
         if any(status.cluster_name for status in statuses):
-            return Result("peers", "warning", "the daemon has met none; check its seeds and key")
+            return Result(
+                "peers", "warning", "the daemon has found no peers; check its seeds and key"
+            )
         return Result("peers", "skipped", "the daemon knows of no other host")
     silent = sorted(name for name, answering in answers.items() if not answering)
     detail = f"{len(answers) - len(silent)} of {len(answers)} answer gossip"
@@ -110,7 +116,7 @@ async def examine_store(location: str | None) -> Result:
 
 
 def _missing(location: str) -> Result | None:
-    """Trying a folder would create it, and so hide a mount that is absent."""
+    """Reports a folder that does not exist. Trying it would create it, and hide an absent mount."""
     folder = Path(folder_of(location))
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if nearest == folder:
@@ -131,6 +137,6 @@ async def _time_store(store: Store) -> Result:
         with trio.move_on_after(5, shield=True), suppress(StoreError):
             await store.delete(key)
     if back != sent:
-        return Result("store", "failed", f"{store.location} returned other bytes than it was given")
-    detail = f"{store.location} honours create-if-absent, and took one stream at {size(rate)}/s"
+        return Result("store", "failed", f"{store.location} did not return the bytes written to it")
+    detail = f"{store.location} supports create-if-absent, and wrote one stream at {size(rate)}/s"
     return Result("store", "ok", detail)

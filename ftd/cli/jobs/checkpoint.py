@@ -1,35 +1,32 @@
-"""`ftd checkpoint`."""
+"""`ftd checkpoint`: saves a running job, or lists, verifies or exports a stored one."""
 
 import argparse
 from pathlib import Path
 
-from ftd import exit_codes
 from ftd.cli.common.arguments import add_stored_job_argument
 from ftd.cli.common.job_requests import add_job_arguments, request_of_job
 from ftd.cli.common.output import say
+from ftd.text import sentence
+
+_ACTIONS = {
+    "now": "have a running job commit its current step",
+    "list": "show the committed checkpoints",
+    "verify": "read checkpoints in full, and check digests and shards",
+    "export": "write a checkpoint's tensors to one file",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(metavar="ACTION", required=True)
-
-    def add_action(name: str, summary: str) -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}."
-        child = actions.add_parser(name, help=summary, description=description, allow_abbrev=False)
-        add_stored_job_argument(child)
-        child.set_defaults(action=name)
-        return child
-
-    summary = "have a running job commit its current step"
-    now = actions.add_parser(
-        "now", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    now, listing, verify, export = (
+        actions.add_parser(name, help=summary, description=sentence(summary), allow_abbrev=False)
+        for name, summary in _ACTIONS.items()
     )
     add_job_arguments(now, timeout_s=900)
-    now.set_defaults(action="now")
-    listing = add_action("list", "show the committed checkpoints")
+    for each in (listing, verify, export):
+        add_stored_job_argument(each)
     listing.add_argument("--json", action="store_true", help="print them as JSON")
-    verify = add_action("verify", "read checkpoints in full, and check digests and shards")
     verify.add_argument("--step", help="a step, a folder's name or `latest` (default: all)")
-    export = add_action("export", "write a checkpoint's tensors to one file")
     export.usage = "%(prog)s [-h] [--step STEP] [--only KEY] STORE/JOB [-o] FILE"
     # With nargs="?", argparse would refuse a FILE that follows an option.
     export.add_argument(
@@ -43,11 +40,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     if args.action == "now":
         job = request_of_job(args, "checkpoint").status
         say(f"job {job.name} has a checkpoint of step {job.checkpoint_step} in {job.location}")
-        return exit_codes.FINISHED
+        return
 
     import trio
 
@@ -61,4 +58,3 @@ def execute(args: argparse.Namespace) -> int:
         if bool(args.file) == bool(args.output):
             args.usage_error("name one file to write, as FILE or with -o FILE")
         trio.run(actions.export, args.job, args.step, Path(args.file or args.output), args.only)
-    return exit_codes.FINISHED

@@ -4,26 +4,22 @@ from pathlib import Path
 
 from ftd import text
 from ftd.cli.common import output
-from ftd.cli.common.open_job import checkpoint_json, open_job, what_is_missing
+from ftd.cli.common.open_job import checkpoint_json, open_job, warn_of_gaps
 from ftd.cli.common.output import ALARM, WARNING, Line
 from ftd.core.incidents import plural
 from ftd.errors import FtdError
+from ftd.report.wording import local_time
 from ftd.store.base import Corrupt, Store
-from ftd.store.catalog import Catalog, choose, manifest_of, read_catalog
+from ftd.store.catalog import choose, manifest_of, read_catalog
 from ftd.store.catalog_builder import CatalogEntry
 from ftd.store.checkpoints import verify_checkpoint
 from ftd.store.export import export_checkpoint
 
 
-def _entries(catalog: Catalog) -> list[CatalogEntry]:
-    if missing := what_is_missing(catalog, catalog.gaps):
-        output.warn(missing)
-    return catalog.entries
-
-
 async def show_list(location: str, as_json: bool) -> None:
     async with open_job(location) as (_, catalog):
-        entries = _entries(catalog)
+        warn_of_gaps(catalog, catalog.gaps)
+    entries = catalog.entries
     if as_json:
         output.show_json([checkpoint_json(entry) for entry in entries])
     elif entries:
@@ -35,7 +31,7 @@ async def show_list(location: str, as_json: bool) -> None:
 
 def _row(entry: CatalogEntry) -> tuple[list[str], str]:
     commit = entry.commit
-    committed = "-" if entry.time is None else output.local_time(entry.time)
+    committed = "-" if entry.time is None else local_time(entry.time)
     cells = [str(entry.step), committed, text.size(commit.size), commit.folder]
     style = ALARM if commit.nonfinite else "" if entry.in_lineage else WARNING
     return [*cells, "; ".join(_caveats(entry))], style
@@ -53,7 +49,8 @@ def _caveats(entry: CatalogEntry) -> list[str]:
 async def verify(location: str, which: str | None) -> None:
     # Only the whole ledger can show that an old checkpoint's folder has vanished.
     async with open_job(location, recent=None) as (store, catalog):
-        entries = _entries(catalog)
+        warn_of_gaps(catalog, catalog.gaps)
+        entries = catalog.entries
         if which is not None or not entries:
             entries = [choose(entries, which, store.location)]
         damaged = 0
@@ -63,7 +60,7 @@ async def verify(location: str, which: str | None) -> None:
             if not problems:
                 output.say("; ".join([f"{label}: ok", *_caveats(entry)]))
             elif await _was_pruned(store, entry):
-                output.say(f"{label}: pruned meanwhile")
+                output.say(f"{label}: pruned while it was being read")
             else:
                 damaged += 1
                 output.show([Line(f"{label}: DAMAGED", ALARM), *(Line(f"  {p}") for p in problems)])
@@ -88,13 +85,14 @@ async def _problems(store: Store, entry: CatalogEntry) -> list[str]:
 
 
 async def _was_pruned(store: Store, entry: CatalogEntry) -> bool:
-    """A running job deletes old checkpoints, also while they are being read."""
+    """Whether the job has deleted the checkpoint, which it may do while that is being read."""
     return all(kept.commit != entry.commit for kept in (await read_catalog(store, None)).entries)
 
 
 async def export(location: str, which: str | None, path: Path, only: str | None) -> None:
     async with open_job(location) as (store, catalog):
-        entry = choose(_entries(catalog), which, store.location)
+        warn_of_gaps(catalog, catalog.gaps)
+        entry = choose(catalog.entries, which, store.location)
         for caveat in _caveats(entry):
             output.warn(f"step {entry.step} is {caveat}")
         try:
@@ -102,6 +100,8 @@ async def export(location: str, which: str | None, path: Path, only: str | None)
                 count = await export_checkpoint(store, entry.commit, path, only, update)
         except Corrupt:
             if await _was_pruned(store, entry):
-                raise FtdError(f"the job pruned step {entry.step} meanwhile; try again") from None
+                raise FtdError(
+                    f"the job pruned step {entry.step} during the export; try again"
+                ) from None
             raise
     output.say(f"wrote {plural(count, 'tensor')} of step {entry.step} to {path}")

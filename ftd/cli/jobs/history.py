@@ -1,8 +1,7 @@
-"""`ftd history`."""
+"""`ftd history`: its options. `history_text` does the work."""
 
 import argparse
 
-from ftd import exit_codes
 from ftd.cli.common.arguments import add_stored_job_argument
 
 RECORDS_TOLD = 10_000
@@ -30,10 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     import trio
 
     from ftd.cli.jobs.history_text import show_history
 
     trio.run(show_history, args.job, args.json, args.records)
-    return exit_codes.FINISHED

@@ -1,4 +1,4 @@
-"""A job's ledger as `ftd history` tells it."""
+"""Formats a job's ledger for `ftd history`, as text or JSON."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -7,25 +7,15 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict, replace
 
 from ftd import text
-from ftd.cli.common.open_job import checkpoint_json, open_job, require_ledger, what_is_missing
-from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, local_time, show, show_json, warn
+from ftd.cli.common.open_job import checkpoint_json, open_job, require_ledger, warn_of_gaps
+from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, show, show_json, warn
 from ftd.core.incidents import all_incidents, counts_steps, describe, grounds, plural, source
-from ftd.protocol.records import (
-    Cause,
-    Committed,
-    Ended,
-    Generation,
-    Noticed,
-    Pruned,
-    Record,
-    Saving,
-)
+from ftd.protocol.records import Cause, Ended, Generation, Noticed, Record, Resumed
+from ftd.report.wording import RESTORED_FROM, local_time, outcome
 from ftd.store.base import Store
 from ftd.store.catalog_builder import CatalogEntry, Gap
 from ftd.store.ledger import Ledger
 from ftd.text import listed
-
-_SOURCES = {"memory": "restored from memory", "store": "restored from the store"}
 
 
 class _HistoryItem(NamedTuple):
@@ -36,18 +26,15 @@ class _HistoryItem(NamedTuple):
 
 
 async def show_history(location: str, as_json: bool, window: int | None) -> None:
-    """`window` is how many of the newest records to tell of, or None for all."""
+    """Prints the history in the newest `window` records, or with None, in all."""
     async with open_job(location) as (store, catalog):
         head = require_ledger(store, catalog).head
         seqs = range(head.seq + 1)[-(window or 0) :]
         parts = await _read(store, seqs)
     if seqs.start:
-        warn(
-            f"this covers the newest {len(seqs)} of {head.seq + 1} records; "
-            "--records all reads every one"
-        )
-    if missing := what_is_missing(catalog, [part for part in parts if isinstance(part, Gap)]):
-        warn(missing)
+        covered = f"this covers the newest {len(seqs)} of {head.seq + 1} records"
+        warn(f"{covered}; --records all reads every one")
+    warn_of_gaps(catalog, [part for part in parts if isinstance(part, Gap)])
     if as_json:
         show_json(_as_json(head, seqs, parts, catalog.entries))
     else:
@@ -55,7 +42,7 @@ async def show_history(location: str, as_json: bool, window: int | None) -> None
 
 
 async def _read(store: Store, seqs: range) -> list[list[Record] | Gap]:
-    """Unbroken stretches, and the gaps between them. Keeps only what the history tells."""
+    """Returns unbroken stretches of records, and the gaps between. Keeps only what is shown."""
     parts: list[list[Record] | Gap] = []
     async for seq, record in Ledger(store).scan(seqs):
         last = parts[-1] if parts else None
@@ -67,7 +54,7 @@ async def _read(store: Store, seqs: range) -> list[list[Record] | Gap]:
             continue
         if not isinstance(last, list):
             parts.append(last := [])
-        if not isinstance(record.body, Saving | Committed | Pruned):
+        if isinstance(record.body, Generation | Resumed | Noticed | Ended):
             state = replace(record.state, checkpoints=(), passed_over=(), ancestors=())
             last.append(replace(record, state=state))
     return parts
@@ -85,9 +72,8 @@ def _lines(head: Record, parts: Sequence[list[Record] | Gap]) -> Iterator[Line]:
 
 def _stretch_lines(records: Sequence[Record], shown: set[str]) -> Iterator[Line]:
     for record, words, causes, style in _items(records):
-        yield Line(
-            f"{local_time(record.time)}  generation {record.state.generation}  {words}", style
-        )
+        when = f"{local_time(record.time)}  generation {record.state.generation}"
+        yield Line(f"{when}  {words}", style)
         for cause in causes:
             yield from (Line(f"    {line}") for line in grounds(cause))
             if cause.traceback not in shown:
@@ -108,7 +94,8 @@ def _items(records: Sequence[Record]) -> Iterator[_HistoryItem]:
         body = record.body
         if isinstance(body, Ended):
             style = ALARM if body.outcome == "failed" else ""
-            yield _HistoryItem(record, _ending(body), body.causes, style)
+            words = "; ".join(filter(None, [f"run {outcome(body)}", describe(body.causes)]))
+            yield _HistoryItem(record, words, body.causes, style)
         elif isinstance(body, Noticed):
             yield _HistoryItem(record, describe(body.causes), body.causes, WARNING)
         elif isinstance(body, Generation) and body.number - 1 not in formed:
@@ -131,15 +118,8 @@ def _next_generation(generation: Generation) -> str:
         is_first = any(cause.kind == "formed" for cause in generation.causes)
         return f"{ranks} from scratch" if is_first or counts_steps(generation) else ranks
     origin = generation.restore.origin
-    how = f"restored from {origin}" if origin else _SOURCES[source(generation)]
+    how = f"restored from {origin}" if origin else RESTORED_FROM[source(generation)]
     return f"{ranks} from step {generation.start_step}, {how}"
-
-
-def _ending(end: Ended) -> str:
-    # The reasons of the other outcomes continue the sentence: "stopped by SIGTERM".
-    separator = ": " if end.outcome == "failed" else " "
-    words = f"run {end.outcome}{separator}{end.reason}" if end.reason else f"run {end.outcome}"
-    return f"{words}; {describe(end.causes)}" if end.causes else words
 
 
 def _as_json(
@@ -155,23 +135,17 @@ def _as_json(
         "status": state.status,
         "incidents": [asdict(i) | {"line": i.line()} for i in incidents],
         "generations": [
-            _generation_json(record.body, record.time)
-            for record in records
-            if isinstance(record.body, Generation)
+            _generation_json(r.body, r.time) for r in records if isinstance(r.body, Generation)
         ],
-        "endings": [
-            {"time": record.time, "generation": record.state.generation, **asdict(record.body)}
-            for record in records
-            if isinstance(record.body, Ended)
-        ],
-        "notices": [
-            {"time": record.time, "generation": record.state.generation, **asdict(record.body)}
-            for record in records
-            if isinstance(record.body, Noticed)
-        ],
+        "endings": [_record_json(r) for r in records if isinstance(r.body, Ended)],
+        "notices": [_record_json(r) for r in records if isinstance(r.body, Noticed)],
         "checkpoints": [checkpoint_json(entry) for entry in entries],
         "records": {"first": seqs.start, "last": head.seq, "missing": gaps},
     }
+
+
+def _record_json(record: Record) -> dict[str, Any]:
+    return {"time": record.time, "generation": record.state.generation, **asdict(record.body)}
 
 
 def _generation_json(generation: Generation, time: float) -> dict[str, Any]:

@@ -1,11 +1,12 @@
-"""`ftd report`."""
+"""`ftd report`: writes a job's history as one HTML page."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from ftd import exit_codes
 from ftd.cli.common.arguments import add_stored_job_argument
+from ftd.cli.common.output import say
+from ftd.report.writing import write_page
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The page needs no network and no scripts. The job need not be running."
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     import trio
-
-    from ftd.cli.common.output import say
-    from ftd.report.writing import write_page
 
     page = trio.run(page_of, args.job)
     if args.output in ("-", "/dev/stdout"):
@@ -28,18 +26,14 @@ def execute(args: argparse.Namespace) -> int:
     else:
         write_page(page, Path(args.output))
         say(f"wrote {args.output}")
-    return exit_codes.FINISHED
 
 
 async def page_of(location: str) -> str:
-    from ftd.cli.common.open_job import open_job, require_ledger, what_is_missing
-    from ftd.cli.common.output import warn
+    from ftd.cli.common.open_job import open_job, require_ledger, warn_of_gaps
     from ftd.report.page import render
     from ftd.report.reading import read_timeline
 
     async with open_job(location) as (store, catalog):
         require_ledger(store, catalog)
         timeline, gaps = await read_timeline(store)
-    if missing := what_is_missing(catalog, gaps):
-        warn(missing)
-    return render(timeline, store.location, missing)
+    return render(timeline, store.location, missing=warn_of_gaps(catalog, gaps))

@@ -1,8 +1,7 @@
-"""`ftd stacks`."""
+"""`ftd stacks`: prints the stack of every rank of a running job."""
 
 import argparse
 
-from ftd import exit_codes
 from ftd.cli.common.job_requests import add_job_arguments, request_of_job
 from ftd.cli.common.output import HEADING, WARNING, Line, say, show, show_json
 from ftd.core.incidents import rank_span, stack_lines
@@ -15,13 +14,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser, timeout_s=30)
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     reply = request_of_job(args, "stacks")
     hosts = {rank: member.name for member in reply.status.members for rank in member.ranks}
     missing = sorted(hosts.keys() - {rank for group in reply.stacks for rank in group.ranks})
     if args.json:
         show_json({"members": reply.status.members, "stacks": reply.stacks, "missing": missing})
-        return exit_codes.FINISHED
+        return
     for group in reply.stacks:
         heading, *frames = stack_lines([group], MAX_FRAMES)
         names = brief({hosts[rank] for rank in group.ranks if rank in hosts})
@@ -30,4 +29,3 @@ def execute(args: argparse.Namespace) -> int:
         say(f"no stack came from rank {rank_span(missing)}", WARNING)
     if not hosts:
         say(f"job {reply.status.name} has no trainers now: it is {reply.status.phase}")
-    return exit_codes.FINISHED

@@ -1,25 +1,19 @@
-"""`ftd drain`."""
+"""`ftd drain`: moves jobs off hosts, and waits until they are safe to switch off."""
 
 import argparse
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ftd import exit_codes, hostlist, text
+from ftd import hostlist, text
 from ftd.cli.common.arguments import add_hosts_argument, duration
 from ftd.cli.common.client import add_socket_option, fetch_statuses
 from ftd.cli.common.fleet import merge
 from ftd.cli.common.output import WARNING, say
-from ftd.cli.maintenance.orders import (
-    Order,
-    describe_absent,
-    give_orders,
-    hosts_that,
-    named_hosts,
-    wait_for_orders,
-)
+from ftd.cli.maintenance.orders import Order, describe_absent, give_orders, wait_for_orders
 from ftd.cli.maintenance.shortfalls import ShortfallWatch, predict_shortfalls, warn_of_unseen_jobs
-from ftd.errors import FtdError
+from ftd.errors import OneLineError
+from ftd.hostlist import with_verb
 from ftd.protocol.control import DrainRequest
 from ftd.protocol.gossip import MAX_REASON_BYTES, truncate
 
@@ -37,9 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         type=duration,
         default=DEFAULT_TIMEOUT_S,
-        help="stop waiting after this long, as in 90, 30s or 2h; the drain stands (default: 10m)",
+        help="how long to wait, as in 90, 30s or 2h; the drain stays in force (default: 10m)",
     )
-    parser.add_argument("--no-wait", action="store_true", help="return once the order is taken")
+    parser.add_argument("--no-wait", action="store_true", help="return once the daemon accepts it")
     parser.add_argument(
         "--force",
         action="store_true",
@@ -48,45 +42,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_socket_option(parser)
     parser.epilog = (
         "Exits 0 once no job needs the hosts, and 1 at the timeout. "
-        "The drain stands until `ftd undrain`."
+        "The drain stays in force until `ftd undrain`."
     )
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     statuses = fetch_statuses(args.socket, partial=False)
-    hosts = named_hosts(args.hosts, statuses)
     request = DrainRequest("", True, truncate(args.reason, MAX_REASON_BYTES), force=args.force)
-    orders = give_orders(statuses, hosts, request)
+    orders = give_orders(statuses, args.hosts, request)
+    hosts = {order.host for order in orders}
     say(f"draining {hostlist.brief(hosts)}{' by force' if args.force else ''}")
     before = merge(statuses.values()).status
-    for warning in (
-        *predict_shortfalls(before, hosts),
-        *(warn_of_unseen_jobs(before, hosts) if args.no_wait else ()),
-    ):
+    for warning in predict_shortfalls(before, hosts):
         say(warning, WARNING)
     if args.no_wait:
-        return exit_codes.FINISHED
+        warn_of_unseen_jobs(before, hosts)
+        return
     wait_for_orders(orders, time.monotonic() + args.timeout, _Progress(orders).show)
     _show_outcome(orders)
     if pending := [order for order in orders if not order.settled]:
-        raise FtdError(
-            text.one_line(
-                f"{hosts_that({order.host for order in pending}, 'is', 'are')} not yet safe to "
-                f"switch off after {args.timeout:g} s ({_why_pending(pending)}); the drain stands, "
-                "and `ftd status` shows its progress"
-            )
+        raise OneLineError(
+            f"{with_verb({order.host for order in pending})} not yet safe to "
+            f"switch off after {args.timeout:g} s ({_why_pending(pending)}); the drain stands, "
+            "and `ftd status` shows its progress"
         )
     if unsure := {order.host for order in orders if order.may_be_busy}:
-        raise FtdError(
-            text.one_line(
-                f"{hosts_that(unsure, 'was', 'were')} in use when last heard from, and may still "
-                "be training; look before switching off"
-            )
+        raise OneLineError(
+            f"{with_verb(unsure, 'was', 'were')} in use when last heard from, and may still "
+            "be training; check before switching off"
         )
-    return exit_codes.FINISHED
 
 
 class _Progress:
+    """Prints how many hosts are done, and what the rest wait for."""
+
     def __init__(self, orders: Sequence[Order]) -> None:
         self._orders, self._shortfalls = orders, ShortfallWatch(orders)
         self._began = self._shown_at = time.monotonic()
@@ -116,7 +105,7 @@ def _why_pending(pending: Sequence[Order]) -> str:
         else:
             groups["a job", order.record.info.note].add(order.host)
     phrases = [
-        f"{hosts_that(hosts, 'is', 'are')} needed by {job}{f': {note}' if note else ''}"
+        f"{with_verb(hosts)} needed by {text.with_reason(job, note)}"
         for (job, note), hosts in groups.items()
     ] + [phrase for phrase, _ in describe_absent(silent)]
     return "; ".join(phrases[:REASONS_LISTED]) + ("; ..." if len(phrases) > REASONS_LISTED else "")

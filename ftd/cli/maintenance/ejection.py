@@ -1,8 +1,7 @@
-"""`ftd ejection`."""
+"""`ftd ejection`: pauses or resumes automatic ejection."""
 
 import argparse
 
-from ftd import exit_codes
 from ftd.cli.common.client import add_socket_option, ask, fetch_statuses
 from ftd.cli.common.output import WARNING, say
 from ftd.protocol.control import EjectionRequest, Status
@@ -15,14 +14,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         choices=("pause", "resume", "status"),
         default="status",
-        help="while paused, no host that still works is put out of a job; crashes, lost hosts "
-        "and drains are handled as ever (default: status)",
+        help="while paused, no host that still works is ejected from a job; crashes, lost hosts "
+        "and drains are handled as usual (default: status)",
     )
     parser.add_argument("--reason", metavar="TEXT", default="", help="shown by `ftd status`")
     add_socket_option(parser)
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     statuses = fetch_statuses(args.socket, partial=False)
     if args.action != "status":
         request = EjectionRequest(args.action == "pause", truncate(args.reason, MAX_REASON_BYTES))
@@ -33,4 +32,3 @@ def execute(args: argparse.Namespace) -> int:
             say(f"automatic ejection is on {scope}")
         else:
             say(f"automatic ejection is paused {scope}: {status.ejection_paused}", WARNING)
-    return exit_codes.FINISHED

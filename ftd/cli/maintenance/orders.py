@@ -1,24 +1,24 @@
-"""Giving drain or undrain orders, and following them until the hosts have obeyed."""
+"""Gives drain or undrain orders, and polls until the hosts have confirmed them."""
 
-import difflib
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 from msgspec.structs import replace
 
 from ftd import hostlist
 from ftd.cli.common.client import REPLY_TIMEOUT_S, NoAnswer, ask
-from ftd.errors import FtdError
+from ftd.errors import FtdError, OneLineError
 from ftd.protocol.control import DrainAccepted, DrainRequest, JobStatus, Status, StatusRequest
 from ftd.protocol.gossip import Drain, Host
-from ftd.text import one_line
+from ftd.text import did_you_mean
 
 POLL_S = 0.1
 # Each poll makes the daemon list the whole cluster.
 POLL_S_A_HOST = 0.001
 # For how long the daemon that took the order may be away, as in a restart.
 DAEMON_ABSENCE_S = 30.0
-# A host whose daemon restarts looks gone, while its trainers go on.
+# A host whose daemon restarts looks gone, while its trainers continue.
 HOST_ABSENCE_S = 10.0
 # The other hosts hear of a job's new generation about when the drained one does.
 GOSSIP_DELAY_S = 2.0
@@ -27,7 +27,7 @@ _OVER = ("finished", "failed", "stopped")
 
 
 class PolledDaemon:
-    """A daemon, and the last that it said."""
+    """A daemon that takes orders, and its latest status."""
 
     def __init__(self, path: str, status: Status) -> None:
         self.path, self.before = path, status
@@ -38,13 +38,12 @@ class PolledDaemon:
         self.status = status
         self.hosts = {host.name: host for host in status.hosts}
         self.drains = {drain.host: drain for drain in status.drains}
-        self.jobs_on: dict[str, JobStatus] = {
-            name: job for job in status.jobs for name in training_hosts(job)
-        }
+        self.jobs_on = {name: job for job in status.jobs for name in training_hosts(job)}
         members = {member.name for job in status.jobs for member in job.members}
         self.names = self.hosts.keys() | self.drains.keys() | members
 
     def refresh(self, orders: Sequence["Order"], deadline: float) -> None:
+        """Fetches the status and updates `orders`. Waits out a restart of the daemon."""
         timeout = min(REPLY_TIMEOUT_S, max(deadline - time.monotonic(), _SHORTEST_REPLY_S))
         try:
             self._take(ask(self.path, StatusRequest(), Status, timeout))
@@ -78,17 +77,18 @@ class Order:
 
     @property
     def may_be_busy(self) -> bool:
-        """Its daemon last spoke of a job that is out of sight here, and trainers outlive it."""
+        """Whether the host last reported a job not visible here. Trainers outlive its daemon."""
         return self._serves_unseen_job and not self.confirmed
 
     @property
-    def absence(self) -> str:
-        """How the host is out of reach, if it is."""
+    def absence(self) -> Literal["unknown", "dead", "left"] | None:
+        """Why the host cannot confirm, or None if it is in reach."""
         if self.record is None:
-            return "out of touch"
-        return self.record.state if self.record.state in ("dead", "left") else ""
+            return "unknown"
+        return self.record.state if self.record.state in ("dead", "left") else None
 
     def update(self, deadline: float, timeout: float) -> None:
+        """Works out from the daemon's status whether the order is confirmed and settled."""
         newest = self.daemon.drains.get(self.host)
         if newest is None or newest.version < self._drain.version:
             # The daemon has come back without its state.
@@ -97,7 +97,7 @@ class Order:
             self.confirmed = False
         elif newest.drained != self._request.drained:
             verb = "drained" if newest.drained else "undrained"
-            raise FtdError(one_line(f"{self.host} was {verb} meanwhile, from {newest.by}"))
+            raise OneLineError(f"{self.host} was {verb} meanwhile, from {newest.by}")
         else:
             # A higher number may acknowledge an opposite order that is still on its way here.
             self.confirmed = self.record is not None and self.record.info.cleared == newest.version
@@ -113,31 +113,28 @@ class Order:
             self.settled = not trains and now - self.present_at >= HOST_ABSENCE_S
 
 
-def named_hosts(arguments: Sequence[str], statuses: Mapping[str, Status]) -> list[str]:
-    """Raises unless all are known, so that a typo orders nothing."""
-    known = {name for path, status in statuses.items() for name in PolledDaemon(path, status).names}
+def _expand_hosts(arguments: Sequence[str], known: set[str]) -> list[str]:
+    """Expands host lists. Raises unless all hosts are known, so that a typo orders nothing."""
     hosts: dict[str, None] = {}
     for argument in arguments:
         argument = argument.encode(errors="replace").decode()
         # A host's own name may hold commas or brackets.
         hosts |= dict.fromkeys([argument] if argument in known else hostlist.expand(argument))
         if unknown := [host for host in hosts if host not in known]:
-            close = difflib.get_close_matches(unknown[0], known - hosts.keys(), n=1)
-            hint = f"did you mean {close[0]}?" if close else "`ftd status` lists them."
+            hint = did_you_mean(unknown[0], known - hosts.keys()) or "`ftd status` lists them."
             problem = f"no host is named {hostlist.brief(unknown)}; {hint}"
-            raise FtdError(one_line(f"{problem} No order was given."))
+            raise OneLineError(f"{problem} No order was given.")
     return list(hosts)
 
 
 def give_orders(
-    statuses: Mapping[str, Status], hosts: Collection[str], request: DrainRequest
+    statuses: Mapping[str, Status], arguments: Sequence[str], request: DrainRequest
 ) -> list[Order]:
-    """Gives `request` for each host to each gossip pool that knows it."""
+    """Gives `request` for each host in `arguments`, to each gossip pool that knows the host."""
+    daemons = [PolledDaemon(path, status) for path, status in statuses.items()]
+    hosts = _expand_hosts(arguments, {name for daemon in daemons for name in daemon.names})
     # A host that stays can tell what becomes of the job.
-    daemons = sorted(
-        (PolledDaemon(path, status) for path, status in statuses.items()),
-        key=lambda daemon: any(job.host in hosts for job in daemon.status.jobs),
-    )
+    daemons.sort(key=lambda daemon: any(job.host in hosts for job in daemon.status.jobs))
     orders: list[Order] = []
     try:
         for number, host in enumerate(hosts, 1):
@@ -153,7 +150,7 @@ def give_orders(
         if not orders:
             raise
         given = hostlist.brief(order.host for order in orders)
-        raise FtdError(one_line(f"{error}; the order stands for {given} only")) from None
+        raise OneLineError(f"{error}; the order stands for {given} only") from None
     return orders
 
 
@@ -178,18 +175,15 @@ def training_hosts(job: JobStatus) -> set[str]:
     return set() if job.phase in _OVER else {member.name for member in job.members if member.ranks}
 
 
-def hosts_that(hosts: Collection[str], singular: str, plural: str) -> str:
-    """A sentence's subject and verb, such as "gpu[01-08] are"."""
-    return f"{hostlist.brief(hosts)} {singular if len(set(hosts)) == 1 else plural}"
-
-
 def describe_absent(orders: Sequence[Order]) -> list[tuple[str, bool]]:
-    """Phrases such as "n2 is dead", each with whether it is about one host."""
+    """Returns phrases such as "n2 is dead", each with whether it is about one host."""
     verbs = {
         "dead": ("is dead", "are dead"),
         "left": ("has left", "have left"),
-        "out of touch": ("is out of touch", "are out of touch"),
-        "": ("has not confirmed yet", "have not confirmed yet"),
+        "unknown": ("is unreachable", "are unreachable"),
+        None: ("has not confirmed yet", "have not confirmed yet"),
     }
     groups = {way: {order.host for order in orders if order.absence == way} for way in verbs}
-    return [(hosts_that(who, *verbs[way]), len(who) == 1) for way, who in groups.items() if who]
+    return [
+        (hostlist.with_verb(who, *verbs[way]), len(who) == 1) for way, who in groups.items() if who
+    ]

@@ -1,14 +1,17 @@
-"""Which jobs a drain takes below their minimum: foreseen, and then seen."""
+"""Warns of jobs that a drain takes below their minimum of hosts, before and as it happens."""
 
 from collections.abc import Collection, Iterator, Sequence
 
-from ftd.cli.maintenance.orders import Order, hosts_that, training_hosts
+from ftd.cli.common.output import WARNING, say
+from ftd.cli.maintenance.orders import Order, training_hosts
 from ftd.core.incidents import plural
+from ftd.hostlist import with_verb
 from ftd.protocol.control import Status
 from ftd.protocol.job.peers import SHORT_OF_HOSTS
 
 
 def predict_shortfalls(status: Status, hosts: Collection[str]) -> Iterator[str]:
+    """Yields a warning for each job that will, or may, have too few hosts left."""
     leaving = {*hosts, *(drain.host for drain in status.drains if drain.drained)}
     for job in status.jobs:
         members = training_hosts(job)
@@ -28,17 +31,15 @@ def predict_shortfalls(status: Status, hosts: Collection[str]) -> Iterator[str]:
         )
 
 
-def warn_of_unseen_jobs(status: Status, hosts: Collection[str]) -> Iterator[str]:
+def warn_of_unseen_jobs(status: Status, hosts: Collection[str]) -> None:
     seen = {name for job in status.jobs for name in training_hosts(job)}
     if busy := {host.name for host in status.hosts if host.info.busy} & set(hosts) - seen:
-        yield (
-            f"{hosts_that(busy, 'serves', 'serve')} a job that is not in sight from here, "
-            "which may fall below its minimum; `ftd status` will show that"
-        )
+        job = f"{with_verb(busy, 'serves', 'serve')} a job that is not visible from here"
+        say(f"{job}, which may fall below its minimum; `ftd status` will show that", WARNING)
 
 
 class ShortfallWatch:
-    """Finds, once for each, the jobs that the drain has stopped."""
+    """Warns, once for each, of the jobs that the drain has stopped."""
 
     def __init__(self, orders: Sequence[Order]) -> None:
         self._hosts = {order.host for order in orders}

@@ -1,20 +1,15 @@
-"""`ftd undrain`."""
+"""`ftd undrain`: returns hosts to service."""
 
 import argparse
 import time
 
-from ftd import exit_codes
 from ftd.cli.common.arguments import add_hosts_argument
 from ftd.cli.common.client import add_socket_option, fetch_statuses
 from ftd.cli.common.output import WARNING, say
-from ftd.cli.maintenance.orders import (
-    describe_absent,
-    give_orders,
-    hosts_that,
-    named_hosts,
-    wait_for_orders,
-)
+from ftd.cli.maintenance.orders import describe_absent, give_orders, wait_for_orders
+from ftd.hostlist import with_verb
 from ftd.protocol.control import DrainRequest
+from ftd.text import with_reason
 
 TIMEOUT_S = 10
 
@@ -22,13 +17,12 @@ TIMEOUT_S = 10
 def configure(parser: argparse.ArgumentParser) -> None:
     add_hosts_argument(parser)
     add_socket_option(parser)
-    parser.epilog = "This also ends the cool-down of a host that a job has put out."
+    parser.epilog = "This also ends the cool-down of a host that a job has ejected."
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     statuses = fetch_statuses(args.socket, partial=False)
-    hosts = named_hosts(args.hosts, statuses)
-    orders = give_orders(statuses, hosts, DrainRequest("", drained=False))
+    orders = give_orders(statuses, args.hosts, DrainRequest("", drained=False))
     wait_for_orders(orders, time.monotonic() + TIMEOUT_S)
     silent = [order for order in orders if not order.confirmed]
     unhealthy = {
@@ -36,13 +30,13 @@ def execute(args: argparse.Namespace) -> int:
         for order in orders
         if order.confirmed and order.record and order.record.info.health != "healthy"
     }
-    if back := set(hosts) - {order.host for order in silent} - unhealthy.keys():
+    back = {order.host for order in orders} - {order.host for order in silent} - unhealthy.keys()
+    if back:
         them = "it" if len(back) == 1 else "them"
-        say(f"{hosts_that(back, 'is', 'are')} undrained, and jobs may use {them}")
+        say(f"{with_verb(back)} undrained, and jobs may use {them}")
     for verdict in sorted({(info.health, info.problem) for info in unhealthy.values()}):
         alike = [host for host, info in unhealthy.items() if (info.health, info.problem) == verdict]
-        state = ": ".join(filter(None, verdict))
-        say(f"{hosts_that(alike, 'is', 'are')} undrained, but still {state}", WARNING)
+        state = with_reason(*verdict)
+        say(f"{with_verb(alike)} undrained, but still {state}", WARNING)
     for absent, alone in describe_absent(silent):
-        say(f"{absent}; {'it is' if alone else 'they are'} undrained once in touch", WARNING)
-    return exit_codes.FINISHED
+        say(f"{absent}; {'it' if alone else 'they'} will be undrained on return", WARNING)

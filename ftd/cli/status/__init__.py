@@ -1,1 +1,1 @@
-"""`ftd status`."""
+"""`ftd status`: the command, and its tables of hosts and jobs."""

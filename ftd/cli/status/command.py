@@ -1,17 +1,18 @@
-"""`ftd status`."""
+"""`ftd status`: prints hosts and jobs, once or repeatedly."""
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ftd import exit_codes
 from ftd.cli.common.arguments import duration
 from ftd.cli.common.client import add_socket_option, fetch_statuses
 from ftd.cli.common.fleet import Fleet, as_json, merge
-from ftd.cli.common.output import ALARM, WARNING, Line, local_time, screen, show, show_json, warn
+from ftd.cli.common.output import ALARM, WARNING, Line, screen, show, show_json, warn
 from ftd.cli.status.hosts import host_lines
 from ftd.cli.status.jobs import job_lines
 from ftd.errors import FtdError
+from ftd.report.wording import local_time
+from ftd.text import with_reason
 
 WATCH_S = 2.0
 SHORTEST_WATCH_S = 0.1
@@ -37,34 +38,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Problems come first. In a large cluster, hosts that are alike share a row."
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> None:
     if args.watch is not None:
         (_watch_json if args.json else _watch)(args)
     elif args.json:
-        show_json(as_json(merge(fetch_statuses(args.socket, partial=True).values())))
+        show_json(as_json(_fetch(args)))
     else:
-        show(_lines(merge(fetch_statuses(args.socket, partial=True).values()), args.all))
-    return exit_codes.FINISHED
+        show(_lines(_fetch(args), args.all))
+
+
+def _fetch(args: argparse.Namespace, warn: Callable[[str], None] = warn) -> Fleet:
+    return merge(fetch_statuses(args.socket, partial=True, warn=warn).values())
 
 
 def _lines(fleet: Fleet, everything: bool) -> Iterator[Line]:
     if (reason := fleet.status.ejection_paused) is not None:
-        why = f": {reason}" if reason else ""
-        yield Line(f"automatic ejection is paused{why}; `ftd ejection resume` ends that", WARNING)
+        paused = with_reason("automatic ejection is paused", reason)
+        yield Line(f"{paused}; to resume it, run `ftd ejection resume`", WARNING)
         yield Line("")
     yield from host_lines(fleet, everything)
     yield from job_lines(fleet.status.jobs, time.time(), everything)
 
 
 def _watch(args: argparse.Namespace) -> None:
-    """Outlasts the daemon: its restart is just what somebody may be watching."""
+    """Redraws until Ctrl-C, also while no daemon answers: somebody may be watching its restart."""
     with screen() as draw:
         for _ in _ticks(args.watch):
             warnings: list[str] = []
             try:
-                fleet = merge(
-                    fetch_statuses(args.socket, partial=True, warn=warnings.append).values()
-                )
+                fleet = _fetch(args, warnings.append)
                 lines = [*(Line(words, WARNING) for words in warnings), *_lines(fleet, args.all)]
             except FtdError as error:
                 lines = [Line(str(error), ALARM)]
@@ -74,9 +76,7 @@ def _watch(args: argparse.Namespace) -> None:
 def _watch_json(args: argparse.Namespace) -> None:
     for _ in _ticks(args.watch):
         try:
-            show_json(
-                as_json(merge(fetch_statuses(args.socket, partial=True).values())), indent=None
-            )
+            show_json(as_json(_fetch(args)), indent=None)
         except FtdError as error:
             warn(str(error))
 

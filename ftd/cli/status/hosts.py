@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from ftd import hostlist, text
 from ftd.cli.common.fleet import Fleet
-from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, table
+from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, field, table
 from ftd.core.incidents import plural
 from ftd.core.membership.selection import natural_key
 from ftd.protocol.gossip import Drain, Host
 from ftd.protocol.health import GpuStatus, HostHealth
+from ftd.text import with_reason
 
 FOLD_ABOVE = 16  # hosts
 LIST_WIDTH = 40
@@ -55,7 +56,7 @@ def _row(host: Host | None, drain: Drain | None) -> _Row:
     if drain is not None:
         pending = host is not None and host.state == "alive" and host.info.cleared < drain.version
         stage = "draining" if pending else "drained"
-        drained = _with_reason(stage, drain.reason)
+        drained = with_reason(stage, drain.reason)
     if host is None:
         return _Row("unknown", "unknown", "", "", drained, "")
     info = host.info
@@ -66,14 +67,10 @@ def _row(host: Host | None, drain: Drain | None) -> _Row:
         condition=next(condition for condition in _WORST_FIRST if condition in conditions),
         state=host.state,
         gpus=str(info.gpus or ""),
-        health=_with_reason(info.health, info.problem) if judged else "",
+        health=with_reason(info.health, info.problem) if judged else "",
         drain=drained,
         note=info.note,
     )
-
-
-def _with_reason(verdict: str, reason: str) -> str:
-    return f"{verdict}: {reason}" if reason else verdict
 
 
 def _summary(rows: Mapping[str, _Row], gpus: int) -> Line:
@@ -83,7 +80,7 @@ def _summary(rows: Mapping[str, _Row], gpus: int) -> Line:
 
 
 def _folded(rows: Mapping[str, _Row]) -> Iterator[Line]:
-    """Each condition has its own bound, so that a flood of one cannot hide another."""
+    """Lets equal hosts share rows. Each condition has its own limit, so none hides another."""
     groups: dict[str, dict[_Row, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, row in rows.items():
         groups[row.condition][row].append(name)
@@ -126,13 +123,13 @@ def _hardware(name: str, health: HostHealth, everything: bool) -> Iterator[Line]
         return
     yield Line("")
     style = _STYLES.get(health.level, WARNING) or HEADING
-    yield Line(f"host {name}: {_with_reason(health.level, health.reason)}", style)
-    yield from (Line(f"  evidence    {line}") for line in health.evidence)
-    yield from (Line(f"  warning     {line}", WARNING) for line in health.warnings)
+    yield Line(f"host {name}: {with_reason(health.level, health.reason)}", style)
+    yield from (field("evidence", line) for line in health.evidence)
+    yield from (field("warning", line, WARNING) for line in health.warnings)
     if not health.gpus:
         return
     if not everything and all(gpu.level == "healthy" and not gpu.reason for gpu in health.gpus):
-        yield Line(f"  GPUs        {_gpu_summary(health.gpus)}")
+        yield field("GPUs", _gpu_summary(health.gpus))
         return
     gpus = sorted(health.gpus, key=lambda g: (g.level != "failed", g.level == "healthy", g.index))
     heading = ["GPU", "NAME", "TEMP", "BUSY", "CLOCK", "ECC", "HEALTH"]
@@ -166,5 +163,5 @@ def _gpu_cells(gpu: GpuStatus, everything: bool) -> list[str]:
         reading(gpu.clock_mhz, "{} MHz"),
         f"{reading(gpu.ecc_corrected, '{}')}/{reading(gpu.ecc_uncorrected, '{}')}",
         *([traffic, gpu.uuid] if everything else []),
-        _with_reason(gpu.level, gpu.reason),
+        with_reason(gpu.level, gpu.reason),
     ]

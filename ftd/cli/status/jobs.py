@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from ftd import hostlist, text
-from ftd.cli.common.output import ALARM, HEADING, WARNING, Line
+from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, field
 from ftd.core.incidents import describe, plural, rank_span
 from ftd.protocol.control import JobStatus
 
@@ -22,11 +22,11 @@ def job_lines(jobs: Sequence[JobStatus], now: float, everything: bool) -> Iterat
         owner = "" if job.uid in (None, os.geteuid()) else f" of uid {job.uid}"
         yield Line(f"job {job.name}{owner}: {summary}", HEADING)
         if job.checkpoint_overdue:
-            yield _field("alert", job.checkpoint_overdue, ALARM)
+            yield field("alert", job.checkpoint_overdue, ALARM)
         yield from _alerts(job, everything)
         if job.note and job.note != describe(job.alerts):
-            yield _field("note", job.note, WARNING)
-        yield _field("store", job.location)
+            yield field("note", job.note, WARNING)
+        yield field("store", job.location)
         yield from _members(job, everything)
         yield from _pace(job)
         yield from _state(job, now)
@@ -37,21 +37,17 @@ def _is_well(job: JobStatus) -> bool:
     return job.phase == "running" and is_saved and not job.alerts
 
 
-def _field(name: str, value: str, style: str = "") -> Line:
-    return Line(f"  {name:<12}{value}", style)
-
-
 def _alerts(job: JobStatus, everything: bool) -> Iterator[Line]:
     alerts = job.alerts if everything else job.alerts[:ALERTS_LISTED]
     for alert in alerts:
-        yield _field("alert", describe([alert]), WARNING)
+        yield field("alert", describe([alert]), WARNING)
         evidence = alert.evidence if everything else alert.evidence[:EVIDENCE_LISTED]
-        yield from (_field("", f"  {line}") for line in evidence)
+        yield from (field("", f"  {line}") for line in evidence)
         if rest := len(alert.evidence) - len(evidence):
-            yield _field("", f"  and {plural(rest, 'more line')}; --all shows them")
+            yield field("", f"  and {plural(rest, 'more line')}; --all shows them")
     if others := job.alerts[len(alerts) :]:
         hosts = hostlist.brief(alert.host for alert in others)
-        yield _field("alert", f"{len(others)} more, on {hosts}; --all shows them", WARNING)
+        yield field("alert", f"{len(others)} more, on {hosts}; --all shows them", WARNING)
 
 
 def _members(job: JobStatus, everything: bool) -> Iterator[Line]:
@@ -60,49 +56,47 @@ def _members(job: JobStatus, everything: bool) -> Iterator[Line]:
     if not training:
         if job.members:
             names = [member.name for member in job.members]
-            yield _field("hosts", hostlist.fold(names) if everything else hostlist.brief(names))
+            yield field("hosts", hostlist.fold(names) if everything else hostlist.brief(names))
         return
     if len(training) <= MEMBERS_LISTED:
-        yield _field("ranks", ", ".join(places))
+        yield field("ranks", ", ".join(places))
     elif everything:
-        yield from (_field("" if i else "ranks", place) for i, place in enumerate(places))
+        yield from (field("" if i else "ranks", place) for i, place in enumerate(places))
     else:
         hosts = hostlist.brief(member.name for member in training)
         span = rank_span(range(job.world_size))
-        yield _field("ranks", f"{span} on {hosts}; rank 0 on {training[0].name}")
+        yield field("ranks", f"{span} on {hosts}; rank 0 on {training[0].name}")
     if job.min_hosts > 1 or job.spares:
         spares = "" if job.spares is None else f", {plural(job.spares, 'spare')}"
-        yield _field("hosts", f"{len(training)}, of at least {job.min_hosts}{spares}")
+        yield field("hosts", f"{len(training)}, of at least {job.min_hosts}{spares}")
 
 
 def _pace(job: JobStatus) -> Iterator[Line]:
     if job.step is not None:
-        yield _field(
-            "step", f"{job.step}, {job.step_s:.3g} s each" if job.step_s else str(job.step)
-        )
+        yield field("step", f"{job.step}, {job.step_s:.3g} s each" if job.step_s else str(job.step))
     if job.slowest_rank is not None:
         where = f" on {job.slowest_host}" if job.slowest_host else ""
         ratio = f", {job.slowest_ratio:.2f} times the others' time" if job.slowest_ratio else ""
-        yield _field("slowest", f"rank {job.slowest_rank}{where}{ratio}")
+        yield field("slowest", f"rank {job.slowest_rank}{where}{ratio}")
     if job.goodput is not None:
-        yield _field("goodput", f"{job.goodput:.1%}")
+        yield field("goodput", f"{job.goodput:.1%}")
     if job.restarts:
-        yield _field("restarts", f"{job.restarts} after trainer failures")
+        yield field("restarts", f"{job.restarts} after trainer failures")
 
 
 def _state(job: JobStatus, now: float) -> Iterator[Line]:
     if job.step is None and job.snapshot_step is None and job.checkpoint_step is None:
-        yield _field("checkpoint", "NONE by ftd: the script is starting, or has no hooks")
+        yield field("checkpoint", "NONE: the script is starting, or does not use trainer_hooks")
         return
     if job.protection:
-        yield _field("protection", job.protection)
+        yield field("protection", job.protection)
     held = "none" if job.snapshot_step is None else f"step {job.snapshot_step}, in memory"
-    yield _field("snapshot", held)
+    yield field("snapshot", held)
     if job.checkpoint_step is None or job.checkpoint_time is None:
-        yield _field("checkpoint", "NONE: nothing is durable yet", ALARM)
+        yield field("checkpoint", "NONE: nothing is durable yet", ALARM)
         return
     durable = f"step {job.checkpoint_step}, {text.duration(now - job.checkpoint_time)} ago"
     if job.checkpoint_finite:
-        yield _field("checkpoint", durable)
+        yield field("checkpoint", durable)
     else:
-        yield _field("checkpoint", f"{durable}, NON-FINITE: it holds NaN or infinity", ALARM)
+        yield field("checkpoint", f"{durable}, NON-FINITE: it holds NaN or infinity", ALARM)

@@ -43,7 +43,7 @@ async def test_the_lineage_follows_restores_back_and_forth(job):
 async def test_a_start_from_another_job_leaves_all_behind(job):
     await job.commit(10)
     await job.open(restore=Restore(SnapshotId(50, -1), "checkpoints/x", "/other"), rolls_back=True)
-    with pytest.raises(FtdError, match=r"left all of its checkpoints behind.*10 \(step-"):
+    with pytest.raises(FtdError, match=r"rolled back past all of its checkpoints.*10 \(step-"):
         await find_checkpoint(job.store, None)
 
 

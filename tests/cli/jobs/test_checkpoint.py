@@ -98,7 +98,7 @@ async def test_the_default_is_the_newest_with_flat_keys_and_needs_no_torch(shell
     wanted = {f"optimizer.state.weight.{key}": value for key, value in moments.items()}
     wanted["model.weight"] = state["model"].weight.detach()
     assert_same(load(shell.folder / "all.safetensors"), wanted)
-    assert_fails(shell.run(*EXPORT, "all.pt", setup=NO_TORCH), "takes PyTorch")
+    assert_fails(shell.run(*EXPORT, "all.pt", setup=NO_TORCH), "needs PyTorch")
 
 
 @pytest.mark.parametrize("name", ["odd.safetensors", "odd.pt"])
