@@ -112,7 +112,7 @@ async def run_example(nursery, words, notices):
     assert command.results["ok"] == len(notices)
 
 
-async def test_the_slurm_example_heeds_probes_and_no_job(nursery, tmp_path, monkeypatch):
+async def test_the_slurm_example_acts_on_probes_and_no_job(nursery, tmp_path, monkeypatch):
     (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\nprintf "%s\\n" "$@" >> "$0.told"\n')
     scontrol.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -126,9 +126,8 @@ def test_a_user_sees_and_moves_only_their_own(shell, keep, settings):
 
 
 async def test_a_jobs_own_gossip_reaches_no_other_job_and_lifts_no_drain(shell, keep):
-    show = (
-        "session.job_status = lambda j: replace(plain(j), note=repr((j.drain, j.ejection_paused)))"
-    )
+    told = "repr((j._drain.cause, j._ejection_paused))"
+    show = f"session.job_status = lambda j: replace(plain(j), note={told})"
     setup = "from msgspec.structs import replace\nfrom ftd.daemon import session\n"
     service = Service(shell, "shared = true", setup=f"{setup}plain = session.job_status\n{show}")
     keep(service.attach(launcher_hello("alices", key=b"a" * 32), ALICE))
@@ -168,7 +167,7 @@ def test_a_user_cannot_tell_the_clusters_gossip_whom_to_call(shell, keep):
         bobs.accept()
 
 
-def test_one_user_exhausts_only_their_own_allowance(shell, keep):
+def test_one_user_exhausts_only_their_own_quota(shell, keep):
     service = Service(shell, 'shared = true\n[limits]\njobs = 2\nconnections = 8\nmemory = "2MiB"')
 
     def others_are_served():
