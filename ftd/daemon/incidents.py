@@ -128,11 +128,11 @@ async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
     return "failed"
 
 
-async def _wait_or_kill(process: trio.Process, timeout: float) -> str:
+async def _wait_or_kill(process: trio.Process, timeout_s: float) -> str:
     """Returns the end of its output. At the deadline, kills its whole process group."""
     assert process.stdout is not None
     try:
-        return (await wait_for_output_tail(process, timeout, MAX_TEXT)).strip()
+        return (await wait_for_output_tail(process, timeout_s, MAX_TEXT)).strip()
     finally:
         if process.poll() is None:
             with suppress(OSError):
