@@ -52,7 +52,7 @@ class State:
         return sum(int(tensor.view(torch.int32).sum()) for tensor in self.tensors())
 
     def clock(self) -> float:
-        """Counts the training stream's work, and so its waits for any other stream."""
+        """Reads the clock once the training stream is idle, so that its waits are counted too."""
         if self.device == "cuda":
             torch.cuda.current_stream().synchronize()
         return time.perf_counter()

@@ -65,7 +65,10 @@ def compared(job):
 
 @contextmanager
 def without_global_hooks(backward):
-    """ftd watches every optimizer and backward pass, and what a twin paid would be subtracted."""
+    """Removes ftd's hooks on every optimizer and backward pass, for the unsupervised twin.
+
+    What the twin paid for them would be subtracted from the overhead.
+    """
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.autograd, "backward", backward))
         for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):
@@ -251,7 +254,7 @@ def memory(job):
 
 
 def growth(job):
-    """Uses a small state, beside which a leak stands out. Every tenth snapshot is stored."""
+    """Looks for a leak over many snapshots of a small state. Every tenth one is stored."""
     state, samples = State(min(job.size, GROWTH_SIZE)), []
     with supervise(state.entries, snapshot_every=1, persist_every=10) as run:
         for step in run.steps(NEVER):

@@ -48,6 +48,8 @@ def mebibytes(value: float) -> str:
 
 
 class Comparisons(Report):
+    """The table of results. Each method that is named after a part adds that part's rows."""
+
     def __init__(self) -> None:
         super().__init__("Measure", "Result", "Reference", "Its result", "Ratio", "Target")
 
@@ -112,6 +114,7 @@ class Comparisons(Report):
 
 
 def measure(part: str, args: argparse.Namespace) -> Figures:
+    """Runs one part as a job of its own, and returns the median of each of its figures."""
     with ExitStack() as stack:
         folder = tempfile.TemporaryDirectory(prefix="ftd-checkpoints-", dir=args.dir)
         scratch = Path(stack.enter_context(folder)).absolute()

@@ -18,7 +18,7 @@ ROUNDS, ONSET = 48, 6
 
 
 def windows(random, jitter, pauses, steps, count=400):
-    """Factors by which a window's summary misses the truth, by the trainers' own rule."""
+    """Returns random factors by which a window's summary misses the true step time."""
     import numpy as np
 
     from trainer_hooks.monitoring.stopwatch import KEPT_SHARE
@@ -30,7 +30,10 @@ def windows(random, jitter, pauses, steps, count=400):
 
 
 def synthetic_run(seed):
-    """A spare is always ready, which is when the policy is keenest to eject."""
+    """Runs the policy on one random job, and counts the hosts that it names and ejects.
+
+    A spare is always ready, which is when the policy is keenest to eject.
+    """
     random = Random(seed)
     count = {0: 4, 1: 1250}.get(seed % 100) or round(4 * (1250 / 4) ** random.random())
     hosts = [f"h{number}" for number in range(count)]

@@ -61,7 +61,7 @@ class StallSampler:
             self._next_prompt_check_at = now + PROMPT_CHECK_S
             is_marked = progress.stall_samples or progress.at_prompt
             return {"stall_samples": (), "at_prompt": False} if is_marked else {}
-        # However long steps are, as --hang-timeout may be less than the wait for a first sample.
+        # Whatever the step time, as --hang-timeout may be less than the wait for a first sample.
         if now >= self._next_prompt_check_at:
             self._next_prompt_check_at = now + PROMPT_CHECK_S
             if self._is_at_prompt() != progress.at_prompt:
@@ -80,7 +80,10 @@ class StallSampler:
         return {"stall_samples": stall_samples, "work": progress.work + works}
 
     def _is_at_prompt(self) -> bool:
-        """Whether any thread is at a debugger's prompt. On CUDA, autograd's own run hooks."""
+        """Whether any thread is at a debugger's prompt.
+
+        Not only the training thread: on CUDA, backward hooks run on autograd's own threads.
+        """
         found = any(map(internals.is_at_prompt, self._threads().values()))
         if found and not self._has_prompted:
             self._has_prompted = True
@@ -93,7 +96,7 @@ class StallSampler:
         return [frame_text(*frame) for frame in stack][::-1]
 
     def _computes(self) -> bool:
-        """Whether it keeps running without the GIL, as in long ops but not in a spin loop.
+        """Whether the thread runs without the GIL, as in a long tensor op but not in a spin loop.
 
         That proves nothing on CUDA, where waiting for the device also spins.
         """
@@ -108,6 +111,7 @@ class StallSampler:
 
 
 def _allocations(device: int | None) -> int:
+    """Returns how many allocations the device has had."""
     if device is None:
         return 0
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
@@ -115,8 +119,7 @@ def _allocations(device: int | None) -> int:
 
 
 def _collective_counts() -> tuple[tuple[str, int], ...]:
-    counts = (
-        (name, internals.collectives_begun(group))
-        for group, name in internals.process_groups()[:MAX_GROUPS]
-    )
+    """Returns the name of each process group that counts, and the collectives it has begun."""
+    groups = internals.process_groups()[:MAX_GROUPS]
+    counts = ((name, internals.collectives_begun(group)) for group, name in groups)
     return tuple((name, count) for name, count in counts if count is not None)

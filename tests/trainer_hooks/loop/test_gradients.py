@@ -36,12 +36,12 @@ class Script:
         """A letter for each boundary, and the kinds of notice."""
         said, letters = [], ""
         with closing(Snapshotter(self.state, ALONE)) as saver:
-            watch = GradientTracker(saver.inventory, lambda kind, text: said.append(kind))
-            saver.on_step.append(watch.stepped)
-            with closing(watch):
+            tracker = GradientTracker(saver.inventory, lambda kind, text: said.append(kind))
+            saver.on_step.append(tracker.stepped)
+            with closing(tracker):
                 for number in range(steps):
                     step(self, number)
-                    letters += "P" if watch.are_pending() else "."
+                    letters += "P" if tracker.are_pending() else "."
         return letters, set(said)
 
 

@@ -1,4 +1,4 @@
-"""What watches a trainer never blocks it, and never raises into it."""
+"""Monitoring a trainer never blocks it, and never raises into it."""
 
 import subprocess
 import sys

@@ -104,7 +104,7 @@ class Entry:
     and returns a function that loads the rest.
     """
 
-    is_scripted = False  # ftd knows nothing of what changes it
+    is_scripted = False  # of a type that the script defines, so ftd cannot know what changes it
 
     def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
         self.name, self.obj, self.per_rank = name, obj, per_rank

@@ -96,7 +96,7 @@ class Inventory:
             "kinds": {entry.name: entry.kind for entry in self.entries},
             "random": random,
             "position": view.position,
-            "opening": view.preamble,
+            "opening": view.preamble,  # its name in the stored format
             "origin": origin,
         }
         leaves = [leaf for tree in trees.values() for leaf in tree.leaves.values()]

@@ -32,7 +32,7 @@ class RescuePointFactory:
     def __init__(self, inventory: Inventory, device: int | None) -> None:
         self.device, self.inventory = device, inventory
         modules = {entry: ModuleRecorder(entry) for entry in inventory.modules}
-        # Modules come first, as the optimizers' recorders use what theirs have found.
+        # Modules come first, as an optimizer's recorder reads their indexes.
         self.recorders: dict[Entry, Callable[[BoundaryRecord], Callable[[], Any]]] = {
             entry: recorder.add_to for entry, recorder in modules.items()
         }

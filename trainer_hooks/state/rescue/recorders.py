@@ -18,13 +18,7 @@ import torch
 from torch import nn
 
 from trainer_hooks import internals
-from trainer_hooks.internals import (
-    PLAIN_TENSORS,
-    buffer_table,
-    child_table,
-    parameter_table,
-    versions,
-)
+from trainer_hooks.internals import PLAIN_TENSORS, buffer_table, child_table, parameter_table
 from trainer_hooks.state.encoding.values import SMALL_BYTES
 from trainer_hooks.state.entries.entry import ObjectEntry
 from trainer_hooks.state.entries.modules import ModuleEntry, ModuleView, split_key
@@ -48,7 +42,7 @@ class BoundaryRecord:
     """Collects the tensors that one boundary left uncopied, and checks that nothing changed."""
 
     def __init__(self, *, thorough: bool = False) -> None:
-        self.thorough = thorough  # look for changes of structure, which veto until they are seen
+        self.thorough = thorough  # look for changes of structure, which veto a rescue until seen
         self.probed: list[torch.Tensor] = []
         self.guarded: list[torch.Tensor] = []
         self.checks: list[Callable[[], bool]] = []  # each must hold when a rescue's copy ends
@@ -259,8 +253,8 @@ class OptimizerRecorder:
             # A rescue has time to spare, so from here on all of it is watched.
             later = BoundaryRecord()
             state = [(key, later.keep(value)) for key, value in list(optimizer.state.items())]
-            seen = versions(later.probed)
-            record.checks.append(lambda: versions(later.probed) == seen)
+            seen = internals.versions(later.probed)
+            record.checks.append(lambda: internals.versions(later.probed) == seen)
             return state
 
         return live_state

@@ -71,6 +71,7 @@ def start_digests(
 def _tables(
     sections: Mapping[Section, Sequence[int]], plan: Plan, values: Mapping[int, int]
 ) -> dict[Section, dict[str, int]]:
+    """Returns the digest of each tensor's data, dtype and shape, by section and key."""
     return {
         section: {plan.keys[i]: (values[i] ^ plan.compared[i]) % (1 << 64) for i in indices}
         for section, indices in sections.items()
@@ -78,6 +79,7 @@ def _tables(
 
 
 def _summed(tables: Mapping[Section, dict[str, int]], rank: int) -> tuple[Digest, ...]:
+    """Reduces each section's table to one digest."""
     return tuple(
         Digest(section, node_digest(sorted(keys.items())), (rank,))
         for section, keys in tables.items()

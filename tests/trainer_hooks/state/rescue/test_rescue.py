@@ -36,7 +36,7 @@ from trainer_hooks.state.snapshot import plan, sections
 
 
 @pytest.fixture
-def watch():
+def attach():
     with ExitStack() as stack:
         yield lambda state, place=ALONE, **options: stack.enter_context(
             closing(Snapshotter(state, place, **options))
@@ -83,9 +83,9 @@ BEFORE_OPTIMIZERS = PHASES[:4]
 class Trainer:
     """Trains on a thread, notes what a snapshot at each boundary holds, and can pause anywhere."""
 
-    def __init__(self, watch, pause_at=None):
+    def __init__(self, attach, pause_at=None):
         self.state, self.pause_at = full_state(), pause_at
-        self.snapshotter, self.expected = watch(self.state), {}
+        self.snapshotter, self.expected = attach(self.state), {}
         self.paused, self.resume = threading.Event(), threading.Event()
         for name in ("body", "head"):
             self.state[name].register_step_post_hook(lambda *_, name=name: self.reach(name))
@@ -126,8 +126,8 @@ class Trainer:
 
 @pytest.mark.parametrize("step", [0, 2])
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_trainer_that_is_stuck_anywhere(watch, phase, step):
-    trainer = Trainer(watch, (step, phase))
+def test_a_trainer_that_is_stuck_anywhere(attach, phase, step):
+    trainer = Trainer(attach, (step, phase))
     assert trainer.paused.wait(60)
     rescued = trainer.snapshotter.freeze(0)
     if phase in BEFORE_OPTIMIZERS:
@@ -138,8 +138,8 @@ def test_a_trainer_that_is_stuck_anywhere(watch, phase, step):
 
 
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_trainer_that_runs_on_is_parked_at_a_safe_place(watch, phase):
-    trainer = Trainer(watch, (1, phase))
+def test_a_trainer_that_runs_on_is_parked_at_a_safe_place(attach, phase):
+    trainer = Trainer(attach, (1, phase))
     assert trainer.paused.wait(60)
     with ThreadPoolExecutor(1) as pool:
         freezing = pool.submit(trainer.snapshotter.freeze, 60)
@@ -167,13 +167,13 @@ def pause_after_lines(trainer, count):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_freeze_at_any_line_races_the_trainer_and_is_never_torn(watch, seed):
+def test_a_freeze_at_any_line_races_the_trainer_and_is_never_torn(attach, seed):
     class Traced(Trainer):
         def reach(self, phase):
             if phase == "start" and self.step == 1:
                 sys.settrace(pause_after_lines(self, random.Random(seed).randrange(4000)))
 
-    trainer = Traced(watch)
+    trainer = Traced(attach)
     assert trainer.paused.wait(60)
     with ThreadPoolExecutor(1) as pool:
         freezing = pool.submit(trainer.snapshotter.freeze, 60)
@@ -224,8 +224,8 @@ MUTATIONS = {
 
 
 @pytest.mark.parametrize("name", RESTRUCTURINGS)
-def test_rescue_resumes_after_a_change_of_structure(watch, name):
-    snapshotter = watch(state := large_state())
+def test_rescue_resumes_after_a_change_of_structure(attach, name):
+    snapshotter = attach(state := large_state())
     for step in range(20):
         snapshotter.boundary(step)
         if step == 3:
@@ -234,16 +234,16 @@ def test_rescue_resumes_after_a_change_of_structure(watch, name):
 
 
 @pytest.mark.parametrize("name", MUTATIONS)
-def test_a_change_before_the_freeze_vetoes(watch, name):
-    snapshotter = watch(state := large_state())
+def test_a_change_before_the_freeze_vetoes(attach, name):
+    snapshotter = attach(state := large_state())
     snapshotter.boundary(1)
     MUTATIONS[name](state)
     assert snapshotter.freeze(0) is None
 
 
 @pytest.mark.parametrize("name", MUTATIONS)
-def test_a_change_after_the_freeze_vetoes_the_write(watch, name):
-    snapshotter = watch(state := large_state())
+def test_a_change_after_the_freeze_vetoes_the_write(attach, name):
+    snapshotter = attach(state := large_state())
     snapshotter.boundary(1)
     rescued = snapshotter.freeze(0)
     assert write_rescued(rescued) is not None
@@ -251,8 +251,8 @@ def test_a_change_after_the_freeze_vetoes_the_write(watch, name):
     assert write_rescued(rescued) is None
 
 
-def test_an_optimizer_outside_the_state_counts_only_if_it_trains_the_state(watch):
-    snapshotter = watch(state := large_state())
+def test_an_optimizer_outside_the_state_counts_only_if_it_trains_the_state(attach):
+    snapshotter = attach(state := large_state())
     snapshotter.boundary(1)
     train(training_state())
     assert not snapshotter.optimizer_stepped
@@ -260,26 +260,26 @@ def test_an_optimizer_outside_the_state_counts_only_if_it_trains_the_state(watch
     assert snapshotter.optimizer_stepped and snapshotter.freeze(0) is None
 
 
-def test_an_optimizer_that_steps_inside_backward_vetoes(watch):
+def test_an_optimizer_that_steps_inside_backward_vetoes(attach):
     model = nn.Linear(4, 2)
     early = optim.Adam([model.bias], fused=True)
     model.bias.register_post_accumulate_grad_hook(lambda _: early.step())
-    snapshotter = watch({"model": model, "early": early})
+    snapshotter = attach({"model": model, "early": early})
     snapshotter.boundary(0)
     model(torch.ones(4)).sum().backward()
     assert snapshotter.freeze(0) is None
 
 
-def test_a_closure_that_raises_vetoes(watch):
-    snapshotter = watch(state := training_state(optim.LBFGS))
+def test_a_closure_that_raises_vetoes(attach):
+    snapshotter = attach(state := training_state(optim.LBFGS))
     snapshotter.boundary(0)
     with pytest.raises(ZeroDivisionError):
         state["optimizer"].step(lambda: 1 / 0)
     assert snapshotter.freeze(0) is None
 
 
-def test_a_compiled_optimizer_step_is_seen(watch):
-    snapshotter = watch(state := training_state(partial(optim.SGD, lr=0.1)))
+def test_a_compiled_optimizer_step_is_seen(attach):
+    snapshotter = attach(state := training_state(partial(optim.SGD, lr=0.1)))
     compiled = torch.compile(lambda: state["optimizer"].step(), backend="eager")
     state["model"](torch.randn(6, 4)).sum().backward()
     for step in range(3):
@@ -324,9 +324,9 @@ UNDONE = {
 
 @pytest.mark.parametrize("next_boundary", [False, True])
 @pytest.mark.parametrize("name", UNDONE)
-def test_small_changes_are_undone_or_followed(watch, name, next_boundary):
+def test_small_changes_are_undone_or_followed(attach, name, next_boundary):
     state = {**training_state(model=Restless()), "scaler": torch.amp.GradScaler("cpu")}
-    snapshotter = watch(state)
+    snapshotter = attach(state)
     train(state)
     np.random.seed(0)
     np.random.randn()
@@ -341,8 +341,8 @@ def test_small_changes_are_undone_or_followed(watch, name, next_boundary):
     assert write_rescued(snapshotter.freeze(0)).files == expected.files
 
 
-def test_lbfgs_is_rescued_between_its_steps(watch):
-    snapshotter = watch(state := training_state(partial(optim.LBFGS, lr=0.01, max_iter=3)))
+def test_lbfgs_is_rescued_between_its_steps(attach):
+    snapshotter = attach(state := training_state(partial(optim.LBFGS, lr=0.01, max_iter=3)))
     train(state, 2)
     snapshotter.boundary(2)
     expected = copy.deepcopy(state_dicts(state))
@@ -351,10 +351,10 @@ def test_lbfgs_is_rescued_between_its_steps(watch):
     assert_same(state_dicts(restore(training_state(optim.LBFGS), source)), expected)
 
 
-def test_a_survivor_writes_the_parts_of_a_dead_sibling(watch, monkeypatch):
+def test_a_survivor_writes_the_parts_of_a_dead_sibling(attach, monkeypatch):
     monkeypatch.setattr(plan, "MIN_PART_BYTES", 1024)
     monkeypatch.setattr(sections, "OWN_COPY_BYTES", 0)
-    snapshotter = watch(state := large_state(), Place(1, 2, 1, 2))
+    snapshotter = attach(state := large_state(), Place(1, 2, 1, 2))
     snapshotter.boundary(1)
     rescued = snapshotter.freeze(0)
     sibling, own = write_rescued(rescued, 0), write_rescued(rescued, 1)
@@ -376,15 +376,15 @@ class OwnFormat(optim.SGD):
         (lambda: {"replay": Holder(np.zeros(1 << 18))}, {}),
     ],
 )
-def test_no_rescue(watch, build, options):
-    snapshotter = watch(build(), **options)
+def test_no_rescue(attach, build, options):
+    snapshotter = attach(build(), **options)
     snapshotter.boundary(0)
     assert not snapshotter.can_rescue and snapshotter.freeze(0) is None
 
 
-def test_nothing_to_rescue_before_a_boundary_or_after_a_restore(watch):
-    assert watch(training_state()).freeze(0) is None
-    snapshotter = watch({"x": Holder(1)})
+def test_nothing_to_rescue_before_a_boundary_or_after_a_restore(attach):
+    assert attach(training_state()).freeze(0) is None
+    snapshotter = attach({"x": Holder(1)})
     snapshotter.boundary(0)
     snapshotter.restore(save({"x": Holder(2)}))
     assert snapshotter.freeze(0) is None
