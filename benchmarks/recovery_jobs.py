@@ -18,7 +18,7 @@ from recovery_workload import SAVE_EVERY
 
 from ftd.demo.hosts import LOOPBACK, LocalCluster, local_cluster
 from ftd.demo.journal import Journal, Step
-from ftd.launcher.trainers.trace import TRACE_VARIABLE
+from ftd.launcher.trainers.attempt import TRACE_VARIABLE
 
 TRAINER = Path(__file__).with_name("recovery_trainer.py")
 HOSTS, SETTLING_STEPS, SETTLING_S = 4, 20, 90

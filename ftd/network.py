@@ -1,4 +1,4 @@
-"""Addresses, as people write them and as the kernel routes them."""
+"""Parses and resolves addresses, and finds this host's own."""
 
 import ipaddress
 import socket

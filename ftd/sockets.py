@@ -1,4 +1,4 @@
-"""Where daemons' Unix sockets are found."""
+"""Where daemons' Unix sockets are, and which daemons to trust."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ FIRST_ORDINARY_UID = 1000  # below it are system accounts, such as a monitoring 
 
 
 def private_folder() -> Path:
-    """Holds the sockets of this user's private daemons. Logging out does not empty it."""
+    """Returns the folder for this user's private daemons. Logging out does not empty it."""
     base = tempfile.gettempdir()
     # A socket's path must fit in 108 bytes.
     folder = Path(base if len(base) < 60 else "/tmp") / f"ftd-{os.geteuid()}"
@@ -40,7 +40,10 @@ def is_served(path: str) -> bool:
 
 
 def require_trusted_daemon(sock: object, path: str) -> None:
-    """Anybody can listen at a free path in /tmp, and a daemon commands the jobs that call it."""
+    """Raises unless the daemon is this user's, the system's, or one that root has set up.
+
+    Anybody can listen at a free path in /tmp, and a daemon commands the jobs that call it.
+    """
     uid = peer_uid(sock)
     if (
         uid < FIRST_ORDINARY_UID

@@ -1,4 +1,4 @@
-"""The demo's verdict: did the faults leave any trace in the weights?"""
+"""Checks that the faults left no trace in the weights."""
 
 import math
 import sys
@@ -15,7 +15,7 @@ TOLERANCE = 1e-9
 
 
 def largest_difference(ours: Path, theirs: Path) -> float:
-    """Infinite if the files hold different tensors, or any value that is not finite."""
+    """Compares two files of weights. Infinite if their tensors differ, or any is not finite."""
     with np.load(ours) as left, np.load(theirs) as right:
         if {key: left[key].shape for key in left} != {key: right[key].shape for key in right}:
             return math.inf
@@ -26,6 +26,7 @@ def largest_difference(ours: Path, theirs: Path) -> float:
 def matches_undisturbed_run(
     cluster: LocalCluster, display: Display, weights: Path, steps: int
 ) -> bool:
+    """Trains for as many steps without ftd, and returns whether the weights are the same."""
     display.say(f"Running the same {steps} steps in one plain Python process.", "bold")
     expected = weights.with_name("undisturbed.npz")
     journal = Journal(weights.with_name("undisturbed.jsonl"))

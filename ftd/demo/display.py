@@ -21,6 +21,8 @@ HOST_STYLES = {"warming up": "yellow", "killed": "red", "draining": "yellow", "d
 
 
 class Display:
+    """Prints timed lines, with a live summary below them if there is a terminal."""
+
     def __init__(self, console: Console, live: Live | None) -> None:
         self._console, self._live = console, live
         self._spinner = Spinner("dots")
@@ -34,6 +36,7 @@ class Display:
         self._console.print(Text(f"\n{output.rstrip()}\n"), soft_wrap=True)
 
     def progress(self, awaited: str, hosts: Mapping[str, str], steps: list[Step]) -> None:
+        """Shows what is awaited and what each host is doing. It limits its own rate."""
         if time.monotonic() - self._shown_at < (REDRAW_S if self._live else PLAIN_LINE_S):
             return
         self._shown_at = time.monotonic()

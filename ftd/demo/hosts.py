@@ -1,15 +1,14 @@
-"""Process trees that stand in for hosts, and the faults that befall them."""
+"""Process trees that stand in for hosts on one machine, and ways to freeze and kill them."""
 
 import ctypes
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -55,6 +54,7 @@ class ProcessTree:
         return [root, *root.children(recursive=True)]
 
     def freeze(self) -> set[psutil.Process]:
+        """Stops every process with SIGSTOP, and returns them."""
         self.is_down = True
         stopped: set[psutil.Process] = set()
         # A process may fork between being listed and being stopped.
@@ -66,7 +66,7 @@ class ProcessTree:
         return stopped
 
     def kill(self) -> None:
-        """Like a power cut: no process gets to react to the death of another."""
+        """Kills all as a power cut would: no process gets to react to the death of another."""
         for process in self.freeze():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -78,7 +78,7 @@ class ProcessTree:
 
 
 class LocalCluster:
-    """Made by `local_cluster`, which ends all its hosts."""
+    """Starts commands by name, each with its own log. Get one from `local_cluster`."""
 
     def __init__(self, logs: Path, sockets: Path, env: Mapping[str, str]) -> None:
         self.hosts: dict[str, ProcessTree] = {}
@@ -99,7 +99,7 @@ class LocalCluster:
         return self.start(name, [*FTD, "run", *identity, *arguments])
 
     def drain(self, name: str) -> ProcessTree:
-        """Returns the command, which ends once the host is safe to switch off."""
+        """Starts `ftd drain`, which exits once the host is safe to switch off."""
         return self.start(f"drain-{name}", [*FTD, "drain", name, "--socket", self.socket(name)])
 
     def wait_for(self, what: str, find: Callable[[], T | None], timeout_s: float = 180) -> T:
@@ -127,16 +127,16 @@ class LocalCluster:
 
 @contextmanager
 def local_cluster(logs: Path, **variables: str) -> Iterator[LocalCluster]:
+    """Gives a cluster whose commands get these variables, and kills them all after the block."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_VARIABLES)}
     env |= {"GLOO_SOCKET_IFNAME": "lo", **variables}
     logs.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
+    with (
         # Not beside the logs, whose path may be too long for a socket's.
-        sockets = Path(tempfile.mkdtemp(prefix="ftd-"))
-        stack.callback(shutil.rmtree, sockets, ignore_errors=True)
-        stack.enter_context(_ending_signals_handled_by(signal.default_int_handler))
-        cluster = LocalCluster(logs, sockets, env)
-        stack.callback(cluster.close)
+        tempfile.TemporaryDirectory(prefix="ftd-", ignore_cleanup_errors=True) as sockets,
+        _ending_signals_handled_by(signal.default_int_handler),
+        closing(LocalCluster(logs, Path(sockets), env)) as cluster,
+    ):
         yield cluster
 
 
@@ -153,7 +153,7 @@ def _ending_signals_handled_by(handler: Callable[..., object]) -> Iterator[None]
 
 @contextmanager
 def _ending_signals_deferred() -> Iterator[None]:
-    """A Ctrl-C in the middle would leave a host unlisted, or frozen for good."""
+    """Delays signals to the end of the block, or a Ctrl-C could leave a host unlisted or frozen."""
     received: list[int] = []
     with _ending_signals_handled_by(lambda number, _: received.append(number)):
         yield

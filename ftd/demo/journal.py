@@ -18,7 +18,7 @@ class Step(msgspec.Struct, frozen=True):
 
 
 class Change(msgspec.Struct, frozen=True):
-    """From one set of trainers to the next."""
+    """The handover from one set of trainers to the next."""
 
     last: Step
     first: Step
@@ -40,6 +40,8 @@ def record_step(path: Path, number: int, host: str, loss: float) -> None:
 
 
 class Journal:
+    """Reads the file as it grows. `steps` has what `refresh` has read so far."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.steps: list[Step] = []
@@ -64,7 +66,7 @@ class Journal:
         return sorted(trainers.values(), key=lambda step: step.rank)
 
     def change_from(self, world: list[Step]) -> Change | None:
-        """Set once any later trainer than those of `world` has finished a step."""
+        """Returns the handover once a trainer that came after `world` has finished a step."""
         old = {step.pid for step in world}
         since = max(step.time for step in world)
         first = next((s for s in self.steps if s.time > since and s.pid not in old), None)

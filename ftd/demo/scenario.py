@@ -1,4 +1,4 @@
-"""What happens to the demo's job. Each fault waits for the job to have made progress."""
+"""Kills, drains and adds hosts under the demo's job. Each fault waits for the job to progress."""
 
 import subprocess
 import time
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class DemoScenario:
+    """Runs the job through its faults, and tells the user what happens."""
+
     def __init__(self, cluster: LocalCluster, display: Display, store: Path, scratch: Path) -> None:
         self.weights = scratch / "weights.npz"
         self._cluster, self._display, self._store = cluster, display, store
@@ -30,7 +32,7 @@ class DemoScenario:
         self._doing: dict[str, str] = {}
 
     def play(self) -> int:
-        """Returns the number of steps that the job ran."""
+        """Plays it to the end, and returns the number of steps that the job ran."""
         self._display.say(f"Starting {len(FIRST_HOSTS)} hosts on this machine.", "bold")
         for name in FIRST_HOSTS:
             self._start(name)

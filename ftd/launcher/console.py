@@ -1,22 +1,14 @@
-"""What the launcher prints as the job goes along."""
+"""Prints the job's progress on the launcher's stderr."""
 
 import sys
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from ftd import text
-from ftd.core.checkpoint.protection import describe_protection
-from ftd.core.incidents import (
-    Incidents,
-    as_notice,
-    counts_steps,
-    describe,
-    grounds,
-    plural,
-    rank_span,
-    source,
-)
+from ftd.core import incidents
+from ftd.core.checkpoint.protection import describe_protection, describe_safeguards
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Invocation, Orders
 from ftd.protocol.records import Cause, Ended, Generation, JobState, Noticed, View
@@ -26,6 +18,7 @@ HOSTS_LISTED = 8
 
 
 def say(host: str, message: str) -> None:
+    """Prints one line, marked with the host's name."""
     _write(text.one_line(f"ftd[{host}]: {message}"))
 
 
@@ -36,66 +29,74 @@ def _write(line: str) -> None:
 
 
 class Console:
+    """Turns changes of the ledger, the orders and the facts into lines for the user."""
+
     def __init__(self, invocation: Invocation, view: View) -> None:
         self._invocation, self._me, self._view = invocation, invocation.member, view
-        self._protection = ""  # as last said, without the size
+        self._say = partial(say, self._me.name)
+        self._safeguards = ""  # as last printed
         self._has_compared_arguments = False
-        self._incidents = Incidents()
+        self._incidents = incidents.Incidents()
         self._note = ""
         self._overdue: Cause | None = None
 
-    def ordered(self, orders: Orders) -> None:
+    def on_orders(self, orders: Orders) -> None:
+        """Prints the coordinator's note and the overdue-checkpoint warning, as they change."""
         if orders.note and orders.note != self._note:
-            say(self._me.name, orders.note)
+            self._say(orders.note)
         if orders.overdue and orders.overdue != self._overdue:
-            say(self._me.name, f"WARNING: {describe([orders.overdue])}")
+            self._say(f"WARNING: {incidents.describe([orders.overdue])}")
         elif self._overdue and not orders.overdue and self._view.state.status == "open":
-            say(self._me.name, "the checkpoint is no longer overdue")
+            self._say("the checkpoint is no longer overdue")
         self._note, self._overdue = orders.note, orders.overdue
 
-    def protected(self, facts: HostFacts, orders: Orders) -> None:
-        """Speaks once the first snapshot has shown how the ranks differ, and on any change."""
-        if facts.protection and (
-            orders.retention.known_differences.compared or orders.retention.complete
-        ):
-            line = describe_protection(
-                facts.protection, orders.retention, self._invocation.settings
-            )
-            if (gist := line.partition(";")[2]) != self._protection:
-                self._protection = gist
-                say(self._me.name, f"protection: {line}")
+    def report_protection(self, facts: HostFacts, orders: Orders) -> None:
+        """Prints once the first snapshot has shown how the ranks differ, and on any change.
 
-    def saw(self, view: View) -> None:
+        A change in the state's size alone is not worth a line.
+        """
+        retention, settings = orders.retention, self._invocation.settings
+        if facts.protection and (retention.known_differences.compared or retention.complete):
+            safeguards = describe_safeguards(facts.protection, retention, settings)
+            if safeguards != self._safeguards:
+                self._safeguards = safeguards
+                line = describe_protection(facts.protection, retention, settings)
+                self._say(f"protection: {line}")
+
+    def on_view(self, view: View) -> None:
+        """Prints what the ledger's newest record means: a restart, a recovery or the end."""
         before, self._view = self._view.state, view
         generation, body = view.generation, view.head.body
         if generation is not None and generation.number != before.generation:
             self._incidents.add(replace(view.head, body=generation))
-            self._begin(generation)
+            self._announce_generation(generation)
         if isinstance(body, Ended):
-            reason = ": ".join(filter(None, [body.reason, describe(body.causes)]))
+            reason = ": ".join(filter(None, [body.reason, incidents.describe(body.causes)]))
             joiner = ": " if body.outcome == "failed" else " "
-            say(self._me.name, f"the job {body.outcome}{joiner}{reason}".rstrip())
+            self._say(f"the job {body.outcome}{joiner}{reason}".rstrip())
             self._show_tracebacks(body.causes)
         elif not isinstance(body, Generation) and (incident := self._incidents.add(view.head)):
-            say(self._me.name, f"training again: {incident.line()}")
+            self._say(f"training again: {incident.line()}")
         if isinstance(body, Noticed):
             self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
             for cause in body.causes:
-                if cause.kind in ("differs", "drift"):  # the trainers' own were said as they came
-                    say(self._me.name, as_notice(cause))
+                if cause.kind in ("differs", "drift"):  # `NoticeQueue` printed the trainers' own
+                    self._say(incidents.as_notice(cause))
         self._compare_arguments(before)
         for checkpoint in view.state.checkpoints[-1:]:
             if not checkpoint.finite and checkpoint not in before.checkpoints:
                 keys = ", ".join(getattr(body, "nonfinite", ())) or "see `ftd checkpoint list`"
-                say(
-                    self._me.name,
+                self._say(
                     f"WARNING: the state at step {checkpoint.snapshot.step} is non-finite, with "
                     f"NaN or infinity ({keys}). The last good checkpoints are kept; "
-                    "--resume-from goes back to one.",
+                    "--resume-from goes back to one."
                 )
 
     def _compare_arguments(self, before: JobState) -> None:
-        """With the running job's, or with the last run's if no trainer will do so."""
+        """Warns once if the script's arguments differ from the running job's, or the last run's.
+
+        A run that restores a state is left to the trainers, which compare for themselves.
+        """
         generation, theirs = self._view.generation, before.launch.arguments
         if self._has_compared_arguments or generation is None or not theirs:
             return
@@ -104,32 +105,30 @@ class Console:
             return
         self._has_compared_arguments = True
         if theirs != self._invocation.launch.arguments and not (opens and generation.restore):
-            whose = "the last run's" if opens else "the running job's, which it is to take part in"
-            say(self._me.name, f"WARNING: the script's arguments on this host differ from {whose}")
+            whose = "those of the last run" if opens else "those of the running job that it joins"
+            self._say(f"WARNING: the script's arguments on this host differ from {whose}")
 
-    def _begin(self, generation: Generation) -> None:
-        line = f"generation {generation.number}: {describe(generation.causes)}"
+    def _announce_generation(self, generation: Generation) -> None:
+        line = f"generation {generation.number}: {incidents.describe(generation.causes)}"
         if lost := max(generation.reached - generation.start_step, 0):
-            line += f"; {plural(lost, 'step')} lost"
+            line += f"; {incidents.plural(lost, 'step')} lost"
         if generation.training:
             ranks = generation.ranks()
-            hosts = [f"{m.name}={rank_span(ranks[m.nonce])}" for m in generation.members]
+            hosts = [f"{m.name}={incidents.rank_span(ranks[m.nonce])}" for m in generation.members]
             listed = " ".join(hosts[:HOSTS_LISTED]) + " ..." * (len(hosts) > HOSTS_LISTED)
-            line += f"; {plural(generation.world_size, 'rank')} ({listed})"
-            if counts_steps(generation):
-                line += f" from step {generation.start_step}, from {_SOURCES[source(generation)]}"
-        say(self._me.name, line)
+            line += f"; {incidents.plural(generation.world_size, 'rank')} ({listed})"
+            if incidents.counts_steps(generation):
+                source = _SOURCES[incidents.source(generation)]
+                line += f" from step {generation.start_step}, from {source}"
+        self._say(line)
         self._show_tracebacks(generation.causes)
 
-    @property
-    def _first_member(self) -> str:
-        return self._view.generation.members[0].name if self._view.generation else ""
-
     def _show_tracebacks(self, causes: tuple[Cause, ...]) -> None:
-        """On the host where it happened, so that a merged log has it once."""
+        """Prints the evidence on the host where it arose, so that a merged log has it once."""
+        first_member = self._view.generation.members[0].name if self._view.generation else ""
         for cause in causes:
-            if (cause.host or self._first_member) == self._me.name:
-                for line in grounds(cause):
+            if (cause.host or first_member) == self._me.name:
+                for line in incidents.grounds(cause):
                     _write(text.one_line(f"    {line}"))
             if cause.traceback and cause.host == self._me.name:
                 _write(text.lines(cause.traceback))

@@ -1,4 +1,4 @@
-"""Signals that come before the launcher has any part in a job. It imports nothing slow."""
+"""Handles signals that come before the launcher has joined a job. It imports nothing slow."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from ftd.protocol.signals import stop_signals
 
 
 def exit_on_signals(names: Iterable[str]) -> None:
-    """Until `handle_signals` takes over, there is nothing to save or to hand on."""
+    """Makes a stop signal exit at once: until `handle_signals` runs, there is nothing to save."""
     for number in stop_signals(names):
         signal.signal(number, _exit)
 

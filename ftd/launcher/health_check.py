@@ -1,4 +1,4 @@
-"""The launcher's part in health: which GPUs the job uses, and the check before a return."""
+"""Finds which GPUs the job uses, and checks the host before it returns to the job."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from ftd.health.driver import CPU_MODE, CUDA_LIBRARY, NO_LIBRARY, has_library, s
 from ftd.health.results import Diagnosis
 from ftd.health.visible import hides_all_gpus, used_gpus
 from ftd.launcher.context import LauncherContext
-from ftd.launcher.processes.children import HelperProcess
+from ftd.launcher.processes.children import HelperProcess, python_module
 from ftd.protocol.job.facts import HealthCheckResult
 from ftd.protocol.job.launcher import Orders
 
@@ -18,30 +18,27 @@ LISTING_TIMEOUT_S = 45
 HEALTH_CHECK_TIMEOUT_S = 300
 
 
-async def follow_health_checks(host: LauncherContext) -> None:
-    """Notes `gpus`, and answers each new `Orders.checkup` with a `health_check`."""
-    host.update_facts(gpus=await _find_gpus(host, first=True))
+async def follow_health_checks(context: LauncherContext) -> None:
+    """Reports the GPUs, then runs a check for each new number in `Orders.health_check`."""
+    context.update_facts(gpus=await _find_gpus(context, first=True))
 
     def is_new(orders: Orders) -> bool:
-        last = host.facts.value.health_check
+        last = context.facts.value.health_check
         return orders.health_check not in (0, last and last.number)
 
     while True:
-        number = (await host.orders.until(is_new)).health_check
-        gpus = await _find_gpus(host, first=False)  # a repair may have changed them
-        host.update_facts(
-            gpus=gpus,
-            health_check=HealthCheckResult(number, await quick_check(uses_gpus=gpus != ())),
-        )
+        number = (await context.orders.until(is_new)).health_check
+        gpus = await _find_gpus(context, first=False)  # a repair may have changed them
+        problem = await quick_check(uses_gpus=gpus != ())
+        context.update_facts(gpus=gpus, health_check=HealthCheckResult(number, problem))
 
 
 async def quick_check(uses_gpus: bool) -> str:
-    """What is wrong with the host, if anything."""
+    """Runs `ftd doctor --quick`. Returns what is wrong with the host, or "" if it passes."""
     with open(os.memfd_create("ftd-doctor"), "rb") as output:  # noqa: ASYNC230 (it is memory)
         try:
-            doctor = HelperProcess(
-                "ftd", ["doctor", "--quick", "--json"], stdin=subprocess.DEVNULL, stdout=output
-            )
+            command = python_module("ftd", "doctor", "--quick", "--json")
+            doctor = HelperProcess(command, stdin=subprocess.DEVNULL, stdout=output)
         except OSError as error:
             return f"`ftd doctor` cannot start: {error.strerror}"
         try:
@@ -63,14 +60,17 @@ async def quick_check(uses_gpus: bool) -> str:
     return "; ".join(f"{result.check}: {result.detail}" for result in failed)
 
 
-async def _find_gpus(host: LauncherContext, first: bool) -> tuple[str, ...] | None:
+async def _find_gpus(context: LauncherContext, first: bool) -> tuple[str, ...] | None:
+    """Returns the UUIDs of the GPUs that the job can use, or None if that cannot be told."""
     if hides_all_gpus(os.environ):
         return ()
     survey = await survey_once(LISTING_TIMEOUT_S, identities_only=True)
     if survey is NO_LIBRARY and await has_library(CUDA_LIBRARY):
         if first:
-            host.say("NVML is missing here, so a fault of any GPU of the host counts for this job")
+            context.say(
+                "NVML is missing here, so a fault of any GPU of the host counts for this job"
+            )
         return None
     if first and survey.trouble == "absent":
-        host.say(CPU_MODE)
+        context.say(CPU_MODE)
     return used_gpus(survey, os.environ)

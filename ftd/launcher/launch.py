@@ -1,265 +1,188 @@
-"""Wires a launcher together, and runs it until its daemon says that the job is over."""
+"""Opens the job, wires a launcher together, and runs it until its daemon says to exit."""
 
 import dataclasses
-import os
-import resource
 import secrets
 import tempfile
-from collections.abc import Callable
 from functools import partial
 
 import trio
 
-from ftd.cell import Cell
 from ftd.exit_codes import FAILED, INTERRUPTED
-from ftd.launcher.console import Console, say
+from ftd.launcher import console
 from ftd.launcher.context import LauncherContext
-from ftd.launcher.control.daemon_link import DaemonLink
+from ftd.launcher.control.daemon_link import Tell
 from ftd.launcher.control.facts_feed import FactsFeed
-from ftd.launcher.control.peer_links import PeerLinks
-from ftd.launcher.control.store_requests import StoreRequests
+from ftd.launcher.control.store_requests import StoreRequest, StoreRequests
 from ftd.launcher.health_check import follow_health_checks
-from ftd.launcher.notices import NoticeQueue
-from ftd.launcher.processes.forkserver_client import ForkServerClient
+from ftd.launcher.options import LaunchOptions
+from ftd.launcher.rendezvous.address import listen_for_peers
 from ftd.launcher.rendezvous.copied_job import CopiedJobGuard
 from ftd.launcher.rendezvous.discovery import JobDiscovery
 from ftd.launcher.rendezvous.endpoint import JobIdentity, check_before_creating, check_endpoint
 from ftd.launcher.rendezvous.last_seen import LastSeenGuard
-from ftd.launcher.rendezvous.open_job import LaunchOptions, find_start, listen, open_job
+from ftd.launcher.rendezvous.open_job import OpenedJob, find_start, open_job
 from ftd.launcher.signals import handle_signals
-from ftd.launcher.snapshots.buffers import Buffers
-from ftd.launcher.snapshots.key_digests import KeyDigestCache
-from ftd.launcher.snapshots.uploads import follow_uploads
-from ftd.launcher.torchrun.environment import job_environment
+from ftd.launcher.snapshots.uploads import Uploader
 from ftd.launcher.torchrun.logs import Logs
 from ftd.launcher.trainers.group import TrainerGroup
 from ftd.launcher.trainers.inspection import answer_inspections, watch_for_work
 from ftd.protocol.control import LauncherHello
-from ftd.protocol.forkserver import Prepare
-from ftd.protocol.job.facts import STOP_COMMAND, HostFacts
-from ftd.protocol.job.launcher import (
-    Append,
-    Invocation,
-    LauncherEvent,
-    LauncherOrder,
-    LedgerSeen,
-    Orders,
-    Poll,
-    PostClaim,
-    Send,
-)
-from ftd.protocol.records import Address, Member, View
+from ftd.protocol.job.facts import STOP_COMMAND, UploadProgress
+from ftd.protocol.job.launcher import Invocation, LauncherOrder, LedgerSeen, Orders, Send
+from ftd.protocol.records import Member
 from ftd.protocol.secure import derive
-from ftd.store.base import Store
 from ftd.store.ledger import Ledger
 from ftd.store.opening import join_location, open_store
 
-FAREWELL_S = 1
+LAST_MESSAGES_S = 1
 LAST_DELETES_S = 60
 
 
 async def launch(options: LaunchOptions) -> int:
-    name = options.node_name
-    # Jobs without an id share one note, as only the store can tell which of them this run is.
-    note = LastSeenGuard(options.store, options.run_id, partial(say, name))
-    await note.wait_for_store(options.settings.store_timeout)
-    if options.family is not None:
-        finder = JobDiscovery(options.store, options.family, name, partial(say, name))
-        run_id = await finder.find(options.endpoint, options.settings.join_timeout)
+    """Takes part in the job as one host, and returns the exit code."""
+    name, settings, rendezvous = options.node_name, options.settings, options.rendezvous
+    say = partial(console.say, name)
+    # All runs of a command without an id share one note, as only the store can tell them apart.
+    last_seen = LastSeenGuard(options.store, options.run_id, say)
+    await last_seen.wait_for_store(settings.store_timeout)
+    if options.command_id is not None:
+        discovery = JobDiscovery(options.store, options.command_id, name, say)
+        run_id = await discovery.find(rendezvous.endpoint, settings.join_timeout)
         options = dataclasses.replace(options, run_id=run_id)
     async with open_store(join_location(options.store, options.run_id)) as store:
-        ledger, resume_from = Ledger(store), options.settings.resume_from
-        if options.endpoint is not None and await ledger.find() is None:
-            prefix = options.family.prefix if options.family else ""
-            mine = JobIdentity(options.run_id, "", store.location, name, prefix)
-            await check_before_creating(options.store, options.endpoint, mine)
-        view, key = await open_job(store, ledger, options.run_id, resume_from, partial(say, name))
-        start = await find_start(store, view, resume_from)
+        ledger = Ledger(store)
+        if rendezvous.endpoint is not None and await ledger.find() is None:
+            mine = _identity(options, options.run_id, "", store.location)
+            await check_before_creating(options.store, rendezvous.endpoint, mine)
+        job = await open_job(store, ledger, options.run_id, settings.resume_from, say)
+        start = await find_start(store, job.view, settings.resume_from)
         with (
-            trio.socket.from_stdlib_socket(listen(options, view)) as listener,
+            trio.socket.from_stdlib_socket(listen_for_peers(options, job.view)) as listener,
             tempfile.TemporaryDirectory(prefix="ftd-run-") as scratch,
-            Logs(options.logs, options.run_id, name, options.role, partial(say, name)) as logs,
+            Logs(options.logs, options.run_id, name, options.role, say) as logs,
         ):
-            address = listener.getsockname()[:2]
-            nonce = secrets.token_hex(8)
-            script = ascii(os.path.basename(options.script.program or options.script.words[0]))[
-                1:-1
-            ]
-            me = Member(
-                name, nonce, address, options.nproc, options.node_rank, options.role, script
-            )
+            nonce, address = secrets.token_hex(8), listener.getsockname()[:2]
+            nproc, role, script = options.nproc, options.role, options.script.name
+            me = Member(name, nonce, address, nproc, rendezvous.node_rank, role, script)
             # A job without an id is run once, so any end in its ledger is this host's too.
-            first_seq = 0 if options.family else view.head.seq
-            invocation = Invocation(
-                me, options.settings, store.location, first_seq, start, options.launch
-            )
-            launcher = Launcher(options, invocation, store, ledger, view, key, scratch, logs)
-            async with note.kept(store.location, launcher.view):
+            first_seq = 0 if options.command_id else job.view.head.seq
+            invocation = Invocation(me, settings, store.location, first_seq, start, options.launch)
+            context = LauncherContext(options, me, job, scratch, logs)
+            launcher = Launcher(context, job, invocation)
+            async with last_seen.recording(store.location, context.view):
                 return await launcher.run(listener)
 
 
-def _processes(options: LaunchOptions, me: Member, say: Callable[[str], None]) -> ForkServerClient:
-    # A coordinator has two connections to every host, and the workers' store a few to each rank.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 4 * options.settings.nnodes[1] * (1 + me.nproc) + 64 * me.nproc + 256
-    if 0 <= soft < needed:
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
-        )
-    script = options.script
-    plan = Prepare(script.kind, script.command(0)[0], options.warm, open_files=soft)
-    return ForkServerClient(
-        job_environment(me, options.run_id, options.settings, options.signals), plan, say
-    )
+def _identity(options: LaunchOptions, name: str, uuid: str, location: str) -> JobIdentity:
+    prefix = options.command_id.prefix if options.command_id else ""
+    return JobIdentity(name, uuid, location, options.node_name, prefix)
 
 
 class Launcher:
-    def __init__(
-        self,
-        options: LaunchOptions,
-        invocation: Invocation,
-        store: Store,
-        ledger: Ledger,
-        view: View,
-        key: bytes,
-        scratch: str,
-        logs: Logs,
-    ) -> None:
-        me = invocation.member
-        self._options, self._invocation, self._key = options, invocation, key
-        self._say = partial(say, me.name)
+    """Runs the launcher's tasks, and hands each of the daemon's orders to the right one."""
+
+    def __init__(self, context: LauncherContext, job: OpenedJob, invocation: Invocation) -> None:
+        self._context, self._key, self._invocation = context, job.key, invocation
         self._code, self._started_at = INTERRUPTED, trio.current_time()
-        self._daemon = DaemonLink(options.socket, me.name, self._say)
-        self._clerk = StoreRequests(me.nonce, store, ledger, self._say)
-        buffers = Buffers(me.nproc, lambda holdings: self._host.update_facts(holdings=holdings))
-        links = PeerLinks(
-            me, key, ledger, buffers, self._daemon.tell, lambda *why: self._trainers.fail(*why)
-        )
-        self._host: LauncherContext = LauncherContext(
-            me=me,
-            settings=options.settings,
-            script=options.script,
-            placement=options.placement,
-            logs=logs,
-            signals=options.signals,
-            shutdown_timeout=options.shutdown_timeout,
-            daemon_socket=options.socket,
-            trainer_socket=f"ftd-{me.nonce}",
-            scratch=scratch,
-            facts=Cell(HostFacts()),
-            orders=Cell(Orders()),
-            view=Cell(view),
-            store=store,
-            buffers=buffers,
-            audits=KeyDigestCache(),
-            notices=NoticeQueue(
-                self._say, lambda notices: self._host.update_facts(notices=notices)
-            ),
-            links=links,
-            processes=_processes(options, me, self._say),
-            say=self._say,
-        )
-        self._trainers: TrainerGroup = TrainerGroup(self._host, options.master_port)
-        host, announcer = self._host, Console(invocation, view)
-        self.view, self._kinship = host.view, CopiedJobGuard(store, host.view, key, links.send)
-        ledger.on_news = host.view.set
-        host.view.watchers += [lambda view: self._daemon.tell(LedgerSeen(view)), announcer.saw]
-        self._feed = FactsFeed(self._daemon.tell)
+        self._store_requests = StoreRequests(context.me.nonce, job.store, job.ledger, context.say)
+        self._trainers = TrainerGroup(context)
+        self._copy_guard = CopiedJobGuard(job.store, context.view, job.key, context.peers.send)
+        self._feed = FactsFeed(context.daemon.tell)
+        job.ledger.on_news = context.view.set
+        self._add_watchers(console.Console(invocation, job.view))
+
+    def _add_watchers(self, printer: console.Console) -> None:
+        """Sets what happens, and in which order, each time one of the cells changes."""
+        context = self._context
+        view, facts, orders, buffers = context.view, context.facts, context.orders, context.buffers
+        view.watchers.append(lambda new: context.daemon.tell(LedgerSeen(new)))
+        view.watchers += [printer.on_view, context.notices.on_view]
         # The buffers first: the daemon may count on all that a stopped host says it holds.
-        host.facts.watchers += [
-            lambda f: buffers.follow(f.trainers == "running"),
-            self._feed.changed,
-        ]
-        host.orders.watchers += [
-            lambda o: buffers.retain(o.retention, o.generation),
-            announcer.ordered,
-        ]
-        host.orders.watchers += [self._heed_dismissal, self._answer_audit]
-        host.view.watchers.append(host.notices.saw)
-        for cell in (host.facts, host.orders):
-            cell.watchers.append(lambda _: announcer.protected(host.facts.value, host.orders.value))
-        host.processes.ready.watchers.append(lambda ready: host.update_facts(warm=ready))
+        facts.watchers.append(lambda new: buffers.set_training(new.trainers == "running"))
+        facts.watchers.append(self._feed.changed)
+        orders.watchers.append(lambda new: buffers.retain(new.retention, new.generation))
+        orders.watchers += [printer.on_orders, self._leave_if_dismissed, self._answer_audit]
+        for cell in (facts, orders):
+            cell.watchers.append(lambda _: printer.report_protection(facts.value, orders.value))
+        context.fork_server.ready.watchers.append(lambda ready: context.update_facts(warm=ready))
 
     async def run(self, listener: trio.socket.SocketType) -> int:
-        host = self._host
-        self._say(f"job {self._options.run_id} at {host.store.location}")
+        context, options = self._context, self._context.options
+        context.say(f"job {options.run_id} at {context.store.location}")
         async with trio.open_nursery() as self._nursery:
             start = self._nursery.start_soon
-            await self._nursery.start(host.links.run, listener)
-            start(handle_signals, host, self._nursery.cancel_scope)
-            start(follow_health_checks, host)
-            start(watch_for_work, host, self._trainers.stage)
-            start(answer_inspections, host)
-            start(self._daemon.run, self._hello, self._obey, self._is_training)
+            await self._nursery.start(context.peers.run, listener)
+            start(handle_signals, context, self._nursery.cancel_scope)
+            start(follow_health_checks, context)
+            start(watch_for_work, context, self._trainers.stage)
+            start(answer_inspections, context)
+            start(context.daemon.run, self._hello, self._obey, self._is_training)
             start(self._feed.run)
-            start(host.processes.run)
+            start(context.fork_server.run)
             start(self._trainers.run)
-            start(follow_uploads, host.store, host.buffers, host.orders, self._uploaded)
-            start(self._kinship.prove)
-            start(self._clerk.write_heartbeats, host.orders)
-            start(self._clerk.collect_garbage, host.orders, host.view)
-            if self._options.endpoint is not None:
-                start(self._check_endpoint, self._options.endpoint)
-            await self._see_it_through()
+            start(Uploader(context.store, context.buffers, self._on_upload).run, context.orders)
+            start(self._copy_guard.verify)
+            start(self._store_requests.write_heartbeats, context.orders)
+            start(self._store_requests.collect_garbage, context.orders, context.view)
+            if endpoint := options.rendezvous.endpoint:
+                state = context.view.value.state
+                mine = _identity(options, state.name, state.job, context.store.location)
+                start(check_endpoint, options.store, endpoint, mine, context.say)
+            await self._wait_for_exit_order()
             self._nursery.cancel_scope.cancel()
         if self._code == FAILED:
             self._trainers.pass_on_root_cause()
         return self._code
 
-    async def _check_endpoint(self, endpoint: Address) -> None:
-        host, family = self._host, self._options.family
-        state, prefix = host.view.value.state, family.prefix if family else ""
-        mine = JobIdentity(state.name, state.job, host.store.location, host.me.name, prefix)
-        await check_endpoint(self._options.store, endpoint, mine, self._say)
-
-    async def _see_it_through(self) -> None:
-        host = self._host
-        leaving = (await host.orders.until(lambda orders: orders.exit)).exit
-        assert leaving is not None
-        self._code = leaving.code
-        if leaving.message:
-            self._say(leaving.message)
-        with trio.move_on_after(FAREWELL_S):
-            await host.links.flush()
+    async def _wait_for_exit_order(self) -> None:
+        """Takes the exit code from the order, then finishes the sends and deletes under way."""
+        order = (await self._context.orders.until(lambda orders: orders.exit)).exit
+        assert order is not None
+        self._code = order.code
+        if order.message:
+            self._context.say(order.message)
+        with trio.move_on_after(LAST_MESSAGES_S):
+            await self._context.peers.flush()
         with trio.move_on_after(LAST_DELETES_S):
-            await self._clerk.delete_pruned()
+            await self._store_requests.delete_pruned()
 
-    def _heed_dismissal(self, orders: Orders) -> None:
-        if orders.dismissed and not self._host.facts.value.exiting:
-            self._say("`ftd stop`: leaving once the state is safe")
-            self._host.update_facts(exiting=STOP_COMMAND)
+    def _leave_if_dismissed(self, orders: Orders) -> None:
+        if orders.dismissed and not self._context.facts.value.exiting:
+            self._context.say("`ftd stop`: leaving once the state is safe")
+            self._context.update_facts(exiting=STOP_COMMAND)
 
     def _answer_audit(self, orders: Orders) -> None:
-        host, generation = self._host, self._host.view.value.generation
-        if generation and orders.audit != host.facts.value.audit:
-            ranks = generation.ranks().get(host.me.nonce, range(0))
-            host.update_facts(audit=orders.audit, audited=host.audits.answer(orders.audit, ranks))
+        """Publishes the digests by key that the coordinator asks for when ranks disagree."""
+        context, audit = self._context, orders.audit
+        if (generation := context.view.value.generation) and audit != context.facts.value.audit:
+            ranks = generation.ranks().get(context.me.nonce, range(0))
+            context.update_facts(audit=audit, audited=context.key_digests.answer(audit, ranks))
 
-    def _uploaded(self, progress: object) -> None:
-        self._host.update_facts(upload=progress)
+    def _on_upload(self, progress: UploadProgress | None) -> None:
+        self._context.update_facts(upload=progress)
 
     def _is_training(self) -> bool:
-        facts = self._host.facts.value
+        facts = self._context.facts.value
         return facts.trainers == "running" and facts.failure is None
 
     def _hello(self) -> LauncherHello:
-        host = self._host
+        """All that a daemon needs to take the job up, even one that has just restarted."""
         return LauncherHello(
             invocation=self._invocation,
             gossip_key=derive(self._key, b"gossip"),
-            view=host.view.value,
-            facts=host.facts.value,
-            orders=host.orders.value,
+            view=self._context.view.value,
+            facts=self._context.facts.value,
+            orders=self._context.orders.value,
             uptime_s=trio.current_time() - self._started_at,
         )
 
-    def _obey(self, order: LauncherOrder, answer: Callable[[LauncherEvent], None]) -> None:
-        async def serve(request: Append | Poll | PostClaim) -> None:
-            answer(await self._clerk.serve(request))
+    def _obey(self, order: LauncherOrder, answer: Tell) -> None:
+        async def serve(request: StoreRequest) -> None:
+            answer(await self._store_requests.serve(request))
 
         if isinstance(order, Orders):
-            self._host.orders.set(order)
+            self._context.orders.set(order)
         elif isinstance(order, Send):
-            self._kinship.send(order.to, order.message)
+            self._copy_guard.send(order.to, order.message)
         else:
             self._nursery.start_soon(serve, order)

@@ -1,4 +1,4 @@
-"""What the trainers have to say about their state: once on the console, and once in the history."""
+"""The trainers' notices about their state, each shown once on the console and in the history."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +12,8 @@ AWAITING_RECORD = 8
 
 
 class NoticeQueue:
+    """Prints each new notice, and keeps reporting it to the daemon until the ledger has it."""
+
     def __init__(
         self, say: Callable[[str], None], report: Callable[[tuple[Cause, ...]], None]
     ) -> None:
@@ -26,7 +28,7 @@ class NoticeQueue:
             self._unrecorded = (*self._unrecorded, notice)[-AWAITING_RECORD:]
             self._report(self._unrecorded)
 
-    def saw(self, view: View) -> None:
+    def on_view(self, view: View) -> None:
         left = tuple(notice for notice in self._unrecorded if not is_noticed(view.state, notice))
         if left != self._unrecorded:
             self._unrecorded = left

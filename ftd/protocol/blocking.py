@@ -25,7 +25,7 @@ def peer_uid(sock: Any) -> int:
 
 
 class BlockingChannel:
-    """Any thread may send; one thread receives."""
+    """A connection that carries framed messages. Any thread may send, and one thread receives."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -54,16 +54,18 @@ class BlockingChannel:
             raise Disconnected(str(error)) from None
 
     def receive(self, expected: Any, timeout: float | None = None) -> Any:
-        """Without a timeout, waits for as long as the other end keeps the connection open."""
+        """Returns the next message. Without a timeout, waits while the connection stays open."""
         while (message := self.take(expected)) is None:
             self.fill(timeout)
         return message
 
     def take(self, expected: Any) -> Any:
+        """Returns the next message if it has arrived in full, or None."""
         payload = self._frames.take()
         return None if payload is None else decode(payload, expected)
 
     def fill(self, timeout: float | None = None) -> None:
+        """Reads from the socket once."""
         try:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _timeval(timeout or 0))
             data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, MAX_DESCRIPTORS)
@@ -77,7 +79,7 @@ class BlockingChannel:
         self._frames.feed(data)
 
     def descriptor(self) -> int:
-        """The one that came with the last message. The caller closes it."""
+        """Returns the descriptor that came with the last message. The caller closes it."""
         return self._descriptors.popleft()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A console whose reader has gone costs a process its output, and nothing else.
+"""Keeps a process alive when the reader of its stdout or stderr has gone.
 
 A scheduler's signal also ends the `tee` or the terminal that a job writes to. A `print` that raised
 then would end the trainer just before the boundary at which it was to save.
@@ -18,7 +18,7 @@ _GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EIO)  # the last f
 
 
 def say(message: str) -> None:
-    """For trainers and their parent. Any thread may call it, as it takes no lock."""
+    """Prints a line from a trainer or the fork server. It takes no lock, so any thread may."""
     with suppress(OSError):
         os.write(2, f"ftd: {message}\n".encode(errors="backslashreplace"))
 

@@ -29,29 +29,39 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def follows_another(error: BaseException) -> bool:
-    """Judges by the first error of a chain: clean-up after a real one often fails too."""
-    error = _chain(error)[-1]
-    text = str(error)
-    return type(error).__name__ in _FOLLOW_ON_TYPES or bool(
-        isinstance(error, RuntimeError) and _TRANSPORT.search(text) and _LOST_PEER.search(text)
+def _is_follow_on(type_name: str, text: str, is_runtime_error: bool) -> bool:
+    """Whether this is how torch words a collective that has lost its peer."""
+    return type_name in _FOLLOW_ON_TYPES or bool(
+        is_runtime_error and _TRANSPORT.search(text) and _LOST_PEER.search(text)
     )
 
 
 def describe(error: BaseException, kind: FailureKind | None = None) -> Raised:
-    text = "".join(traceback.format_exception(error))
+    """Sums an exception up for the launcher. Without `kind`, it works out the kind."""
+    chain, text = _chain(error), "".join(traceback.format_exception(error))
+    root = chain[-1]
     first_line = str(error).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
     if type(error).__module__ == "trainer_hooks.state.interface":
         kind = kind or "fatal"  # a refusal of the state, which would come again
-        frames = traceback.extract_tb(_chain(error)[-1].__traceback__)
+        frames = traceback.extract_tb(root.__traceback__)
         if not frames or "/trainer_hooks/" in frames[-1].filename:
             text = ""  # the message says it all, unless the script's own code raised
-    kind = kind or ("follow_on" if follows_another(error) else "exception")
-    os_error = any(isinstance(link, OSError) for link in _chain(error))
-    return Raised(
-        kind, _encodable(summary[:MAX_SUMMARY]), _encodable(text[-MAX_TRACEBACK:]), os_error
-    )
+    # Judged by the first error of the chain, as clean-up after a real one often fails too.
+    if not kind and _is_follow_on(type(root).__name__, str(root), isinstance(root, RuntimeError)):
+        kind = "follow_on"
+    os_error = any(isinstance(link, OSError) for link in chain)
+    summary, text = _encodable(summary[:MAX_SUMMARY]), _encodable(text[-MAX_TRACEBACK:])
+    return Raised(kind or "exception", summary, text, os_error)
+
+
+def describe_recorded(message: str, stack: str) -> Raised:
+    """Like `describe`, for an error of which only "Type: text" and the traceback are left."""
+    message, stack = _encodable(message), _encodable(stack)
+    name, _, text = message.partition(": ")
+    follows = _is_follow_on(name, text, name == "RuntimeError" or name.startswith("Dist"))
+    summary = message.strip().partition("\n")[0][:MAX_SUMMARY]
+    return Raised("follow_on" if follows else "exception", summary, stack[-MAX_TRACEBACK:])
 
 
 def _encodable(text: str) -> str:

@@ -1,4 +1,8 @@
-"""The socket between a launcher and its warm parent."""
+"""Messages between a launcher and its fork server.
+
+The launcher sends Prepare and gets Ready. For each generation it then sends Spawn, gets Started and
+Exited for each trainer, and sends Kill until Killed lists nothing.
+"""
 
 from typing import Literal
 
@@ -23,6 +27,8 @@ class ForkServerMessage(Struct, frozen=True, tag=True):
 
 
 class Prepare(ForkServerMessage, frozen=True):
+    """What the trainers will run, so that the server can tell whether they can start warm."""
+
     kind: ScriptKind
     target: bytes
     warm: bool
@@ -36,11 +42,13 @@ class ColdFallback(ForkServerMessage, frozen=True, tag="Cold"):
 
 
 class Ready(ForkServerMessage, frozen=True, tag="Warm"):
+    """torch has been imported, unless there is an error."""
+
     error: str = ""
 
 
 class Spawn(ForkServerMessage, frozen=True):
-    """With `store`, comes with a socket that already listens there."""
+    """Starts a generation. With `store`, comes with a listening socket for c10d's TCPStore."""
 
     trainers: tuple[TrainerSpec, ...]  # by local rank
     store: Address | None

@@ -1,4 +1,4 @@
-"""What a script has written, such as its metrics, must not vanish with a trainer's buffers."""
+"""Flushes a trainer's open files before it is killed, so that it loses no metrics or logs."""
 
 import gc
 import io

@@ -1,4 +1,10 @@
-"""The socket between a trainer and its launcher: buffers, restores and last words."""
+"""Messages between a trainer and its launcher, on a Unix socket. Tensors go by shared memory.
+
+A trainer begins with Attach and gets a RestorePoint. It sends Read and gets Readable for each file,
+and then sends Restored. For each snapshot it sends Lease, gets Leased, fills the slot, and sends
+Sealed. In a rescue it gets Freeze, sends an Offer, and gets a Rescue for each share to copy. Denied
+answers any request that fails.
+"""
 
 from msgspec import Struct
 
@@ -11,6 +17,8 @@ CONTACT_VARIABLE = "FTD_TRAINER"
 
 
 class Contact(Struct, frozen=True):
+    """Who a trainer is, and how it reaches its daemon and its launcher."""
+
     daemon_socket: str
     launcher_socket: str  # in the abstract namespace, without the leading NUL
     launcher: str
@@ -50,6 +58,8 @@ class Crashed(TrainerMessage, frozen=True):
 
 
 class Raised(TrainerMessage, frozen=True):
+    """An error that ends the trainer."""
+
     kind: FailureKind
     summary: str
     traceback: str
@@ -58,7 +68,10 @@ class Raised(TrainerMessage, frozen=True):
 
 
 class RestorePoint(TrainerMessage, frozen=True):
-    """Comes with a descriptor, whose first byte the trainer keeps at its stage's index."""
+    """The state to restore.
+
+    Comes with a descriptor, in whose first byte the trainer keeps the index of its stage.
+    """
 
     step: int
     layout: Layout | None  # None to start afresh
@@ -66,12 +79,14 @@ class RestorePoint(TrainerMessage, frozen=True):
 
 
 class Read(TrainerMessage, frozen=True):
+    """Asks for these (offset, length) ranges of a file of the restore point, or for all of it."""
+
     name: str
     ranges: tuple[tuple[int, int], ...] | None
 
 
 class Readable(TrainerMessage, frozen=True):
-    """Comes with a descriptor, in which the file lies here."""
+    """Comes with a descriptor, and says where the file lies in it."""
 
     offset: int
     size: int
@@ -92,6 +107,8 @@ class Protected(TrainerMessage, frozen=True):
 
 
 class Lease(TrainerMessage, frozen=True):
+    """Asks for a slot of this size, to write a snapshot into."""
+
     size: int
 
 
@@ -104,6 +121,8 @@ class Leased(TrainerMessage, frozen=True):
 
 
 class Sealed(TrainerMessage, frozen=True):
+    """The slot now holds these files, and belongs to the launcher again."""
+
     slot: int
     snapshot: SnapshotId
     contents: Contents
@@ -116,6 +135,8 @@ class Denied(TrainerMessage, frozen=True):
 
 
 class Freeze(TrainerMessage, frozen=True):
+    """Begins a rescue: the trainer is to change its state no further."""
+
     patience_s: float = 0  # for a step whose optimizer has begun to reach its boundary
 
 
@@ -128,18 +149,21 @@ class Offer(TrainerMessage, frozen=True):
 
 
 class Rescue(TrainerMessage, frozen=True):
-    """Comes with the slot's descriptor. Answered by Sealed or Vetoed."""
+    """Asks for a copy of one local rank's share. Answered by Sealed or Vetoed.
+
+    Comes with the slot's descriptor.
+    """
 
     share: int
     leased: Leased
 
 
 class Vetoed(TrainerMessage, frozen=True):
-    pass
+    """The trainer has made no valid copy, and gives the slot back."""
 
 
 class Quit(TrainerMessage, frozen=True):
-    pass
+    """Tells the trainer to flush its files, as it is about to be killed. Also answers Crashed."""
 
 
 FromTrainer = Raised | Read | Restored | Notice | Protected | Lease | Sealed | Offer | Vetoed

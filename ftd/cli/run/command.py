@@ -3,15 +3,12 @@
 import argparse
 from contextlib import ExitStack
 
-from ftd.cli.run.options import add_options
+from ftd.cli.run.options import configure as configure
 from ftd.cli.run.values import HANDLED_SIGNALS
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    add_options(parser)
-
-
 def execute(args: argparse.Namespace) -> int:
+    # Signals are handled first, as the imports below take a while.
     from ftd.launcher.early_signals import exit_on_signals
 
     exit_on_signals(args.signals_to_handle or HANDLED_SIGNALS)

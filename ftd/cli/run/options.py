@@ -13,6 +13,8 @@ MAX_KEPT = 100
 
 
 class Option(NamedTuple):
+    """One option of `ftd run`."""
+
     name: str
     parse: Callable[[str], object] | None  # None for a switch
     metavar: str
@@ -34,16 +36,18 @@ def _switch(name: str, purpose: str, short: str = "") -> Option:
 
 
 def _setting(name: str, parse: Callable[[str], object], metavar: str, purpose: str) -> Option:
+    """An option that is a field of `Settings`, which has its default."""
     default = getattr(Settings(), name.replace("-", "_"))
     return Option(name, parse, metavar, purpose + f" (default: {default})" * (default is not None))
 
 
+_eject_or_warn = values.one_of("eject", "warn")
 _JOB = (
     Option("nnodes", values.nodes, "MIN:MAX", "hosts to train on (default: 1)"),
-    Option("rdzv-id", values.run_id, "ID", "its name; using it again resumes it"),
+    Option("rdzv-id", values.run_id, "ID", "the job's name; using it again resumes the job"),
     Option("store", str, "DIR|s3://BUCKET/PREFIX", "all hosts must see it (default: ./ftd-store)"),
     _setting("world-multiple", values.whole(1), "N", "keep the number of ranks a multiple of this"),
-    _setting("max-restarts", values.whole(0), "N", "trainer failures to put up with, job-wide"),
+    _setting("max-restarts", values.whole(0), "N", "trainer failures to tolerate, job-wide"),
     _setting("join-timeout", values.seconds, "SECONDS", "how long to wait with too few hosts"),
     _setting("store-timeout", values.seconds, "SECONDS", "how long to wait for the store"),
     _setting("snapshot-budget", values.share, "SHARE", "of training time that snapshots may take"),
@@ -52,21 +56,19 @@ _JOB = (
     _setting("keep-last", values.whole(1, MAX_KEPT), "N", "checkpoints to keep"),
     _setting("keep-every", values.whole(1), "K", "also keep every Kth checkpoint"),
     _setting("resume-from", str, "STEP|FOLDER", "go back to a checkpoint, or use another job's"),
-    _setting("hang-timeout", values.seconds_or_off, "SECONDS|off", "replaces the learnt limit"),
-    _setting("straggler-action", values.one_of("eject", "warn"), "eject|warn", "for a slow host"),
-    _setting(
-        "corruption-action", values.one_of("eject", "warn"), "eject|warn", "for a bad replica"
-    ),
+    _setting("hang-timeout", values.seconds_or_off, "SECONDS|off", "overrides the learnt timeout"),
+    _setting("straggler-action", _eject_or_warn, "eject|warn", "what to do about a slow host"),
+    _setting("corruption-action", _eject_or_warn, "eject|warn", "what to do about a bad replica"),
     Option("fresh", values.state_key, "KEY", "keep what the script built, once", repeats=True),
 )
 _HOST = (
     Option("nproc-per-node", values.trainers, "N|gpu|cpu|auto", "trainers to run (default: 1)"),
     Option("node-name", values.node_name, "NAME", "default: the host name"),
-    Option("node-rank", values.whole(0), "N", "its place in the first rank order"),
-    Option("local-addr", str, "ADDRESS", "where the other hosts reach it"),
+    Option("node-rank", values.whole(0), "N", "this host's place in the first rank order"),
+    Option("local-addr", str, "ADDRESS", "where the other hosts reach this one"),
     Option("socket", str, "PATH", "the daemon to use, or where to start one"),
     Option("signals-to-handle", values.signals, "SIGTERM,...", "signals that make this host leave"),
-    Option("shutdown-timeout", duration, "SECONDS", "for trainers, after a signal"),
+    Option("shutdown-timeout", duration, "SECONDS", "how long trainers get to exit after a signal"),
 )
 _RENDEZVOUS = (
     _switch("standalone", "a job of this host alone"),
@@ -95,8 +97,8 @@ _OUTPUT = (
     Option("redirects", values.streams, "STREAMS", "to log: 1 out, 2 err, 3 both, 0:1,1:2", "-r"),
     Option("tee", values.streams, "STREAMS", "to log and to show", "-t"),
     Option("local-ranks-filter", values.ranks, "0,1,...", "show only these local ranks"),
-    Option("duplicate-stdout-filters", values.phrases, "TEXT,...", "log such teed lines apart"),
-    Option("duplicate-stderr-filters", values.phrases, "TEXT,...", "likewise"),
+    Option("duplicate-stdout-filters", values.phrases, "TEXT,...", "log matching teed lines apart"),
+    Option("duplicate-stderr-filters", values.phrases, "TEXT,...", "the same for stderr"),
     Option("logs-specs", str, "NAME", "a torchrun.logs_specs plugin that places the logs"),
 )
 NEEDLESS = (
@@ -106,7 +108,7 @@ NEEDLESS = (
         "start-method",
         values.one_of("spawn", "fork", "forkserver"),
         "spawn|fork|forkserver",
-        "trainers fork from a warm parent, unless --no-warm is given",
+        "a fork server starts the trainers, unless --no-warm is given",
     ),
     Option("event-log-handler", str, "NAME", "`ftd history` has the job's events"),
 )
@@ -139,8 +141,8 @@ _BY_SPELLING = {
 }
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    """An option that is not given is None."""
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the options, and makes the parser read them as torchrun does. One not given is None."""
     parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS ...]"
     parser.epilog = "As in torchrun, --nproc_per_node, --nproc and PET_NPROC_PER_NODE work too."
     for title, options in _GROUPS.items():
@@ -167,7 +169,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our options, spelt in full, and the script with its arguments."""
+    """Returns our options, spelt in full, and then the script with its arguments."""
     ours, rest = [], list(words)
     while rest and rest[0].startswith("-"):
         word = rest.pop(0)
@@ -187,6 +189,7 @@ def _split(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[
 
 
 def _abbreviated(parser: argparse.ArgumentParser, flag: str) -> Option:
+    """Returns the one option of torchrun's that `flag` is a prefix of, or exits with a hint."""
     found = [o for o in TORCHRUN if any(spelling.startswith(flag) for spelling in o.spellings)]
     if len(found) > 1:
         parser.error(f"{flag!r} could be {' or '.join(f'--{option.name}' for option in found)}")
@@ -200,6 +203,7 @@ def _abbreviated(parser: argparse.ArgumentParser, flag: str) -> Option:
 
 
 def _read_variables(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Fills in from PET_* variables what the command line left out."""
     for variable, option in VARIABLES.items():
         if getattr(args, option.dest) is None and (text := os.environ.get(variable)):
             try:

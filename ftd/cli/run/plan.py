@@ -1,4 +1,4 @@
-"""From `ftd run`'s options to the launcher's, with a notice for each that has no effect."""
+"""Turns `ftd run`'s parsed arguments into the launcher's options."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from string import Template
 
 from ftd.cli.common.arguments import DEFAULT_STORE, duration
@@ -15,9 +15,8 @@ from ftd.cli.run import values
 from ftd.cli.run.options import NEEDLESS, VARIABLES
 from ftd.cli.run.rendezvous import claim_node_name, identify_command, is_static, plan_rendezvous
 from ftd.errors import FtdError
-from ftd.launcher.processes.script import Placement, UserScript
-from ftd.launcher.rendezvous.open_job import LaunchOptions
-from ftd.launcher.torchrun.logs import LABEL, LogOptions
+from ftd.launcher.options import LaunchOptions, LogOptions, Placement, UserScript
+from ftd.launcher.torchrun.logs import LABEL
 from ftd.launcher.torchrun.torch_helper import TorchHelper
 from ftd.protocol.control import SYSTEM_SOCKET
 from ftd.protocol.records import Settings
@@ -28,11 +27,15 @@ MAX_SOCKET_PATH = 107
 _NEEDLESS_VARIABLES = {
     "TORCHELASTIC_HEALTH_CHECK_PORT": "`ftd status` and the daemon's metrics show health",
     "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "a trainer that outlives SIGKILL ejects its host",
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "each generation has a workers' store of its own",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "each generation has a c10d TCPStore of its own",
 }
 
 
 def plan(args: argparse.Namespace, held: ExitStack) -> tuple[LaunchOptions, list[str]]:
+    """Checks the arguments. Returns the options, and a notice for each argument without effect.
+
+    What is put in `held` has to stay open while the launcher runs.
+    """
     notices = _needless(args)
     settings = _settings(args, notices)
     script = _script(args, notices)
@@ -41,30 +44,28 @@ def plan(args: argparse.Namespace, held: ExitStack) -> tuple[LaunchOptions, list
         if word.encode(errors="replace").decode() != word:
             raise FtdError(f"{word!r} is not valid UTF-8; rename it")
     rendezvous = plan_rendezvous(args, settings, notices)
-    with TorchHelper() as torch:
+    with closing(TorchHelper()) as torch:
         nproc = _count_trainers(args.nproc_per_node or 1, torch)
         placement = _placement(args, nproc, torch)
     if settings.nnodes[1] == 1 and nproc % settings.world_multiple:
         raise FtdError("on one host, --nproc-per-node must be a multiple of --world-multiple")
     if args.rdzv_id == "":
         notices.append("--rdzv-id is empty, so the job is a new one and resumes nothing")
-    family = identify_command(args, settings, rendezvous)
-    run_id = args.rdzv_id or (family.name if family else _new_id())
+    command_id = identify_command(args, settings, rendezvous)
+    run_id = args.rdzv_id or (command_id.name if command_id else _new_id())
     name = args.node_name or socket.gethostname()
     if not args.node_name and rendezvous.written and settings.nnodes[1] > 1:
-        name = claim_node_name(f"{folder_of(store)}/{run_id}" * (not family), rendezvous, held)
+        job = "" if command_id else f"{folder_of(store)}/{run_id}"
+        name = claim_node_name(job, rendezvous, held)
     options = LaunchOptions(
         script=script,
         settings=settings,
         store=store,
         run_id=run_id,
-        family=family,
+        command_id=command_id,
         node_name=name,
         nproc=nproc,
-        node_rank=rendezvous.node_rank,
-        local_addr=rendezvous.local_addr,
-        endpoint=rendezvous.endpoint,
-        master_port=rendezvous.master_port,
+        rendezvous=rendezvous,
         socket=_daemon_socket(args.socket, name),
         warm=not args.no_warm,
         role=args.role or "default",
@@ -123,6 +124,7 @@ def _shutdown_timeout(args: argparse.Namespace) -> float | None:
 
 
 def _script(args: argparse.Namespace, notices: list[str]) -> UserScript:
+    """Decides how the script is run. Only source code under this same Python can start warm."""
     python = os.environ.get("PYTHON_EXEC") or sys.executable
     if args.run_path and (args.no_python or args.module or python != sys.executable):
         notices.append("--run-path overrides --no-python, -m and PYTHON_EXEC")
@@ -144,9 +146,7 @@ def _script(args: argparse.Namespace, notices: list[str]) -> UserScript:
     if is_ours and (args.module or is_source):
         return UserScript("module" if args.module else "file", words)
     if args.no_warm is None:
-        why = (
-            "PYTHON_EXEC names another interpreter" if not is_ours else f"{first} is no source file"
-        )
+        why = f"{first} is not source code" if is_ours else "PYTHON_EXEC names another interpreter"
         notices.append(f"trainers start cold, so restarts are slower: {why}")
     flags = ("-u", "-m") if args.module else ("-u",)
     return UserScript("program", (*flags, *words), _program(python, "PYTHON_EXEC"))
@@ -172,6 +172,7 @@ def _count_trainers(wanted: int | str, torch: TorchHelper) -> int:
 
 
 def _placement(args: argparse.Namespace, nproc: int, torch: TorchHelper) -> Placement:
+    """Works out the GPUs and CPUs for `--virtual-local-rank` and `--numa-binding`."""
     devices: list[str] = []
     if args.virtual_local_rank:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -222,6 +223,7 @@ def _logs(args: argparse.Namespace, nproc: int, notices: list[str]) -> LogOption
 
 
 def _daemon_socket(given: str | None, name: str) -> str:
+    """Returns the given socket, or else the system daemon's, or else a path for a private one."""
     if path := given or os.environ.get(SOCKET_VARIABLE):
         path = os.path.abspath(path)
         if len(os.fsencode(path)) > MAX_SOCKET_PATH:

@@ -1,4 +1,4 @@
-"""What torchrun's rendezvous options mean for hosts that meet in a store."""
+"""Works out what torchrun's rendezvous options mean for hosts that meet in a store."""
 
 import argparse
 import errno
@@ -9,10 +9,9 @@ import os
 import re
 import socket
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from ftd.errors import FtdError
-from ftd.launcher.rendezvous.discovery import CommandIdentity
+from ftd.launcher.options import CommandIdentity, Rendezvous
 from ftd.network import default_address, is_loopback, is_own, resolve, split_address
 from ftd.protocol.records import Address, Settings
 
@@ -22,25 +21,17 @@ STATIC_PORT = 29500
 ALLOCATION_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
-@dataclass(frozen=True)
-class Rendezvous:
-    node_rank: int | None
-    local_addr: str | None
-    written: Address | None = None  # the endpoint, as the user gave it
-    endpoint: Address | None = None
-    master_port: int = 0
-
-
 def is_static(args: argparse.Namespace) -> bool:
     return args.rdzv_backend in (None, "static") and not args.standalone
 
 
 def plan_rendezvous(args: argparse.Namespace, settings: Settings, notices: list[str]) -> Rendezvous:
+    """Resolves the endpoint, and adds a notice for each option that means less than in torchrun."""
     written, local_addr = _written_endpoint(args, notices), args.local_addr or None
     if written is None:
         return Rendezvous(args.node_rank, local_addr)
     if settings.nnodes[1] == 1:
-        return _alone(args, written, notices)
+        return _single_host(args, written, notices)
     if not written[1]:
         notices.append("an endpoint with port 0 is not needed: hosts meet in the store")
         return Rendezvous(args.node_rank, local_addr)
@@ -61,6 +52,7 @@ def plan_rendezvous(args: argparse.Namespace, settings: Settings, notices: list[
 
 
 def _written_endpoint(args: argparse.Namespace, notices: list[str]) -> Address | None:
+    """The endpoint as the user gave it, in `--rdzv-endpoint` or `--master-addr`."""
     has_master = bool(args.master_addr) or args.master_port is not None
     if args.standalone:
         if has_master or args.rdzv_endpoint:
@@ -78,8 +70,8 @@ def _written_endpoint(args: argparse.Namespace, notices: list[str]) -> Address |
     return None
 
 
-def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Rendezvous:
-    """On one host, a static launch's address and port can be the workers' store's."""
+def _single_host(args: argparse.Namespace, written: Address, notices: list[str]) -> Rendezvous:
+    """On one host, the address and port of a static launch become MASTER_ADDR and MASTER_PORT."""
     local_addr = args.local_addr or None
     if not is_static(args):
         notices.append("--rdzv-endpoint is not needed on one host")
@@ -98,7 +90,10 @@ def _alone(args: argparse.Namespace, written: Address, notices: list[str]) -> Re
 
 
 def _reachable(host: str, local_addr: str | None) -> str:
-    """A host's own name may resolve to loopback on that host alone, as it does on Debian."""
+    """Resolves the endpoint to an address that peers can use.
+
+    A host's own name may resolve to loopback on that host alone, as it does on Debian.
+    """
     address = resolve(host)
     is_name = host not in (address, "localhost")
     if ipaddress.ip_address(address).is_unspecified or (is_name and is_loopback(address)):
@@ -109,19 +104,22 @@ def _reachable(host: str, local_addr: str | None) -> str:
 def identify_command(
     args: argparse.Namespace, settings: Settings, rendezvous: Rendezvous
 ) -> CommandIdentity | None:
-    """Without an id, the hosts of a job know each other by their command."""
+    """Digests the command, by which hosts without an id know each other. None if not needed."""
     if args.rdzv_id or settings.nnodes[1] == 1:
         return None
     place = rendezvous.written or (os.getcwd(), settings.nnodes)
     allocation = [os.environ.get(name) for name in ALLOCATION_VARIABLES]
     stem = re.sub(r"[^A-Za-z0-9_]+", "_", os.path.basename(args.script).removesuffix(".py"))[:40]
     prefix = f"{stem}-{_digest(os.geteuid(), place, allocation, args.script)[:8]}"
-    follows = bool(is_static(args) and rendezvous.written and rendezvous.node_rank)
-    return CommandIdentity(prefix, f"{prefix}{_digest(args.arguments)[:8]}", follows)
+    waits_for_node_0 = bool(is_static(args) and rendezvous.written and rendezvous.node_rank)
+    return CommandIdentity(prefix, f"{prefix}{_digest(args.arguments)[:8]}", waits_for_node_0)
 
 
 def claim_node_name(job: str, rendezvous: Rendezvous, held: ExitStack) -> str:
-    """torchrun lets one machine be several hosts of a job. Later ones are HOST-2, HOST-3 ..."""
+    """Returns the first free name of HOST, HOST-2, HOST-3 ..., locked until `held` closes.
+
+    torchrun lets one machine be several hosts of a job.
+    """
     lock, host = held.enter_context(socket.socket(socket.AF_UNIX)), socket.gethostname()
     for number in itertools.count(1):
         try:

@@ -1,4 +1,4 @@
-"""Reads the values of `ftd run`'s options."""
+"""Parsers for the values of `ftd run`'s options. Each raises `argparse.ArgumentTypeError`."""
 
 import argparse
 import math
@@ -124,6 +124,6 @@ def pairs(text: str) -> dict[str, str]:
 def state_key(text: str) -> str:
     if not text.isprintable() or not text.strip():
         raise argparse.ArgumentTypeError(
-            "give the name of an entry of the state, or such as optimizer.param_groups"
+            "give the name of an entry of the state, or of a part, such as optimizer.param_groups"
         )
     return text.strip()

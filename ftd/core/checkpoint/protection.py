@@ -1,4 +1,4 @@
-"""One line on what protects a job, for its console and for `ftd status`."""
+"""Describes in one line what protects a job's state, for its console and for `ftd status`."""
 
 from ftd import text
 from ftd.core.incidents import plural
@@ -10,8 +10,15 @@ from ftd.protocol.records import Settings
 def describe_protection(
     protection: Protection | None, retention: Retention, settings: Settings
 ) -> str:
+    """Returns the whole line, or "" until a trainer has reported on its state."""
     if protection is None:
         return ""
+    safeguards = describe_safeguards(protection, retention, settings)
+    return f"{text.size(protection.size)} of state per rank; {safeguards}"
+
+
+def describe_safeguards(protection: Protection, retention: Retention, settings: Settings) -> str:
+    """Says how often snapshots and checkpoints are taken, and whether rescue is on."""
     snapshots = f"snapshots within {100 * settings.snapshot_budget:g}% of the time"
     if protection.snapshot_every:
         snapshots = f"a snapshot every {plural(protection.snapshot_every, 'step')}"
@@ -19,10 +26,7 @@ def describe_protection(
     every = text.duration(interval) if interval >= 10 else f"{interval:g} s"
     if protection.persist_every:
         every = plural(protection.persist_every, "step")
-    return (
-        f"{text.size(protection.size)} of state a rank; {snapshots}, a checkpoint every {every}; "
-        f"rescue is {_rescue(protection, retention)}"
-    )
+    return f"{snapshots}, a checkpoint every {every}; rescue is {_rescue(protection, retention)}"
 
 
 def _rescue(protection: Protection, retention: Retention) -> str:

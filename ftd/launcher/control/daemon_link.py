@@ -7,7 +7,7 @@ from contextlib import suppress
 import trio
 
 from ftd.errors import FtdError
-from ftd.launcher.processes.children import HelperProcess
+from ftd.launcher.processes.children import HelperProcess, python_module
 from ftd.protocol.channel import Channel, Outbox
 from ftd.protocol.control import LauncherHello, Refused, Welcome
 from ftd.protocol.framing import MAX_JOB_FRAME_BYTES, Disconnected
@@ -23,9 +23,15 @@ ABSENCE_NOTED_S = 5
 ABSENCE_LIMIT_S = 600
 MAX_FAILED_STARTS = 3
 
+Tell = Callable[[LauncherEvent], None]
+Obey = Callable[[LauncherOrder, Tell], None]  # is given an order, and where to send its answer
+
 
 class DaemonLink:
-    """Starts a private daemon where none runs, but waits for a system one that has gone."""
+    """Connects to the daemon, and reconnects whenever it goes away.
+
+    It starts a private daemon where none runs, but waits for a system daemon that has gone.
+    """
 
     def __init__(self, path: str, name: str, say: Callable[[str], None]) -> None:
         self._path, self._name, self._say = path, name, say
@@ -36,16 +42,14 @@ class DaemonLink:
         self._was_welcome, self._refusal = False, ""
 
     def tell(self, event: LauncherEvent) -> None:
-        """Dropped while the daemon is away: the next hello replays what matters."""
+        """Queues an event. It is dropped while the daemon is away: the next hello has the state."""
         if self._outbox is not None:
             self._outbox.put(event)
 
     async def run(
-        self,
-        hello: Callable[[], LauncherHello],
-        obey: Callable[[LauncherOrder, Callable[[LauncherEvent], None]], None],
-        is_training: Callable[[], bool],
+        self, hello: Callable[[], LauncherHello], obey: Obey, is_training: Callable[[], bool]
     ) -> None:
+        """Keeps the connection up. Raises if the daemon stays away and no training is under way."""
         last_seen, said = trio.current_time(), False
         try:
             while True:
@@ -57,7 +61,7 @@ class DaemonLink:
                     began = trio.current_time()
                     with channel:
                         require_trusted_daemon(channel.socket, self._path)
-                        welcomed = await self._converse(channel, hello, obey)
+                        welcomed = await self._run_session(channel, hello, obey)
                         # A daemon that drops this job at once, each time, is as good as absent.
                         if welcomed and trio.current_time() - began > STEADY_S:
                             last_seen, said = trio.current_time(), False
@@ -72,16 +76,13 @@ class DaemonLink:
                     )
                 await trio.sleep(RETRY_S if absent_for < ABSENCE_NOTED_S else 10 * RETRY_S)
         finally:
-            if self._child is not None and self._child.process.stdin is not None:
-                self._child.process.stdin.close()
-                await self._child.end()
+            if self._child is not None:
+                await self._child.end()  # a private daemon exits when its input closes
 
-    async def _converse(
-        self,
-        channel: Channel,
-        hello: Callable[[], LauncherHello],
-        obey: Callable[[LauncherOrder, Callable[[LauncherEvent], None]], None],
+    async def _run_session(
+        self, channel: Channel, hello: Callable[[], LauncherHello], obey: Obey
     ) -> bool:
+        """Says hello, and obeys until the connection ends. Returns whether it was welcomed."""
         outbox = self._outbox = Outbox(QUEUED)
         answer = None
         try:
@@ -89,7 +90,7 @@ class DaemonLink:
                 await channel.send(hello())
                 answer = await channel.receive(Welcome | Refused)
             if isinstance(answer, Refused):
-                await self._refused(answer.reason)
+                await self._on_refusal(answer.reason)
                 return False
             if answer is not None:
                 self._may_start, self._failed_starts = answer.private, 0
@@ -106,8 +107,8 @@ class DaemonLink:
             self._outbox = None
         return answer is not None
 
-    async def _refused(self, reason: str) -> None:
-        """A daemon that was restarted with another config must not cost the trainers."""
+    async def _on_refusal(self, reason: str) -> None:
+        """Raises at the start. Later it only warns, so that a new config costs no training."""
         if not self._was_welcome:
             raise FtdError(reason)
         if reason != self._refusal:
@@ -119,11 +120,9 @@ class DaemonLink:
         if not self._may_start or (self._child and self._child.process.poll() is None):
             return
         if self._child is not None:
-            await self._child.wait()
-            if self._child.process.stdin is not None:
-                self._child.process.stdin.close()
+            await self._child.end()
         if self._failed_starts >= MAX_FAILED_STARTS:
             raise FtdError(f"a daemon cannot start at {self._path}; choose another --socket")
         self._failed_starts += 1
         arguments = ["daemon", "--private", f"--socket={self._path}", f"--node-name={self._name}"]
-        self._child = HelperProcess("ftd", arguments, stdin=subprocess.PIPE)
+        self._child = HelperProcess(python_module("ftd", *arguments), stdin=subprocess.PIPE)

@@ -1,6 +1,6 @@
-"""Passes the launcher's facts to its daemon, with a snapshot's files as one piece of news.
+"""Sends the launcher's facts to its daemon, with the files of one snapshot in one message.
 
-Each rank seals its own file, and waking the daemon for each would be much of what it costs.
+Each rank seals its own file, and waking the daemon for each would be much of what the daemon costs.
 """
 
 import math
@@ -18,6 +18,8 @@ LONGEST_DELAY_S = 0.1
 
 
 class FactsFeed:
+    """Delays a change briefly if it only adds to a routine snapshot. Sends any other at once."""
+
     def __init__(self, tell: Callable[[HostFacts], None]) -> None:
         self._tell = tell
         self._told = HostFacts()

@@ -1,4 +1,4 @@
-"""Connections to the job's other launchers. They carry the daemons' messages and the buffers.
+"""Connections to the job's other launchers. They carry the daemons' messages and snapshots.
 
 A launcher answers pings itself, so a host whose daemon is restarting still counts as alive.
 """
@@ -10,13 +10,11 @@ from contextlib import suppress
 import trio
 
 from ftd.cell import Notifier
-from ftd.launcher.console import say
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
 from ftd.launcher.snapshots.transfer import Fetch, Replica, accept_replica, answer_fetch
 from ftd.protocol.channel import PendingConnections, serve
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.job.launcher import LauncherEvent, Probed, Received
 from ftd.protocol.job.peers import Directive, LauncherPing, PeerMessage, Push, Report
 from ftd.protocol.records import Address, Member
@@ -24,7 +22,7 @@ from ftd.protocol.secure import Absent, OtherVersion, SecureChannel
 from ftd.store.ledger import Ledger
 
 MAX_CALLERS = 16384
-MAX_STRANGERS = 256  # callers that have yet to prove the key must not use up the descriptors
+MAX_UNAUTHENTICATED = 256  # callers without the key must not use up the descriptors
 CONNECT_TIMEOUT_S = 3
 SEND_TIMEOUT_S = 10
 IDLE_S = 30
@@ -32,6 +30,8 @@ QUEUED = 16  # messages are whole states, so the oldest are the ones to drop
 
 
 class PeerLinks:
+    """Serves incoming connections, and keeps one outgoing to each peer that has messages due."""
+
     def __init__(
         self,
         me: Member,
@@ -39,13 +39,14 @@ class PeerLinks:
         ledger: Ledger,
         buffers: Buffers,
         tell: Callable[[LauncherEvent], None],
-        on_failure: Callable[[FailureKind, str], None],
+        say: Callable[[str], None],
     ) -> None:
+        self.on_out_of_memory: Callable[[str], None] = lambda reason: None  # for a replica
         self._me, self._key, self._ledger, self._buffers = me, key, ledger, buffers
-        self._tell, self._on_failure = tell, on_failure
+        self._tell, self._say = tell, say
         self._queues: dict[str, tuple[deque[PeerMessage], Notifier]] = {}
         self._sent = Notifier()
-        self._pending = PendingConnections(MAX_STRANGERS)
+        self._pending = PendingConnections(MAX_UNAUTHENTICATED)
         self._mismatched: set[str] = set()
 
     async def run(
@@ -55,9 +56,10 @@ class PeerLinks:
     ) -> None:
         async with trio.open_nursery() as self._nursery:
             task_status.started()
-            await serve(listener, self._answer, MAX_CALLERS)
+            await serve(listener, self._serve_peer, MAX_CALLERS)
 
     async def connect(self, address: Address, nonce: str) -> SecureChannel:
+        """Opens an authenticated channel to the launcher with this nonce."""
         with trio.fail_after(CONNECT_TIMEOUT_S):
             channel = await SecureChannel.connect(address, self._key, nonce)
             try:
@@ -68,18 +70,20 @@ class PeerLinks:
         return channel
 
     def send(self, to: Member, message: PeerMessage) -> None:
-        """Best effort: the daemon repeats whatever matters."""
+        """Queues a message. Delivery is best effort, as the daemon repeats whatever matters."""
         if to.nonce not in self._queues:
             self._queues[to.nonce] = deque(maxlen=QUEUED), Notifier()
-            self._nursery.start_soon(self._call, to)
+            self._nursery.start_soon(self._deliver, to)
         queue, added = self._queues[to.nonce]
         queue.append(message)
         added.fire()
 
     async def flush(self) -> None:
+        """Waits until every queue is empty."""
         await self._sent.until(lambda: not any(queue for queue, _ in self._queues.values()))
 
-    async def _call(self, to: Member) -> None:
+    async def _deliver(self, to: Member) -> None:
+        """Sends one peer's queue until it falls idle. Tells the daemon if the peer is gone."""
         queue, added = self._queues[to.nonce]
         try:
             # A killed launcher's old connection breaks; only a new one shows that it is gone.
@@ -93,21 +97,21 @@ class PeerLinks:
                     except OtherVersion as error:
                         if to.name not in self._mismatched:
                             self._mismatched.add(to.name)
-                            say(self._me.name, f"cannot talk to host {to.name}: {error}")
+                            self._say(f"cannot talk to host {to.name}: {error}")
                         return
                     with channel:
-                        if await self._converse(channel, to, queue, added):
+                        if await self._pump(channel, to, queue, added):
                             return
         finally:
             del self._queues[to.nonce]
             self._sent.fire()
 
-    async def _converse(
+    async def _pump(
         self, channel: SecureChannel, to: Member, queue: deque[PeerMessage], added: Notifier
     ) -> bool:
-        """True if it fell idle, False if it broke."""
+        """Sends the queue over one connection. Returns True if it fell idle, False if it broke."""
 
-        async def hear_pongs() -> None:
+        async def receive_pongs() -> None:
             with suppress(Disconnected):
                 while await channel.receive(bool):
                     self._tell(Probed(to.nonce, alive=True))
@@ -115,7 +119,7 @@ class PeerLinks:
 
         idle = False
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(hear_pongs)
+            nursery.start_soon(receive_pongs)
             with suppress(Disconnected, trio.TooSlowError):
                 while not idle:
                     with trio.move_on_after(IDLE_S):
@@ -128,7 +132,7 @@ class PeerLinks:
             nursery.cancel_scope.cancel()
         return idle
 
-    async def _answer(self, sock: trio.socket.SocketType) -> None:
+    async def _serve_peer(self, sock: trio.socket.SocketType) -> None:
         with self._pending.wait(CONNECT_TIMEOUT_S):
             channel = await SecureChannel.accept(sock, self._key, self._me.nonce)
             caller = await channel.receive(str)
@@ -148,5 +152,5 @@ class PeerLinks:
                     try:
                         await accept_replica(channel, message, self._buffers)
                     except OutOfMemory as error:
-                        self._on_failure("host", str(error))
+                        self.on_out_of_memory(str(error))
                         return

@@ -22,13 +22,18 @@ CLAIMS_FOLDER = "claims"
 DELETE_RETRY_S = 10
 MAX_QUEUED_DELETES = 1000
 
+StoreRequest = Append | Poll | PostClaim
+
 
 class StoreRequests:
+    """Appends to the ledger, polls it and posts claims, and keeps house for the coordinator."""
+
     def __init__(self, me: str, store: Store, ledger: Ledger, say: Callable[[str], None]) -> None:
         self._me, self._store, self._ledger, self._say = me, store, ledger, say
-        self._to_delete: dict[str, bool] = {}  # pruned folders, with whether each has failed to go
+        self._to_delete: dict[str, bool] = {}  # pruned folders, and whether a try has failed
 
-    async def serve(self, request: Append | Poll | PostClaim) -> Appended | Polled | ClaimsRead:
+    async def serve(self, request: StoreRequest) -> Appended | Polled | ClaimsRead:
+        """Carries out one request. A store's error goes into the answer."""
         match request:
             case Append():
                 try:
@@ -40,9 +45,8 @@ class StoreRequests:
             case Poll():
                 try:
                     await self._ledger.refresh()
-                    return Polled(
-                        await self._store.get(HEARTBEAT_KEY) if request.heartbeat else None
-                    )
+                    heartbeat = await self._store.get(HEARTBEAT_KEY) if request.heartbeat else None
+                    return Polled(heartbeat)
                 except StoreError as error:
                     return Polled(error=str(error))
             case PostClaim(claim):
@@ -52,6 +56,7 @@ class StoreRequests:
                     return ClaimsRead(error=str(error))
 
     async def _append(self, request: Append) -> None:
+        """Appends the record unless the ledger has moved on. A commit's manifest goes first."""
         view, body = self._ledger.view, request.body
         if view is None or view.head.seq != request.after:
             return
@@ -64,6 +69,7 @@ class StoreRequests:
             self._queue_delete(body.folders)
 
     async def _post_claim(self, claim: Claim) -> tuple[Claim, ...]:
+        """Writes this host's claim, and returns all claims for the same generation."""
         folder = f"{CLAIMS_FOLDER}/{claim.generation}"
         await self._store.put(f"{folder}/{claim.claimant}", msgspec.json.encode(claim))
         claims = []
@@ -77,6 +83,7 @@ class StoreRequests:
         return tuple(claims)
 
     async def write_heartbeats(self, orders: Cell[Orders]) -> None:
+        """While this host coordinates, shows in the store that the job is alive."""
         for beat in itertools.count():
             await orders.until(lambda orders: orders.coordinating)
             with suppress(StoreError):
@@ -86,7 +93,7 @@ class StoreRequests:
     async def collect_garbage(self, orders: Cell[Orders], view: Cell[View]) -> None:
         """As coordinator, deletes what the ledger has pruned, and what dead writers left."""
 
-        def mess(view: View) -> object:
+        def garbage(view: View) -> object:
             return view.state.pruned, view.state.checkpoints[-1:]
 
         while True:
@@ -101,13 +108,14 @@ class StoreRequests:
                     if name.isdecimal() and int(name) < seen.state.generation:
                         await self._store.delete_folder(f"{CLAIMS_FOLDER}/{name}")
             with trio.move_on_after(DELETE_RETRY_S if self._to_delete else math.inf):
-                await view.until(lambda view: mess(view) != mess(seen))  # noqa: B023
+                await view.until(lambda view: garbage(view) != garbage(seen))  # noqa: B023
 
     def _queue_delete(self, folders: tuple[str, ...]) -> None:
         for folder in folders[: MAX_QUEUED_DELETES - len(self._to_delete)]:
             self._to_delete.setdefault(folder, False)
 
     async def delete_pruned(self) -> None:
+        """Deletes the queued folders. One that fails is reported once, and stays queued."""
         for folder, has_failed in list(self._to_delete.items()):
             try:
                 await self._store.delete_folder(folder)

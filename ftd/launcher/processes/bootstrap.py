@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
-from types import TracebackType
 
+from ftd.launcher.processes import internals
 from ftd.protocol.console import outlive_console
 from ftd.protocol.open_files import flush_files
 from ftd.protocol.signals import shield_loader_workers
@@ -20,7 +20,10 @@ ACKNOWLEDGE_S = 5
 
 
 def interpreter(module: str) -> list[str]:
-    """Calls its `main`. Unlike `-P -m`, leaves `__main__` empty and sets no inherited flag."""
+    """The command that calls a module's `main` in a new Python.
+
+    Unlike `-P -m`, it leaves `__main__` empty and sets no flag that children inherit.
+    """
     return [
         *(sys.executable, "-u", "-c"),
         "__import__('sys').flags.safe_path or __import__('sys').path.pop(0); "
@@ -29,6 +32,7 @@ def interpreter(module: str) -> list[str]:
 
 
 def cold_command(kind: str, command: Sequence[str], logs_errors: bool) -> list[str]:
+    """The command that starts a trainer without the fork server's imports."""
     if kind == "program":
         return list(command)
     return [*interpreter(__name__), kind, "logged" if logs_errors else "quiet", *command]
@@ -42,7 +46,10 @@ def first_path(kind: str, target: str) -> list[str]:
 
 
 def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
-    """With `logs_errors`, stderr is a log of the trainer's own, and gets every traceback."""
+    """Runs the script in `__main__`, and reports an uncaught exception to the launcher.
+
+    With `logs_errors`, stderr is a log of the trainer's own, and gets every traceback.
+    """
     pid, environment = os.getpid(), dict(os.environ)
     sys.argv[:] = command
     sys.orig_argv[:] = [sys.executable, "-u", *["-m"] * (kind == "module"), *command]
@@ -52,7 +59,7 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
     try:
         if kind == "module":
             sys.argv[0] = "-m"  # until its packages have been imported
-            import_module("runpy")._run_module_as_main(command[0])
+            internals.module_runner()(command[0])
         elif kind == "run_path":
             record = import_module("torch.distributed.elastic.multiprocessing.errors").record
             record(import_module("runpy").run_path)(command[0], run_name="__main__")
@@ -61,8 +68,8 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        error.__traceback__ = _without_our_frames(error.__traceback__)
-        is_default = sys.excepthook is _quiet_default()
+        error.__traceback__ = internals.without_frames_of(__file__, error.__traceback__)
+        is_default = internals.is_default_excepthook(sys.excepthook)  # so it may be skipped
         if logs_errors and is_default:  # first, as a trainer that has reported is soon killed
             sys.excepthook(type(error), error, error.__traceback__)
         flush_files()
@@ -70,13 +77,6 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
         if not is_default or not (reported or logs_errors):
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
-
-
-def _quiet_default() -> object:
-    """The hook that may be skipped: Python's, or torch's, which only prefixes the rank."""
-    hook = sys.excepthook
-    is_torchs = getattr(hook, "__module__", "") == "torch.distributed.distributed_c10d"
-    return hook if is_torchs else sys.__excepthook__
 
 
 def _run_file(path: str) -> None:
@@ -88,13 +88,8 @@ def _run_file(path: str) -> None:
     exec(code, main.__dict__)
 
 
-def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    while trace is not None and trace.tb_frame.f_code.co_filename == __file__:
-        trace = trace.tb_next
-    return trace
-
-
 def _report(error: BaseException, environment: dict[str, str]) -> bool:
+    """Sends the error to the launcher. Returns False if its traceback still has to be printed."""
     try:
         import msgspec
 
@@ -110,7 +105,7 @@ def _report(error: BaseException, environment: dict[str, str]) -> bool:
             channel.send(Crashed(contact.generation, contact.local_rank, raised))
             channel.receive(Quit, ACKNOWLEDGE_S)
         except Disconnected:
-            if not _is_vacant(address):
+            if not _has_no_listener(address):
                 return False
             # Whatever fails once the launcher has been killed is no fault of the script.
             why = f"its launcher has gone ({raised.summary!r})"
@@ -120,7 +115,7 @@ def _report(error: BaseException, environment: dict[str, str]) -> bool:
     return True
 
 
-def _is_vacant(address: str) -> bool:
+def _has_no_listener(address: str) -> bool:
     import socket
 
     with socket.socket(socket.AF_UNIX) as probe:

@@ -1,4 +1,4 @@
-"""The launcher's helper processes, as trio sees them."""
+"""The launcher's helper processes: the fork server, a private daemon, `ftd doctor` and torch's."""
 
 import os
 import subprocess
@@ -10,16 +10,21 @@ import trio
 
 EXIT_TIMEOUT_S = 2
 
-running: set[int] = set()
+running: set[int] = set()  # the helpers' pids, which a sweep of stray processes spares
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-u", "-P", "-m", module, *arguments]
 
 
 class HelperProcess:
-    """In a session of its own, so that Ctrl-C reaches the launcher alone."""
+    """A child in a session of its own, so that Ctrl-C reaches the launcher alone.
 
-    def __init__(self, what: str | list[str], arguments: Sequence[str], **options: Any) -> None:
-        """`what` is a module to run, or the beginning of a command."""
-        start = [sys.executable, "-u", "-P", "-m", what] if isinstance(what, str) else what
-        command = [*start, *arguments]
+    Unlike `trio.Process` it starts without the event loop, and is in `running` before another task
+    can begin a sweep.
+    """
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
         self.process = subprocess.Popen(command, start_new_session=True, **options)
         running.add(self.process.pid)
 
@@ -34,7 +39,9 @@ class HelperProcess:
         return self.process.wait()
 
     async def end(self, patience: float = EXIT_TIMEOUT_S) -> None:
-        """Gives it time to exit by itself, then kills it."""
+        """Closes its input, gives it `patience` seconds to exit by itself, then kills it."""
+        if self.process.stdin is not None:
+            self.process.stdin.close()
         for timeout in (patience, EXIT_TIMEOUT_S):
             with trio.move_on_after(timeout, shield=True):
                 await self.wait()

@@ -1,4 +1,7 @@
-"""Whether a script's source shows that it would notice torch having been imported already."""
+"""Scans a script's source for variables that it sets for torch or NumPy before importing them.
+
+In a forked trainer both are loaded already, and would miss the setting. Such a script starts cold.
+"""
 
 import ast
 import os
@@ -12,7 +15,7 @@ from pathlib import Path
 
 MAX_FILES = 300
 
-# What native code reads as it loads, or Python code finds by a search, so that neither is seen.
+# Variables that recording misses: native code reads them, or Python code finds them by a search.
 _BY_NUMPY = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO", "BLIS_", "NPY_")
 _BY_TORCH = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "ATEN_", "ONEDNN_", "DNNL_", "KINETO_", "TQDM_"),
@@ -31,6 +34,7 @@ class ReadAtImport:
     lazily: set[str] = field(default_factory=set)  # by the parts of torch that load on first use
 
     def by(self, library: str, name: str) -> bool:
+        """Whether `library` reads the variable as it loads."""
         if name in _HARMLESS:
             return False
         if library == "numpy":
@@ -40,15 +44,15 @@ class ReadAtImport:
 
 
 def why_cold(target: str, is_module: bool, path: Sequence[str], read: ReadAtImport) -> str:
-    """Names a setting that would come too late, in the script or the user's modules, or is ""."""
-    reader = _Reader(path, read)
+    """Names the first setting that would come too late, in the script or its modules, or ""."""
+    scanner = _SourceScanner(path, read)
     if is_module:
-        return next(reader.imported(f"{target}.__main__", is_script=True), "")
-    return next(reader.file(target, ""), "")
+        return next(scanner.imported(f"{target}.__main__", is_script=True), "")
+    return next(scanner.file(target, ""), "")
 
 
-class _Reader:
-    """Reads source in the order in which it would run, and runs none."""
+class _SourceScanner:
+    """Yields such settings. It reads the user's source in the order of running, and runs none."""
 
     def __init__(self, path: Sequence[str], read: ReadAtImport) -> None:
         self._path, self._read = list(path), read
@@ -110,14 +114,12 @@ def _modules_imported(node: ast.AST, package: str) -> list[str]:
 
 
 def _variables_changed(node: ast.AST) -> Iterator[tuple[str, int]]:
-    """Leaves out a variable that is given the value that it has."""
+    """Yields each variable that the node sets, with its line, unless it has that value already."""
     pairs: list[tuple[object, object]] = []
     match node:
         case ast.Assign(targets, value):
-            keys = [
-                t.slice for t in targets if isinstance(t, ast.Subscript) and _is_environ(t.value)
-            ]
-            pairs = [(_constant(key), _constant(value)) for key in keys]
+            items = [t for t in targets if isinstance(t, ast.Subscript) and _is_environ(t.value)]
+            pairs = [(_constant(item.slice), _constant(value)) for item in items]
         case ast.Call(ast.Attribute(owner, "setdefault"), [key, *_]) if _is_environ(owner):
             name = _constant(key)
             pairs = [] if isinstance(name, str) and name in os.environ else [(name, None)]
@@ -125,11 +127,8 @@ def _variables_changed(node: ast.AST) -> Iterator[tuple[str, int]]:
             pairs = [(_constant(key), _constant(value))]
         case ast.Call(ast.Attribute(owner, "update"), given, keywords) if _is_environ(owner):
             pairs = [(keyword.arg, _constant(keyword.value)) for keyword in keywords]
-            for table in given:
-                if isinstance(table, ast.Dict):
-                    pairs += zip(
-                        *(map(_constant, e) for e in (table.keys, table.values)), strict=True
-                    )
+            for table in (each for each in given if isinstance(each, ast.Dict)):
+                pairs += zip(map(_constant, table.keys), map(_constant, table.values), strict=True)
     for name, setting in pairs:
         if isinstance(name, str) and (setting is None or os.environ.get(name) != setting):
             yield name, getattr(node, "lineno", 0)

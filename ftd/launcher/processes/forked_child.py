@@ -1,19 +1,17 @@
-"""Turns a fork of the warm parent into a trainer that looks freshly started, or really is."""
+"""Turns a fork of the fork server into a trainer that looks freshly started, or really is."""
 
 import atexit
 import gc
-import logging
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from ftd.launcher.processes import internals
 from ftd.launcher.processes.bootstrap import cold_command, first_path, run_script
 from ftd.launcher.processes.preload import PreloadedModules
 from ftd.protocol.forkserver import ScriptKind, TrainerSpec
@@ -23,6 +21,8 @@ CANNOT_RUN = 127  # as in a shell
 
 
 class ForkedChild:
+    """In the new process: applies a trainer's environment, CPUs and logs, and runs its script."""
+
     def __init__(self, kind: ScriptKind, trainer: TrainerSpec) -> None:
         os.environ.update(trainer.environment)
         if trainer.cpus:
@@ -36,7 +36,8 @@ class ForkedChild:
         self._logs_errors = trainer.stderr not in ("", os.devnull)
         self._environment = dict(os.environ)
 
-    def cold(self) -> NoReturn:
+    def run_cold(self) -> NoReturn:
+        """Replaces this process with a new interpreter, or with the user's program."""
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
             with suppress(ValueError):  # in another thread, and so on the way to Python again
                 signal.signal(number, signal.SIG_DFL)
@@ -47,22 +48,26 @@ class ForkedChild:
             os.write(2, os.fsencode(f"ftd: cannot run {command[0]}: {error.strerror}\n"))
         os._exit(CANNOT_RUN)
 
-    def warm(self, preloaded: PreloadedModules, tell_cold: Callable[[str], None]) -> None:
+    def run_warm(self, preloaded: PreloadedModules, report_cold: Callable[[str], None]) -> None:
+        """Runs the script on the preloaded modules, unless a fresh import would differ."""
         path = first_path(self._kind, self._command[0]) + sys.path
         if difference := preloaded.difference("numpy", path) or preloaded.difference("torch", ()):
-            tell_cold(difference)
-            self.cold()
-        self._start_again_on_difference(preloaded, tell_cold)
-        _forget_parent(preloaded)
+            report_cold(difference)
+            self.run_cold()
+        self._start_again_on_difference(preloaded, report_cold)
+        _reset_inherited_state(preloaded)
         # The parent froze `__main__`, and what is frozen is never finalized.
         atexit.register(gc.unfreeze)
         atexit.register(flush_files)  # the collector may close a file before its buffer
         run_script(self._kind, self._command, self._logs_errors)
 
     def _start_again_on_difference(
-        self, preloaded: PreloadedModules, tell_cold: Callable[[str], None]
+        self, preloaded: PreloadedModules, report_cold: Callable[[str], None]
     ) -> None:
-        """For what the source did not show, such as a variable that comes from a file."""
+        """Arranges to start over cold if things have changed when the script imports torch.
+
+        This catches what the scan of the source cannot, such as a variable that comes from a file.
+        """
         pid, folder, cpus = os.getpid(), os.getcwd(), os.sched_getaffinity(0)
         streams = {}
         for descriptor in (1, 2):
@@ -71,32 +76,33 @@ class ForkedChild:
 
         def start_again(difference: str) -> None:
             if os.getpid() == pid:
-                tell_cold(f"{difference}; this once, what the script does before that runs twice")
+                report_cold(
+                    f"{difference}; the script starts over now, so its first lines run twice"
+                )
                 with suppress(OSError):
                     for descriptor, original in streams.items():
                         os.dup2(original, descriptor)
                     os.sched_setaffinity(0, cpus)
                     os.chdir(folder)
-                self.cold()
+                self.run_cold()
 
-        def settle() -> None:
+        def stop_watching() -> None:
             preloaded.on_difference = None
             while streams:
                 with suppress(OSError):
                     os.close(streams.popitem()[1])
 
-        preloaded.on_difference, preloaded.on_revealed = start_again, settle
-        atexit.register(settle)  # torch's own exit handlers import it
+        preloaded.on_difference, preloaded.on_revealed = start_again, stop_watching
+        atexit.register(stop_watching)  # torch's own exit handlers import it
 
 
-def _forget_parent(preloaded: PreloadedModules) -> None:
-    # Before 3.12 a fork leaves the parent's id on the main thread.
-    threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
+def _reset_inherited_state(preloaded: PreloadedModules) -> None:
+    """Renews what a new interpreter would not share with the fork server or with other ranks."""
+    internals.refresh_native_thread_id()
     # Python reseeds `random` after a fork; torch and NumPy would repeat the parent's streams.
     preloaded.module("torch").default_generator.seed()
     if numpy_random := preloaded.module("numpy.random"):
         numpy_random.seed()
     multiprocessing.current_process().authkey = os.urandom(32)
     tempfile.tempdir = None
-    now = time.time_ns() if sys.version_info >= (3, 13) else time.time()
-    logging._startTime = now  # type: ignore[attr-defined]
+    internals.restart_logging_clock()

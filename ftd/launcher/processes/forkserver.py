@@ -51,6 +51,8 @@ REASON_BYTES = 4096
 
 
 class ForkServer:
+    """Imports torch once, then forks and kills trainers as the launcher asks."""
+
     def __init__(self, channel: BlockingChannel) -> None:
         ignored = IGNORED_SIGNALS | trainer_stop_signals()
         self._handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ignored}
@@ -65,7 +67,11 @@ class ForkServer:
         self._why_cold = mmap.mmap(-1, REASON_BYTES)  # shared with trainers; not a descriptor
 
     def serve(self) -> Callable[[], None]:
-        """Returns only in a new trainer, with its stack unwound, and gives what it is to do."""
+        """Serves the launcher. Returns only in a new trainer, with the function that it is to call.
+
+        Returning first unwinds the stack, so that none of the server's frames lie under the
+        script's.
+        """
         adopt_orphans()
         self._channel.send(Ready(self._preload()))
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -87,12 +93,13 @@ class ForkServer:
                 self._trainers.clear()
                 stuck, self._unreaped = kill_known_first(self._unreaped), set()
                 self._channel.send(Killed(tuple(stuck)))
-            elif start := self._spawn(order):
+            elif child := self._spawn(order):
                 if not self._warm:
-                    start.cold()
-                return partial(start.warm, self._preloaded, self._tell_cold)
+                    child.run_cold()
+                return partial(child.run_warm, self._preloaded, self._report_cold)
 
     def _preload(self) -> str:
+        """Imports torch, and checks that forks can use it. Returns the import's error, or ""."""
         gc.disable()  # collections are an eighth of the import's time, and free next to nothing
         try:
             self._preloaded.load(lazy_imports=self._warm)
@@ -103,21 +110,22 @@ class ForkServer:
             kind, target = self._plan.kind, os.fsdecode(self._plan.target)
             path = first_path(kind, target) + sys.path
             if has_started_cuda():
-                self._tell_cold("importing torch starts CUDA here, which a fork cannot then use")
+                self._report_cold("importing torch starts CUDA here, which a fork cannot then use")
             with suppress(RecursionError):  # trainers check for themselves too
-                self._tell_cold(why_cold(target, kind == "module", path, self._preloaded.read))
+                self._report_cold(why_cold(target, kind == "module", path, self._preloaded.read))
             self._preloaded.hide()
         # Otherwise each child's first collection would copy most of the heap.
         gc.freeze()
         gc.enable()
         return ""
 
-    def _tell_cold(self, reason: str) -> None:
+    def _report_cold(self, reason: str) -> None:
+        """Switches to cold starts, if there is a reason. Trainers call it too, after the fork."""
         if reason and not self._why_cold[0]:
             data = reason.encode(errors="backslashreplace")[:REASON_BYTES]
             self._why_cold[1 : len(data)] = data[1:]
             self._why_cold[0] = data[0]  # last, as it says that the rest is there
-            os.kill(self._pid, signal.SIGCHLD)  # wakes the parent
+            os.kill(self._pid, signal.SIGCHLD)  # wakes the fork server
 
     def _reap(self) -> None:
         with suppress(ChildProcessError):
@@ -127,10 +135,11 @@ class ForkServer:
                     self._channel.send(Exited(local_rank, os.waitstatus_to_exitcode(ended[1])))
 
     def _spawn(self, order: Spawn) -> ForkedChild | None:
+        """Forks the servers and the trainers. Returns None here, and a ForkedChild in trainers."""
         if order.store is not None:
             listener = self._channel.descriptor()
             if self._fork() == 0:
-                _serve("the workers' store", partial(self._open_store, order.store, listener))
+                _serve("c10d's TCPStore", partial(self._open_tcp_store, order.store, listener))
             os.close(listener)
         if order.timer_file and self._fork() == 0:
             _serve("the timer server", partial(_open_timers, order.timer_file))
@@ -141,13 +150,14 @@ class ForkServer:
                 continue
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
-            start = ForkedChild(self._plan.kind, trainer)
+            child = ForkedChild(self._plan.kind, trainer)
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (self._plan.open_files, hard))
-            return start
+            return child
         return None
 
     def _fork(self) -> int:
+        """Forks a child that leads its own session, and dies with this process."""
         launcher = os.getppid()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             pid = os.fork()  # the only other threads are OpenBLAS's, which it stops for a fork
@@ -164,8 +174,8 @@ class ForkServer:
             self._unreaped.add(pid)
         return pid
 
-    def _open_store(self, address: Address, listener: int) -> object:
-        """Its socket was listening before any rank began, so none backs off."""
+    def _open_tcp_store(self, address: Address, listener: int) -> object:
+        """Serves on a socket that was listening before any rank began, so that none backs off."""
         return self._preloaded.module("torch.distributed").TCPStore(
             *address, is_master=True, wait_for_workers=False, master_listen_fd=listener
         )
@@ -180,6 +190,7 @@ def _open_timers(path: str) -> object:
 
 
 def _serve(name: str, open_server: Callable[[], object]) -> NoReturn:
+    """In a child: starts a server that runs in threads, and holds it until the child is killed."""
     try:
         server = open_server()
         while server is not None:

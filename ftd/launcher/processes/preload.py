@@ -1,4 +1,4 @@
-"""What the warm parent has imported, and whether a trainer would have imported it differently.
+"""What the fork server has imported, and whether a trainer would have imported it differently.
 
 torch and NumPy are kept out of sys.modules until the trainer asks for them. That is the moment at
 which a fresh interpreter would have loaded them, and so the moment to compare.
@@ -10,29 +10,23 @@ import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from ftd.launcher.processes import internals
 from ftd.launcher.processes.env_scan import ReadAtImport
 
-# What torch would otherwise import during a trainer's first step, at a cost of seconds.
-LAZY_IMPORTS = (
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "torch.distributed.tensor.parallel",
-    "torch.profiler._cupti_monitor",
-    "trainer_hooks",
-)
+LAZY_IMPORTS = (*internals.TORCH_LAZY_IMPORTS, "trainer_hooks")
 _LIBRARY_OF = {"numpy": "numpy", "torch": "torch", "functorch": "torch", "trainer_hooks": "torch"}
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class PreloadedModules:
+    """Imports torch and NumPy, hides them, and hands them over as a `sys.meta_path` finder."""
+
     def __init__(self) -> None:
         self.read = ReadAtImport()
         self.on_difference: Callable[[str], None] | None = None
@@ -44,34 +38,36 @@ class PreloadedModules:
         self._loggers: list[logging.Logger] = []
 
     def load(self, lazy_imports: bool) -> None:
-        with _recording(self.read.numpy), suppress(ImportError):
+        """Imports the libraries, and records which variables they read."""
+        recording = internals.recording_environ_reads
+        with recording(self.read.numpy), suppress(ImportError):
             importlib.import_module("numpy.random")
-        with _recording(self.read.torch):
+        with recording(self.read.torch):
             importlib.import_module("torch.distributed")
         for name in LAZY_IMPORTS if lazy_imports else ():
-            with _recording(self.read.lazily), suppress(ImportError):  # versions differ
+            with recording(self.read.lazily), suppress(ImportError):  # versions differ
                 importlib.import_module(name)
         for name in os.environ.keys() - self._environment.keys():
             del os.environ[name]  # such as TORCHINDUCTOR_CACHE_DIR, which is set again on use
         os.environ.update(self._environment)
 
     def hide(self) -> None:
+        """Takes the libraries out of sys.modules, until they are next imported."""
         for name, module in list(sys.modules.items()):
             spec = None if "." in name else getattr(module, "__spec__", None)
             if spec is not None and spec.has_location and spec.name == name:
                 self._origins[name] = spec.origin
             if library := _LIBRARY_OF.get(name.partition(".")[0]):
                 self._hidden.setdefault(library, {})[name] = sys.modules.pop(name)
-        loggers = logging.root.manager.loggerDict.values()
-        self._loggers = [each for each in loggers if isinstance(each, logging.Logger)]
+        self._loggers = internals.existing_loggers()
         sys.meta_path.insert(0, self)
 
     def module(self, name: str) -> Any:
-        """Without revealing it."""
+        """Returns a loaded module, or None, without putting it back in sys.modules."""
         return self._hidden.get(name.partition(".")[0], sys.modules).get(name)
 
     def difference(self, library: str, path: Sequence[str]) -> str:
-        """Why importing the library now, from this path, would not give what is loaded."""
+        """Says why importing the library now, from this path, would give another result, or ""."""
         for name in sorted(os.environ.keys() | self._environment.keys()):
             is_changed = os.environ.get(name) != self._environment.get(name)
             if is_changed and self.read.by(library, name):
@@ -81,14 +77,14 @@ class PreloadedModules:
         if minds_cpus and os.sched_getaffinity(0) != self._cpus:
             return f"the CPU affinity is set before {library} is imported"
         for entry in path:
-            for name in () if entry in self._path else self._namesakes(entry):
+            for name in () if entry in self._path else self._shadowing_names(entry):
                 spec = PathFinder.find_spec(name, path)
                 found, loaded = spec and spec.origin, self._origins[name]
                 if found and os.path.realpath(found) != os.path.realpath(loaded):
-                    return f"{found} takes the place of the module {name}"
+                    return f"{found} shadows the preloaded module {name}"
         return ""
 
-    def _namesakes(self, folder: str) -> list[str]:
+    def _shadowing_names(self, folder: str) -> list[str]:
         with suppress(OSError, TypeError):
             names = {file.partition(".")[0] for file in os.listdir(folder or ".")}
             return sorted(names & self._origins.keys())
@@ -103,6 +99,7 @@ class PreloadedModules:
         return spec
 
     def _reveal(self, wanted: str) -> None:
+        """Checks for differences, then puts the library back in sys.modules. torch brings NumPy."""
         for library in dict.fromkeys(["numpy", wanted]):
             if library not in self._hidden:
                 continue
@@ -120,7 +117,7 @@ class PreloadedModules:
 
 
 class _RevealingLoader:
-    """A loader. `import` returns whatever is in sys.modules once the module has been run."""
+    """A loader that runs no code: `import` returns whatever `reveal` puts in sys.modules."""
 
     def __init__(self, loader: object, reveal: Callable[[], None]) -> None:
         self._loader, self._reveal = loader, reveal
@@ -135,26 +132,11 @@ class _RevealingLoader:
         return getattr(self._loader, name)
 
 
-@contextmanager
-def _recording(names: set[str]) -> Iterator[None]:
-    """Collects the variables that Python code asks for by name."""
-    kind: Any = type(os.environ)
-    lookup = kind.__getitem__
-
-    def recorded(self: object, name: str) -> object:
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
-            names.add(name)
-        return lookup(self, name)
-
-    kind.__getitem__ = recorded
-    try:
-        yield
-    finally:
-        kind.__getitem__ = lookup
-
-
 def has_started_cuda() -> bool:
-    """The driver answers this only after cuInit, and then no forked child can use it."""
+    """Whether cuInit has run here, after which no forked child can use CUDA.
+
+    The driver counts its devices only after that call.
+    """
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
         return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

@@ -1,4 +1,4 @@
-"""Whether a job that is open in its ledger still has hosts. All of them may have been killed."""
+"""Tells whether a job that is open in its ledger still has hosts. All may have been killed."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,17 +19,19 @@ TAKEOVER_S = 2  # beyond the lease, for a spare of the earlier run to take it ov
 
 
 async def is_alive(store: Store, view: View | None, say: Callable[[str], None]) -> bool:
-    """`view` is None if the ledger is gone."""
+    """Whether a member answers, or the ledger or the heartbeat moves within a takeover lease.
+
+    `view` is None if the ledger is gone.
+    """
     began, heartbeat = trio.current_time(), await store.get(HEARTBEAT_KEY)
     members = view.generation.members if view and view.generation else ()
-    answers = await call(members, await store.get(KEY_NAME) or b"")
+    answers = await ping_members(members, await store.get(KEY_NAME) or b"")
     if any(answers):
         return True
     name = view.state.name if view else store.location
     say(f"no host of {name} answers; making sure that it is over")
-    lease = (
-        timing.TAKEOVER_LEASE_REFUSED_S if len(answers) == len(members) else timing.TAKEOVER_LEASE_S
-    )
+    all_refused = len(answers) == len(members)
+    lease = timing.TAKEOVER_LEASE_REFUSED_S if all_refused else timing.TAKEOVER_LEASE_S
     ledger = Ledger(store)
     ledger.view = view
     while trio.current_time() - began < lease + TAKEOVER_S:
@@ -39,11 +41,11 @@ async def is_alive(store: Store, view: View | None, say: Callable[[str], None]) 
     return False
 
 
-async def call(members: Sequence[Member], key: bytes) -> list[bool]:
-    """True for a member that answers, False for one that is gone, and nothing for a silent one."""
+async def ping_members(members: Sequence[Member], key: bytes) -> list[bool]:
+    """Returns True for a member that answers, False for one that is gone, and nothing if silent."""
     answers: list[bool] = []
 
-    async def call_one(member: Member) -> None:
+    async def ping(member: Member) -> None:
         with suppress(Disconnected), trio.move_on_after(CALL_S):
             try:
                 with await SecureChannel.connect(member.address, key, member.nonce):
@@ -53,5 +55,5 @@ async def call(members: Sequence[Member], key: bytes) -> list[bool]:
                 answers.append(False)
 
     with trio.move_on_after(timing.TAKEOVER_LEASE_REFUSED_S) as calling:
-        await for_each(members, call_one, at_once=CALLS_AT_ONCE)
+        await for_each(members, ping, at_once=CALLS_AT_ONCE)
     return answers

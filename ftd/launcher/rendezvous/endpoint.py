@@ -1,4 +1,4 @@
-"""`--rdzv-endpoint`: hosts meet in the store, so it only checks that they see the same one."""
+"""Uses `--rdzv-endpoint` to check that all hosts see the same store, which is where they meet."""
 
 import re
 from collections.abc import Callable
@@ -23,13 +23,16 @@ VISIBLE_S = 5  # for a network file system to show what another host has written
 
 
 class JobIdentity(msgspec.Struct, frozen=True):
+    """Which job a host runs, and where it sees it. Hosts exchange these at the endpoint."""
+
     name: str
-    job: str
+    job: str  # its UUID
     location: str
     host: str
-    family: str = ""  # of a job without an id
+    command_prefix: str = msgspec.field(default="", name="family")  # of a job without an id
 
     def clash(self, other: "JobIdentity") -> str:
+        """Returns the error for two different jobs of one name, or ""."""
         if other.name != self.name or other.job == self.job:
             return ""
         return self.two_stores(other)
@@ -45,7 +48,7 @@ class JobIdentity(msgspec.Struct, frozen=True):
 async def check_endpoint(
     store: str, endpoint: Address, mine: JobIdentity, say: Callable[[str], None]
 ) -> None:
-    """Whoever can listen at the endpoint does. The others ask it, until they have an answer."""
+    """Listens at the endpoint if this host can. Otherwise asks it, until there is an answer."""
     warned = False
 
     async def answer(sock: trio.socket.SocketType) -> None:
@@ -65,7 +68,7 @@ async def check_endpoint(
             if clash := mine.clash(theirs):
                 raise FtdError(clash)
             await check_same_store(store, mine, theirs)
-            if mine.family and theirs.name != mine.name:
+            if mine.command_prefix and theirs.name != mine.name:
                 say(
                     f"host {theirs.host}, at the endpoint, runs another job ({theirs.name}); "
                     "to make one job of commands that differ, give them the same --rdzv-id"
@@ -82,22 +85,26 @@ async def check_before_creating(store: str, endpoint: Address, mine: JobIdentity
         return
     if theirs.name != mine.name:
         await check_same_store(store, mine, theirs)
-    elif not await _shows(store, theirs):
+    elif not await _appears_in_store(store, theirs):
         await ask_endpoint(endpoint, mine)
         raise FtdError(mine.two_stores(theirs))
 
 
 async def check_same_store(store: str, mine: JobIdentity, theirs: JobIdentity) -> None:
-    """Without an id, hosts on different stores may not even agree on the job's name."""
-    if not mine.family or theirs.family != mine.family or theirs.job == mine.job:
+    """Raises if a job of the same command, without an id, does not appear in this store.
+
+    Hosts on different stores may not even agree on such a job's name.
+    """
+    prefix = mine.command_prefix
+    if not prefix or theirs.command_prefix != prefix or theirs.job == mine.job:
         return
-    if not re.fullmatch(rf"{re.escape(mine.family)}[0-9a-f]+-[0-9]+", theirs.name):
+    if not re.fullmatch(rf"{re.escape(prefix)}[0-9a-f]+-[0-9]+", theirs.name):
         return
-    if not await _shows(store, theirs):
+    if not await _appears_in_store(store, theirs):
         raise FtdError(mine.two_stores(theirs))
 
 
-async def _shows(store: str, theirs: JobIdentity) -> bool:
+async def _appears_in_store(store: str, theirs: JobIdentity) -> bool:
     """Whether their job appears in this host's store. A store that fails is no evidence."""
     with suppress(StoreError):
         async with open_store(join_location(store, theirs.name)) as job:
@@ -111,6 +118,7 @@ async def _shows(store: str, theirs: JobIdentity) -> bool:
 
 
 async def ask_endpoint(endpoint: Address, mine: JobIdentity) -> JobIdentity | None:
+    """Swaps identities with the endpoint's host. Returns None if it does not answer."""
     with suppress(OSError, Disconnected), trio.move_on_after(ASK_S):
         stream = await trio.open_tcp_stream(*endpoint)
         with Channel(stream.socket) as channel:

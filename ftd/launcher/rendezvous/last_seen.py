@@ -1,4 +1,4 @@
-"""A host's note of the job that it last saw at a location, so that it creates no second one there.
+"""Keeps a note on this host of the job last seen in a store, so as not to create a second one.
 
 An empty directory may be a new store, a deleted one, or a mount point whose mount is away. Only the
 host can tell which, since the store is not there to ask.
@@ -36,7 +36,7 @@ from ftd.store.directory import folder_of
 from ftd.store.ledger import Ledger
 from ftd.store.opening import join_location, open_store
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 FORMAT = 1
 NOTES_KEPT = 256
@@ -46,12 +46,14 @@ FILES_S = 5  # the home directory may be on a mount that hangs
 
 
 class LastSeen(msgspec.Struct, frozen=True):
+    """The note, as stored in JSON."""
+
     format: int
     location: str
     job: str = ""
     status: str = ""
     hosts: tuple[tuple[str, Address], ...] = ()
-    ground: PathFingerprint = PathFingerprint()
+    fingerprint: PathFingerprint = msgspec.field(default=PathFingerprint(), name="ground")
 
 
 def notes_folder() -> Path:
@@ -61,6 +63,8 @@ def notes_folder() -> Path:
 
 
 class LastSeenGuard:
+    """Checks the note before the job is opened, and updates it while the job runs."""
+
     def __init__(self, store: str, run_id: str, say: Callable[[str], None]) -> None:
         self._folder = folder_of(store) if store and "://" not in store else ""
         self._location = join_location(self._folder or store, run_id)
@@ -73,12 +77,12 @@ class LastSeenGuard:
 
     async def wait_for_store(self, store_timeout: float) -> None:
         """Raises if the store seems to be away, and does not come back."""
-        note = await self._try("read", self._load) or LastSeen(FORMAT, self._location)
+        note = await self._try_note_io("read", self._load) or LastSeen(FORMAT, self._location)
         patience = min(store_timeout, MOUNT_PATIENCE_S)
         deadline, is_said = trio.current_time() + patience, False
-        while doubt := await self._doubt(note):
+        while objection := await self._objection(note):
             if trio.current_time() >= deadline:
-                raise FtdError(doubt)
+                raise FtdError(objection)
             if not is_said:
                 is_said = True
                 self._say(f"the job is not at {note.location}; waiting {patience:g} s for it")
@@ -87,17 +91,17 @@ class LastSeenGuard:
     def _load(self) -> LastSeen | None:
         return load_versioned(str(self._path), LastSeen, FORMAT, "where the job was")
 
-    async def _doubt(self, note: LastSeen) -> str:
-        """Why no job may be created or joined there, if so."""
+    async def _objection(self, note: LastSeen) -> str:
+        """Says why no job may be created or joined at the note's location, or ""."""
         if note.status == "open":
             async with open_store(note.location) as store:
                 view = await Ledger(store).refresh()
-            if (view is None or view.state.job != note.job) and (host := await _still_runs(note)):
+            if (view is None or view.state.job != note.job) and (host := await _running_host(note)):
                 return (
                     f"the job that was at {note.location} is still running on {host}, but its "
                     "ledger is not there; mount the store, or end that job to start a new one"
                 )
-        if self._folder and (sign := await _briefly(lambda: self._sign_of_unmounting(note))):
+        if self._folder and (sign := await _in_thread(lambda: self._sign_of_unmounting(note))):
             ledger = shlex.quote(join_location(note.location, LEDGER_FOLDER))
             return (
                 f"there is no job at {note.location}, and {sign}; mount the store, or, to start "
@@ -108,29 +112,33 @@ class LastSeenGuard:
     def _sign_of_unmounting(self, note: LastSeen) -> str:
         if os.path.isdir(join_location(note.location, LEDGER_FOLDER)):
             return ""
-        if point := absent_mount(self._folder, note.ground):
+        if point := absent_mount(self._folder, note.fingerprint):
             return f"nothing is mounted at {point}"
         is_unfinished = note.status in ("open", "stopped")
-        if is_unfinished and (folder := replaced_folder(note.ground, fingerprint_of(self._folder))):
+        if is_unfinished and (
+            folder := replaced_folder(note.fingerprint, fingerprint_of(self._folder))
+        ):
             return f"{folder} is not the folder in which this host left an unfinished one"
         return ""
 
     @asynccontextmanager
-    async def kept(self, location: str, view: Cell[View]) -> AsyncIterator[None]:
+    async def recording(self, location: str, view: Cell[View]) -> AsyncIterator[None]:
         """Keeps the note up to date with the job at `location`."""
-        ground = await _briefly(lambda: fingerprint_of(self._folder)) if self._folder else None
+        fingerprint = (
+            await _in_thread(lambda: fingerprint_of(self._folder)) if self._folder else None
+        )
 
         def current() -> LastSeen:
             state, generation = view.value.state, view.value.generation
             members = generation.members[:HOSTS_NOTED] if generation else ()
             hosts = tuple((member.name, member.address) for member in members)
             return LastSeen(
-                FORMAT, location, state.job, state.status, hosts, ground or PathFingerprint()
+                FORMAT, location, state.job, state.status, hosts, fingerprint or PathFingerprint()
             )
 
         async def write() -> None:
             if (note := current()) != self._written:
-                await self._try("keep", lambda: self._write(note))
+                await self._try_note_io("keep", lambda: self._write(note))
                 self._written = note
 
         async def follow() -> None:
@@ -159,8 +167,8 @@ class LastSeenGuard:
                 for path in by_age[NOTES_KEPT:]:
                     path.unlink()
 
-    async def _try(self, verb: str, call: Callable[[], Result]) -> Result | None:
-        """A job does not depend on its note."""
+    async def _try_note_io(self, verb: str, call: Callable[[], T]) -> T | None:
+        """Reads or writes the note in a thread. A failure costs one warning, and never the job."""
         problem = f"no answer in {FILES_S} s"
         try:
             with trio.move_on_after(FILES_S):
@@ -176,15 +184,15 @@ class LastSeenGuard:
         return None
 
 
-async def _briefly(look: Callable[[], Result]) -> Result | None:
-    """None if the store hangs, which its own calls will report."""
+async def _in_thread(look: Callable[[], T]) -> T | None:
+    """Runs a blocking look at the store. Returns None if it hangs, which later calls report."""
     with trio.move_on_after(FILES_S):
         return await trio.to_thread.run_sync(look, abandon_on_cancel=True)
     return None
 
 
-async def _still_runs(note: LastSeen) -> str:
-    """The name of one of its hosts whose launcher is still there."""
+async def _running_host(note: LastSeen) -> str:
+    """Returns the name of a noted host whose launcher still answers, or ""."""
     names = []
 
     async def call(host: tuple[str, Address]) -> None:

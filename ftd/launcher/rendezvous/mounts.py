@@ -1,4 +1,4 @@
-"""Signs that a store's path does not lead where it used to, or where it is meant to."""
+"""Finds signs that a store's path does not lead where it used to, or where it is meant to."""
 
 import os
 import re
@@ -13,14 +13,14 @@ _SHARED_TYPES = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|glusterfs|panfs|
 
 
 class PathFingerprint(Struct, frozen=True):
-    """What a path rests on."""
+    """The mount and the folders that a path led to at one time."""
 
     mount: str = ""
     inodes: dict[str, int] = {}  # of the path and each folder above it that exists, deepest first
 
 
 def fingerprint_of(path: str) -> PathFingerprint:
-    """Blocks."""
+    """Blocks, and may hang on a mount that does not answer."""
     inodes = {}
     for folder in (Path(path), *Path(path).parents):
         with suppress(OSError):
@@ -31,7 +31,7 @@ def fingerprint_of(path: str) -> PathFingerprint:
 
 
 def absent_mount(path: str, before: PathFingerprint) -> str:
-    """A bare mount point that `path` was under, or that fstab puts it under. Blocks."""
+    """Returns an unmounted point that `path` was under, or that fstab puts it under. Blocks."""
     real = Path(os.path.realpath(path))
     expected = [before.mount] if before.mount else []
     # Cloud images list local disks that many machines never get, so those prove nothing.
@@ -47,7 +47,10 @@ def absent_mount(path: str, before: PathFingerprint) -> str:
 
 
 def replaced_folder(before: PathFingerprint, now: PathFingerprint) -> str:
-    """Deleting a store leaves the folder above it. Unmounting puts another in that one's place."""
+    """Returns the deepest folder that exists now, if it is not the one that was there before.
+
+    Deleting a store leaves the folder above it. Unmounting puts another in that one's place.
+    """
     folder, inode = next(iter(now.inodes.items()), ("", 0))
     return folder if before.inodes.get(folder, inode) != inode else ""
 

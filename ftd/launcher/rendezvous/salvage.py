@@ -1,4 +1,4 @@
-"""Going on from a job's folder that has lost files, or refusing to with the way to go on."""
+"""Carries on from a job's folder that has lost files, or refuses and says how to carry on."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -18,6 +18,8 @@ from ftd.store.ledger import Ledger, lacks_generation
 
 @dataclass(frozen=True)
 class _JobFolder:
+    """What is left in a job's folder."""
+
     folders: Sequence[str]
     view: View | None
     has_key: bool
@@ -36,7 +38,7 @@ class _JobFolder:
 
     @property
     def may_run(self) -> bool:
-        """Whether it has to be asked. A ledger that has lost its end cannot say."""
+        """Whether its hosts have to be asked if it runs. A ledger without its end cannot say."""
         if self.view is None or is_cut_short(self.view, self.folders):
             return self.has_run
         return self.view.state.status == "open"
@@ -52,21 +54,21 @@ async def salvage(
     store: Store, ledger: Ledger, resume_from: str | None, say: Callable[[str], None]
 ) -> int | None:
     """Reads the ledger. Returns the number of the first record, if the job has to be created."""
-    remains = await _look(store, ledger)
-    if remains.loss and remains.may_run and await is_alive(store, remains.view, say):
-        remains = await _look(store, ledger)  # a host that started earlier may have mended it
-        if remains.loss:
+    found = await _inspect(store, ledger)
+    if found.loss and found.may_run and await is_alive(store, found.view, say):
+        found = await _inspect(store, ledger)  # a host that started earlier may have mended it
+        if found.loss:
             raise FtdError(
-                f"the job at {store.location} is running but has lost {remains.loss}, so no host "
+                f"the job at {store.location} is running but has lost {found.loss}, so no host "
                 "can join it; end it with `ftd stop`, and start it again on all hosts"
             )
-    view, loss = remains.view, remains.loss
-    if remains.has_orphans:
-        await _require_newest(store, remains, resume_from)
-        if not is_cut_short(view, remains.folders):
+    view, loss = found.view, found.loss
+    if found.has_orphans:
+        await _require_newest(store, found, resume_from)
+        if not is_cut_short(view, found.folders):
             return None
         say(f"the job has lost {loss}; beginning a new ledger, and keeping the old checkpoints")
-        return folder_number(remains.folders[-1]) + 1
+        return folder_number(found.folders[-1]) + 1
     if view is not None and lacks_generation(view) and _rests_on_resume_from(view):
         raise FtdError(
             f"the job at {store.location} has lost {loss}, which said where --resume-from "
@@ -79,7 +81,7 @@ async def salvage(
     return None if view else 0
 
 
-async def _look(store: Store, ledger: Ledger) -> _JobFolder:
+async def _inspect(store: Store, ledger: Ledger) -> _JobFolder:
     # In the reverse of the order in which they appear, so that a job's birth looks like no loss.
     folders = await checkpoint_folders(store)
     has_run = await store.get(HEARTBEAT_KEY) is not None
@@ -96,10 +98,13 @@ def _rests_on_resume_from(view: View) -> bool:
     return not newest or newest[0].snapshot < start
 
 
-async def _require_newest(store: Store, remains: _JobFolder, resume_from: str | None) -> None:
-    """Any other value may be left over from an earlier run, and would silently lose steps."""
-    problem = f"the job at {store.location} has lost {remains.loss or 'its ledger'}"
-    for folder in reversed(remains.folders):
+async def _require_newest(store: Store, found: _JobFolder, resume_from: str | None) -> None:
+    """Raises unless `--resume-from` names the newest whole checkpoint.
+
+    Any other value may be left over from an earlier run, and would silently lose steps.
+    """
+    problem = f"the job at {store.location} has lost {found.loss or 'its ledger'}"
+    for folder in reversed(found.folders):
         with suppress(Corrupt, Missing):
             manifest = await read_manifest(store, folder)
             await check_sizes(store, folder, manifest.files)

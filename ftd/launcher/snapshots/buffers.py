@@ -30,6 +30,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class HeldFile:
+    """A file of a snapshot, and where it lies in shared memory."""
+
     info: FileInfo
     region: Region
     offset: int
@@ -41,7 +43,9 @@ class HeldFile:
 
 
 @dataclass
-class _Held:
+class _HeldSnapshot:
+    """The files of one snapshot that are on this host, and the slots that hold them."""
+
     layout: Layout
     files: dict[str, HeldFile] = field(default_factory=dict)
     slots: list[Slot] = field(default_factory=list)
@@ -49,31 +53,42 @@ class _Held:
 
     def holding(self, snapshot: SnapshotId) -> Holding:
         shared = all(shared_file(part) in self.files for part in range(self.layout.shared_parts))
-        numbers = (int("".join(filter(str.isdigit, name))) for name in self.files)
-        ranks = sorted({number for number in numbers if rank_file(number) in self.files})
+        ranks = sorted({n for n in map(file_number, self.files) if rank_file(n) in self.files})
         size = sum(file.info.size for file in self.files.values())
         digests = merge_digests(self.files[rank_file(rank)].digests for rank in ranks)
         return Holding(snapshot, self.layout, shared, tuple(ranks), size, digests)
 
 
+def file_number(name: str) -> int:
+    """The part or the rank that was given to `shared_file` or `rank_file` to make this name."""
+    return int("".join(filter(str.isdigit, name)) or 0)
+
+
 def replica_lane(local_rank: int) -> int:
+    """The lane for replicas of another host's local rank. This host's own lanes count up from 0."""
     return -1 - local_rank
 
 
 class Buffers:
+    """Leases slots to writers, and keeps the snapshots that they write.
+
+    `ftd.core.checkpoint.slots` decides which snapshot gives up its slot.
+    """
+
     def __init__(self, nproc: int, on_change: Callable[[tuple[Holding, ...]], None]) -> None:
         self._nproc, self._on_change = nproc, on_change
         self._lanes: dict[int, list[Slot]] = {}
-        self._held: dict[SnapshotId, _Held] = {}
+        self._held: dict[SnapshotId, _HeldSnapshot] = {}
         self._retention, self._generation, self._training = Retention(), -1, True
         self._ids = itertools.count()
         self._freed = Notifier()
 
     def retain(self, retention: Retention, generation: int) -> None:
+        """Takes in which snapshots the coordinator wants kept."""
         self._retention, self._generation = retention, generation
         self._freed.fire()
 
-    def follow(self, training: bool) -> None:
+    def set_training(self, training: bool) -> None:
         """While this host's trainers do not run, no snapshot gives up its slot."""
         if training != self._training:
             self._training = training
@@ -87,7 +102,7 @@ class Buffers:
 
     @contextmanager
     def reading(self, snapshot: SnapshotId) -> Iterator[trio.CancelScope]:
-        """Cancelled if the snapshot's slots are recycled: a slow reader never blocks training."""
+        """A scope that is cancelled if the slots are recycled, so no reader blocks training."""
         readers = self._held[snapshot].readers
         with trio.CancelScope() as scope:
             readers.add(scope)
@@ -97,16 +112,19 @@ class Buffers:
                 readers.discard(scope)
 
     async def lease(self, lane: int, size: int, *, slack: int = 0, urgent: bool = False) -> Slot:
-        """Waits until the coordinator lets go of a snapshot, if all slots are taken."""
+        """Returns a slot of at least `size` bytes. If all are taken, waits until one may go.
+
+        A new slot gets `slack` more bytes. `urgent` is for a rescue.
+        """
         slots = self._lanes.setdefault(lane, [])
 
         def has_room() -> bool:
             return len(slots) < SLOTS or any(not slot.in_use for slot in slots)
 
-        await self._freed.until(lambda: has_room() or self._expendable(slots, urgent))
+        await self._freed.until(lambda: has_room() or self._recyclable(slots, urgent))
         # Touched memory is far quicker to fill, so a rescue recycles before it allocates.
         if not any(not slot.in_use for slot in slots) and (urgent or not has_room()):
-            spent = self._expendable(slots, urgent and not has_room())
+            spent = self._recyclable(slots, urgent and not has_room())
             if spent is not None:
                 self._drop(spent)
         for slot in [slot for slot in slots if not slot.in_use]:
@@ -132,7 +150,8 @@ class Buffers:
     def add(
         self, snapshot: SnapshotId, layout: Layout, slot: Slot, files: Sequence[HeldFile]
     ) -> None:
-        held = self._held.setdefault(snapshot, _Held(layout))
+        """Makes a leased slot part of a snapshot, or frees it if its files are all here already."""
+        held = self._held.setdefault(snapshot, _HeldSnapshot(layout))
         held.layout = held.layout.joined(layout)
         if new := {file.info.name: file for file in files if file.info.name not in held.files}:
             held.files.update(new)
@@ -146,7 +165,7 @@ class Buffers:
             del self._held[snapshot].files[name]
             self._changed()
 
-    def _expendable(self, slots: list[Slot], urgent: bool) -> SnapshotId | None:
+    def _recyclable(self, slots: list[Slot], urgent: bool) -> SnapshotId | None:
         here = {
             snapshot: urgent and held.holding(snapshot).shared
             for snapshot, held in self._held.items()
@@ -163,7 +182,7 @@ class Buffers:
         self._changed()
 
     def _check_room(self, lane: int, size: int) -> None:
-        """Counts all the slots that will follow this one, so that a shortage shows at once."""
+        """Raises unless this slot and all that follow it fit, so that a shortage shows at once."""
         needed = (SLOTS - len(self._lanes[lane])) * size
         alike = [rank if lane >= 0 else replica_lane(rank) for rank in range(self._nproc)]
         needed += sum(not self._lanes.get(other) for other in alike if other != lane) * SLOTS * size

@@ -1,4 +1,4 @@
-"""Digests of large files on several cores, as all of a job waits for them during a recovery."""
+"""Hashes large files on several cores, as the whole job waits for that during a recovery."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -28,6 +28,7 @@ async def is_intact(info: FileInfo, view: memoryview, blocks: Sequence[int]) -> 
 
 
 async def _share_out(count: int, work: Callable[[slice], T]) -> list[T]:
+    """Splits `range(count)` among threads, and returns their results in order."""
     threads = max(1, min(len(os.sched_getaffinity(0)), MAX_THREADS, count // MIN_BLOCKS_A_THREAD))
     results: dict[int, T] = {}
 

@@ -10,6 +10,8 @@ SNAPSHOTS_KEPT = 8  # more than have slots, as the question may come after a slo
 
 
 class KeyDigestCache:
+    """The digests of the last few snapshots, left encoded as they are seldom read."""
+
     def __init__(self) -> None:
         self._encoded: dict[SnapshotId, list[bytes]] = {}
 
@@ -20,7 +22,7 @@ class KeyDigestCache:
             del self._encoded[next(iter(self._encoded))]
 
     def answer(self, audit: Audit | None, ranks: range) -> tuple[KeyDigests, ...]:
-        """`ranks` are this host's."""
+        """Returns the digests that the audit asks for, of this host's `ranks`."""
         if audit is None:
             return ()
         wanted = {(d.section, rank) for d in audit.differences for rank in d.ranks if rank in ranks}

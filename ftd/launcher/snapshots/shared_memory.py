@@ -21,7 +21,7 @@ class OutOfMemory(FtdError):
 
 
 class Region:
-    """A memfd. It needs no /dev/shm, has no name to delete, and goes with its last user."""
+    """A mapped memfd. It needs no /dev/shm, has no name to delete, and goes with its last user."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -49,7 +49,10 @@ class Region:
 
 @cache
 def _free_queue() -> SimpleQueue[tuple[int, list[memoryview]]]:
-    """Freeing takes about 0.2 s a GiB, during which the event loop has pings to answer."""
+    """Starts the thread that frees regions, and returns its queue.
+
+    Freeing takes about 0.2 s a GiB, during which the event loop has pings to answer.
+    """
     regions: SimpleQueue[tuple[int, list[memoryview]]] = SimpleQueue()
 
     def free() -> None:
@@ -63,7 +66,7 @@ def _free_queue() -> SimpleQueue[tuple[int, list[memoryview]]]:
 
 
 def available() -> int:
-    """What can be taken without swapping, or meeting the limit of a container or a Slurm job."""
+    """The bytes that can be taken without swapping, or meeting a container's or Slurm's limit."""
     free = int(psutil.virtual_memory().available)
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -77,6 +80,7 @@ def available() -> int:
 
 
 def _room(group: Path, unified: bool) -> int:
+    """What is left under one cgroup's limit. Its page cache counts as free."""
     names = ("max", "current") if unified else ("limit_in_bytes", "usage_in_bytes")
     limit, used = (int((group / f"memory.{name}").read_text()) for name in names)
     stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

@@ -25,7 +25,7 @@ class NotHeld(Disconnected):
 
 
 class Replica(Struct, frozen=True, tag=True):
-    """Answered by whether to send the blocks."""
+    """Offers a copy of a rank file. Answered by whether to send the blocks."""
 
     snapshot: SnapshotId
     layout: Layout
@@ -35,7 +35,7 @@ class Replica(Struct, frozen=True, tag=True):
 
 
 class Fetch(Struct, frozen=True, tag=True):
-    """Answered by the file's FileInfo and then these blocks, or by None."""
+    """Asks for blocks of a file. Answered by its FileInfo and then the blocks, or by None."""
 
     snapshot: SnapshotId
     name: str
@@ -68,6 +68,7 @@ async def send_replica(channel: SecureChannel, replica: Replica, file: HeldFile)
 
 
 async def accept_replica(channel: SecureChannel, replica: Replica, buffers: Buffers) -> None:
+    """Receives a replica into a slot, or declines it if none comes free in time."""
     size, slot = replica.info.size, None
     with trio.move_on_after(SLOT_WAIT_S + size / SLOWEST_TRANSFER):
         slot = await buffers.lease(replica.lane, size, slack=REPLICA_SLACK)
@@ -94,7 +95,7 @@ async def answer_fetch(channel: SecureChannel, fetch: Fetch, buffers: Buffers) -
         await _send_blocks(channel, file, fetch.blocks)
 
 
-async def describe(channel: SecureChannel, fetch: Fetch) -> FileInfo:
+async def fetch_info(channel: SecureChannel, fetch: Fetch) -> FileInfo:
     with trio.fail_after(STALL_S):
         await channel.send(fetch)
         info: FileInfo | None = await channel.receive(FileInfo | None)
@@ -106,5 +107,5 @@ async def describe(channel: SecureChannel, fetch: Fetch) -> FileInfo:
 async def fetch_blocks(
     channel: SecureChannel, fetch: Fetch, info: FileInfo, into: memoryview
 ) -> None:
-    await describe(channel, fetch)
+    await fetch_info(channel, fetch)
     await _receive_blocks(channel, info, fetch.blocks, into)

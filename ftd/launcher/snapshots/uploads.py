@@ -17,36 +17,27 @@ FILES_AT_ONCE = 4
 RETRY_S = 1
 
 
-async def follow_uploads(
-    store: Store,
-    buffers: Buffers,
-    orders: Cell[Orders],
-    report: Callable[[UploadProgress | None], None],
-) -> None:
-    while True:
-        order = (await orders.until(lambda orders: orders.upload)).upload
-        assert order is not None
-        await _Upload(store, buffers, replace(order, files=()), report).run(orders)
-        report(None)
-
-
-class _Upload:
-    """For one folder. Files are added to the order as other hosts are lost."""
+class Uploader:
+    """Carries out each `Orders.upload`, and reports its progress."""
 
     def __init__(
-        self,
-        store: Store,
-        buffers: Buffers,
-        order: UploadOrder,
-        report: Callable[[UploadProgress], None],
+        self, store: Store, buffers: Buffers, report: Callable[[UploadProgress | None], None]
     ) -> None:
-        self._store, self._buffers, self._order, self._report = store, buffers, order, report
-        self._stored: list[StoredFile] = []
-        self._errors: dict[str, str] = {}
-        self._permanent = False
+        self._store, self._buffers, self._report = store, buffers, report
         self._room = trio.Semaphore(FILES_AT_ONCE)
 
     async def run(self, orders: Cell[Orders]) -> None:
+        while True:
+            order = (await orders.until(lambda orders: orders.upload)).upload
+            assert order is not None
+            await self._upload_folder(order, orders)
+            self._report(None)
+
+    async def _upload_folder(self, first: UploadOrder, orders: Cell[Orders]) -> None:
+        """Runs until the order ends. Files are added to it as other hosts are lost."""
+        self._order, self._permanent = replace(first, files=()), False
+        self._stored: list[StoredFile] = []
+        self._errors: dict[str, str] = {}
         async with trio.open_nursery() as nursery:
             while (order := orders.value.upload) and order.folder == self._order.folder:
                 added = [name for name in order.files if name not in self._order.files]
@@ -58,16 +49,15 @@ class _Upload:
             nursery.cancel_scope.cancel()
 
     async def _write(self, name: str) -> None:
-        snapshot = self._order.snapshot
+        """Uploads one file, and tries again unless the error is permanent."""
+        snapshot, folder = self._order.snapshot, self._order.folder
         async with self._room:
             while not self._permanent:
                 try:
                     if (file := self._buffers.file(snapshot, name)) is None:
                         raise Corrupt(f"{name} is no longer in memory")
                     with self._buffers.reading(snapshot):
-                        stored = await upload_file(
-                            self._store, self._order.folder, file.info, file.view
-                        )
+                        stored = await upload_file(self._store, folder, file.info, file.view)
                         self._stored.append(stored)
                         self._errors.pop(name, None)
                         self._publish()

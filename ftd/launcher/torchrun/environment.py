@@ -1,23 +1,20 @@
 """What a trainer finds in its environment: torchrun's variables, and how to reach ftd."""
 
 import os
-from collections.abc import Sequence
 
 import msgspec
 
-from ftd.launcher.processes.script import Placement
+from ftd.launcher.options import LaunchOptions, Placement
 from ftd.network import interfaces, is_loopback
-from ftd.protocol.records import Generation, Member, Settings
+from ftd.protocol.records import Generation, Member
 from ftd.protocol.signals import SIGNALS_VARIABLE
 from ftd.protocol.trainer import CONTACT_VARIABLE, Contact
 
 TIMER_FILE_VARIABLE = "TORCHELASTIC_TIMER_FILE"
 
 
-def job_environment(
-    me: Member, run_id: str, settings: Settings, signals: Sequence[str]
-) -> dict[str, str]:
-    """The same for every generation, so that the warm parent imports torch under it."""
+def job_environment(me: Member, options: LaunchOptions) -> dict[str, str]:
+    """The whole environment that all generations share. The fork server imports torch under it."""
     # torchrun's 1 aborts the communicator, and the work queued behind it then runs on garbage.
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
     if me.nproc > 1:
@@ -32,9 +29,9 @@ def job_environment(
         "FTD_NODE_NAME": me.name,
         "LOCAL_WORLD_SIZE": str(me.nproc),
         "ROLE_NAME": me.role,
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts or 0),
-        SIGNALS_VARIABLE: ",".join(signals),
+        "TORCHELASTIC_RUN_ID": options.run_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(options.settings.max_restarts or 0),
+        SIGNALS_VARIABLE: ",".join(options.signals),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
 
@@ -42,6 +39,7 @@ def job_environment(
 def trainer_environment(
     generation: Generation, me: Member, contact: Contact, placement: Placement
 ) -> dict[str, str]:
+    """The variables to add for one rank of one generation."""
     in_role = [member for member in generation.members if member.role == me.role]
     values = {
         "RANK": contact.rank,

@@ -1,4 +1,4 @@
-"""The files that torch's `@record` writes when a trainer raises."""
+"""Reads the files that torch's `@record` writes when a trainer raises."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftd.protocol.failures import MAX_SUMMARY, MAX_TRACEBACK, follows_another
+from ftd.protocol.failures import describe_recorded
 from ftd.protocol.trainer import Raised
 
 ERROR_FILE_VARIABLE = "TORCHELASTIC_ERROR_FILE"
@@ -24,7 +24,7 @@ class ErrorFile:
 
 
 def read_error_file(path: str) -> ErrorFile | None:
-    """None if there is none, or if it makes no sense, as when its writer was killed."""
+    """Returns None if there is no file, or it is malformed, as when its writer was killed."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         found = os.stat(path)
         if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_BYTES:
@@ -33,20 +33,9 @@ def read_error_file(path: str) -> ErrorFile | None:
         message, details = document["message"], document
         if not isinstance(message, str):
             message, details = message["message"], message["extraInfo"]
-        raised = _describe(message, details.get("py_callstack", ""))
+        raised = describe_recorded(message, details.get("py_callstack", ""))
         return ErrorFile(raised, float(details.get("timestamp", 0)), document)
     return None
-
-
-def _describe(message: str, traceback: str) -> Raised:
-    message, traceback = (
-        t.encode(errors="backslashreplace").decode() for t in (message, traceback)
-    )
-    name, _, text = message.partition(": ")
-    is_torchs = name == "RuntimeError" or name.startswith("Dist")
-    follows = is_torchs and follows_another(type(name, (RuntimeError,), {})(text))
-    summary = message.strip().partition("\n")[0][:MAX_SUMMARY]
-    return Raised("follow_on" if follows else "exception", summary, traceback[-MAX_TRACEBACK:])
 
 
 def pass_on_root_cause(paths: Mapping[int, str], exit_codes: Mapping[int, int]) -> None:

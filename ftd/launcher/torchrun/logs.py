@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from ftd.errors import FtdError
+from ftd.launcher.options import LogOptions
 from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
 from ftd.launcher.torchrun.tee import Tail, Tailer
 from ftd.launcher.torchrun.torch_helper import TorchHelper
@@ -18,16 +19,6 @@ from ftd.launcher.torchrun.torch_helper import TorchHelper
 LABEL = "[${host} rank ${rank}] "
 TORCHRUN_PREFIX = "[${role_name}${local_rank}]:"
 STDOUT, STDERR = 1, 2  # descriptors, and also the bits of --redirects and --tee
-
-
-class LogOptions(Struct, frozen=True):
-    folder: str
-    redirects: tuple[int, ...]  # by local rank
-    tee: tuple[int, ...]
-    shown: tuple[int, ...] = ()  # the local ranks that reach the console, if not all
-    filters: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    prefix: str = ""
-    plugin: str = ""
 
 
 class LogPaths(Struct):
@@ -44,10 +35,12 @@ class LogPaths(Struct):
 
 
 class Logs:
+    """Decides where each trainer's output goes, and tees it. Leaving the block ends the tee."""
+
     def __init__(
         self, options: LogOptions, run_id: str, host: str, role: str, say: Callable[[str], None]
     ) -> None:
-        self.places = LogPaths()  # of the latest start
+        self.paths = LogPaths()  # of the latest start
         self._options, self._run_id, self._say = options, run_id, say
         self._names = {"host": host, "role_name": role}
         self._starts = 0
@@ -82,42 +75,42 @@ class Logs:
                     os.rmdir(folder)
 
     def begin(self, generation: int, environments: Sequence[dict[str, str]]) -> LogPaths:
-        """Makes the files of a start, and follows those that are teed. May block."""
+        """Makes the files of a new start, and follows those that are teed. May block."""
         start, self._starts = self._starts, self._starts + 1
         try:
             if self._options.plugin:
-                places = self._ask_plugin(start, environments)
+                paths = self._paths_from_plugin(start, environments)
             else:
-                places = self._lay_out(f"{self._folder}/attempt_{start}")
-            files = {*places.stdouts.values(), *places.stderrs.values()} - {"", os.devnull}
+                paths = self._default_paths(f"{self._folder}/attempt_{start}")
+            files = {*paths.stdouts.values(), *paths.stderrs.values()} - {"", os.devnull}
             for path in files:
                 open(path, "wb").close()
-            self._tailer.follow(self._tails(places, environments))
+            self._tailer.follow(self._tails(paths, environments))
             if files:
                 self._say(f"generation {generation} logs to {os.path.commonpath(files)}")
         except (OSError, ValueError, FtdError) as error:
             self._say(f"cannot keep logs ({error}); generation {generation} writes to the console")
-            places = LogPaths()
-        self.places = places
-        return places
+            paths = LogPaths()
+        self.paths = paths
+        return paths
 
-    def _lay_out(self, attempt: str) -> LogPaths:
+    def _default_paths(self, attempt: str) -> LogPaths:
         options = self._options
         if not self._folder:
             return LogPaths()
-        places = LogPaths(
+        paths = LogPaths(
             filtered_stdout=f"{attempt}/filtered_stdout.log",
             filtered_stderr=f"{attempt}/filtered_stderr.log",
         )
         for local_rank, tee in enumerate(options.tee):
             folder = f"{attempt}/{local_rank}"
             os.makedirs(folder, exist_ok=True)
-            places.error_files[local_rank] = f"{folder}/error.json"
-            places.environments[local_rank] = {ERROR_FILE_VARIABLE: f"{folder}/error.json"}
+            paths.error_files[local_rank] = f"{folder}/error.json"
+            paths.environments[local_rank] = {ERROR_FILE_VARIABLE: f"{folder}/error.json"}
             is_shown = not options.shown or local_rank in options.shown
             for stream, name, files, teed in (
-                (STDOUT, "stdout", places.stdouts, places.tee_stdouts),
-                (STDERR, "stderr", places.stderrs, places.tee_stderrs),
+                (STDOUT, "stdout", paths.stdouts, paths.tee_stdouts),
+                (STDERR, "stderr", paths.stderrs, paths.tee_stderrs),
             ):
                 if (options.redirects[local_rank] | tee) & stream:
                     files[local_rank] = f"{folder}/{name}.log"
@@ -125,9 +118,9 @@ class Logs:
                     files[local_rank] = os.devnull
                 if tee & stream and is_shown:
                     teed[local_rank] = files[local_rank]
-        return places
+        return paths
 
-    def _ask_plugin(self, start: int, environments: Sequence[dict[str, str]]) -> LogPaths:
+    def _paths_from_plugin(self, start: int, environments: Sequence[dict[str, str]]) -> LogPaths:
         # A plugin names its folder by the restart count, which a planned change leaves as it is.
         given = [
             {**each, "TORCHELASTIC_RUN_ID": self._run_id, "TORCHELASTIC_RESTART_COUNT": str(start)}
@@ -135,16 +128,16 @@ class Logs:
         ]
         options = msgspec.json.encode(self._options).decode()
         answer = self._plugin.ask("place_logs", options=options, environments=given)
-        places = msgspec.convert(answer, LogPaths, str_keys=True)
-        for local_rank, environment in places.environments.items():
-            places.environments[local_rank] = dict(environment.items() - given[local_rank].items())
-        return places
+        paths = msgspec.convert(answer, LogPaths, str_keys=True)
+        for local_rank, environment in paths.environments.items():
+            paths.environments[local_rank] = dict(environment.items() - given[local_rank].items())
+        return paths
 
-    def _tails(self, places: LogPaths, environments: Sequence[dict[str, str]]) -> list[Tail]:
+    def _tails(self, paths: LogPaths, environments: Sequence[dict[str, str]]) -> list[Tail]:
         template, tails = Template(self._options.prefix or TORCHRUN_PREFIX), []
         for stream, teed, filtered, phrases in (
-            (STDOUT, places.tee_stdouts, places.filtered_stdout, self._options.filters[0]),
-            (STDERR, places.tee_stderrs, places.filtered_stderr, self._options.filters[1]),
+            (STDOUT, paths.tee_stdouts, paths.filtered_stdout, self._options.filters[0]),
+            (STDERR, paths.tee_stderrs, paths.filtered_stderr, self._options.filters[1]),
         ):
             if phrases and filtered:
                 open(filtered, "wb").close()

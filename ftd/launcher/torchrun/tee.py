@@ -16,6 +16,11 @@ STUCK_S = 10
 
 
 class Tail:
+    """Copies one growing log to the console, with a prefix on each line.
+
+    Lines that contain one of `phrases` also go to the file `filtered`.
+    """
+
     def __init__(
         self, path: str, prefix: str, console: int, filtered: str, phrases: Sequence[str]
     ) -> None:
@@ -45,7 +50,7 @@ class Tail:
         return bool(chunk)
 
     def _labelled(self, lines: list[bytes]) -> Iterator[bytes]:
-        """In batches that a pipe keeps whole, as other hosts may share it."""
+        """Yields the prefixed lines in batches that a pipe keeps whole, as hosts may share it."""
         batch = b""
         for line in lines:
             if batch and len(batch) + len(self._prefix) + len(line) >= select.PIPE_BUF:
@@ -64,6 +69,8 @@ def _write(descriptor: int, data: bytes) -> None:
 
 
 class Tailer:
+    """A thread that copies the logs of each start to their end, one start after another."""
+
     def __init__(self) -> None:
         self._starts: deque[list[Tail]] = deque(maxlen=MAX_STARTS_BEHIND)
         self._finishing = threading.Event()
@@ -71,14 +78,14 @@ class Tailer:
         self._copied_at = 0.0
 
     def follow(self, tails: list[Tail]) -> None:
-        """The files of earlier calls are complete by now."""
+        """Adds the logs of a new start, which means that all earlier ones are complete."""
         if tails:
             self._starts.append(tails)
             if self._thread.ident is None:
                 self._thread.start()
 
     def finish(self) -> None:
-        """Waits for the rest, for as long as the console takes any of it."""
+        """Waits for the rest to be copied, for as long as the console takes any of it."""
         self._finishing.set()
         self._copied_at = time.monotonic()
         while self._thread.is_alive() and time.monotonic() - self._copied_at < STUCK_S:

@@ -1,30 +1,28 @@
-"""Puts questions to torch in another process: the launcher has neither torch nor CUDA."""
+"""Calls torch in a helper process, as the launcher itself loads neither torch nor CUDA."""
 
 import json
 import select
 import subprocess
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 from ftd.errors import FtdError
 from ftd.launcher.processes import children
 
+HELPER_MODULE = "ftd.launcher.torchrun.torch_helper_main"
 ANSWER_TIMEOUT_S = 900  # imports from a busy network file system
 
 
 class TorchHelper:
-    """The process starts with the first question. `torch_helper_main` lists them."""
+    """Calls the functions of `torch_helper_main`. The process starts with the first call."""
 
     def __init__(self) -> None:
         self._child: children.HelperProcess | None = None
 
     def ask(self, question: str, **details: Any) -> Any:
-        self._child = self._child or children.HelperProcess(
-            "ftd.launcher.torchrun.torch_helper_main",
-            [],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
+        """Returns the result of the function named `question`. Blocks, and raises FtdError."""
+        command, pipe = children.python_module(HELPER_MODULE), subprocess.PIPE
+        self._child = self._child or children.HelperProcess(command, stdin=pipe, stdout=pipe)
         questions, answers = self._child.process.stdin, self._child.process.stdout
         assert questions is not None and answers is not None
         line = b""
@@ -35,7 +33,7 @@ class TorchHelper:
                 line = answers.readline()
         if not line:
             self.close()
-            raise FtdError("the process that asks torch gave no answer")
+            raise FtdError("the helper process that imports torch did not answer")
         answer, error = json.loads(line)
         if error:
             raise FtdError(error)
@@ -48,9 +46,3 @@ class TorchHelper:
             with suppress(subprocess.TimeoutExpired):
                 child.process.communicate(timeout=children.EXIT_TIMEOUT_S)
             children.running.discard(child.process.pid)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

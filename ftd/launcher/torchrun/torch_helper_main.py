@@ -1,4 +1,4 @@
-"""The consultant's process. torchrun's own code answers, so the answers are torchrun's."""
+"""The process behind `TorchHelper`. It calls torchrun's own code, so the answers are torchrun's."""
 
 import dataclasses
 import json
@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from ftd.launcher.processes import internals
 from ftd.protocol.signals import leave_signals_to_the_launcher
 
 
@@ -16,12 +17,7 @@ def count_devices(kind: str) -> int:
 
 
 def near_cpus(mode: str, gpus: int) -> list[list[int]]:
-    binding = import_module("torch.numa.binding")
-    options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
-    found = [
-        sorted(binding._get_logical_cpus_to_bind_to(gpu_index=gpu, numa_options=options))
-        for gpu in range(gpus)
-    ]
+    found = [internals.numa_cpus(mode, gpu) for gpu in range(gpus)]
     if not all(found):
         raise ValueError("this process may use none of them")
     return found
@@ -35,7 +31,7 @@ def _logs_specs(options: str) -> Any:
     def streams(by_rank: list[int]) -> Any:
         return std(by_rank[0]) if len(set(by_rank)) == 1 else dict(enumerate(map(std, by_rank)))
 
-    return import_module("torch.distributed.run")._get_logs_specs_class(given["plugin"])(
+    return internals.logs_specs_class(given["plugin"])(
         log_dir=given["folder"] or None,
         redirects=streams(given["redirects"]),
         tee=streams(given["tee"]),
@@ -53,16 +49,16 @@ def place_logs(options: str, environments: list[dict[str, str]]) -> dict[str, An
 
 
 def main() -> None:
+    """Answers each line of JSON on stdin with one on stdout: the result, and the error or ""."""
     leave_signals_to_the_launcher()
-    answerers: dict[str, Any] = {
-        f.__name__: f for f in (count_devices, near_cpus, load_logs_plugin, place_logs)
-    }
+    functions = count_devices, near_cpus, load_logs_plugin, place_logs
+    by_name: dict[str, Any] = {function.__name__: function for function in functions}
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # whatever a plugin prints is no answer
         for line in sys.stdin:
             question, details = json.loads(line)
             try:
-                answer = json.dumps([answerers[question](**details), ""], default=os.fspath)
+                answer = json.dumps([by_name[question](**details), ""], default=os.fspath)
             except Exception as error:
                 answer = json.dumps([None, str(error).rstrip(".") or type(error).__name__])
             print(answer, file=answers, flush=True)

@@ -1,4 +1,4 @@
-"""A planned stop for a script without hooks: a signal, and time for its own handler to save."""
+"""Stops a script without hooks: with a signal, and time for its handler to save."""
 
 import os
 import re
@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 import trio
 
-from ftd.launcher.processes.janitors import janitor
+from ftd.launcher.processes.descendants import cleaner_kind
 from ftd.launcher.trainers.own_saves import SaveWatcher
 
 POLL_S = 0.02
 
 
 class GracefulStop:
-    """For one generation's trainers."""
+    """Signals one generation's trainers, but not in the middle of a save of their own."""
 
     def __init__(
         self, trainers: Callable[[], Iterable[psutil.Process]], say: Callable[[str], None]
@@ -25,28 +25,32 @@ class GracefulStop:
         self.saves = SaveWatcher(trainers, say)
         self._trainers, self._say = trainers, say
 
-    async def give(
-        self, number: signal.Signals, seconds: float, agree: Callable[[bool], bool] = bool
+    async def stop(
+        self, number: signal.Signals, seconds: float, any_host_saving: Callable[[bool], bool] = bool
     ) -> None:
-        """Returns once the trainers have ended, or are to be killed as `seconds` have passed."""
+        """Returns once the trainers have ended, or after `seconds`, when they are to be killed."""
         deadline = trio.current_time() + seconds
         # A handler may save too, and must be left the time.
         handled = any(_handles(trainer, number) for trainer in self._trainers())
-        await self.saves.outlast(seconds / 2 if handled else seconds, agree)
-        with trio.move_on_at(deadline) as grace:
+        await self.saves.wait_for_pause(seconds / 2 if handled else seconds, any_host_saving)
+        with trio.move_on_at(deadline) as waiting:
             async with trio.open_nursery() as nursery:
                 for trainer in self._trainers():
-                    nursery.start_soon(_ask, trainer, number)
-        if grace.cancelled_caught:
+                    nursery.start_soon(_signal_and_wait, trainer, number)
+        if waiting.cancelled_caught:
             self._say(f"trainers outlasted the --shutdown-timeout of {seconds:g} s; killing them")
 
 
 def _handles(trainer: psutil.Process, number: signal.Signals) -> bool:
-    """Python always catches SIGINT, and a loader's workers SIGTERM, only to die of them."""
+    """Whether the script has a handler of its own for the signal, or for SIGTERM.
+
+    Python always catches SIGINT, and a loader's workers SIGTERM, only to die of them. Neither
+    counts.
+    """
     numbers = {number, signal.SIGTERM} - {signal.SIGINT}
     with suppress(psutil.Error):
-        family = [trainer, *([] if _is_python(trainer) else trainer.children(recursive=True))]
-        return any(_is_in("SigCgt", process, each) for process in family for each in numbers)
+        tree = [trainer, *([] if _is_python(trainer) else trainer.children(recursive=True))]
+        return any(_mask_has("SigCgt", process, each) for process in tree for each in numbers)
     return False
 
 
@@ -54,14 +58,14 @@ def _is_python(process: psutil.Process) -> bool:
     return "python" in os.path.basename(process.exe())
 
 
-async def _ask(trainer: psutil.Process, number: signal.Signals) -> None:
+async def _signal_and_wait(trainer: psutil.Process, number: signal.Signals) -> None:
     with suppress(psutil.Error, ProcessLookupError, PermissionError):
-        # A new trainer ignores signals, as its warm parent does, for its first moments.
-        was_deaf = _is_in("SigIgn", trainer, signal.SIGTERM)
+        # A new trainer ignores signals, as the fork server does, for its first moments.
+        was_ignoring = _mask_has("SigIgn", trainer, signal.SIGTERM)
         to_group = _send(trainer, number)
         while trainer.is_running():
-            if was_deaf and not _is_in("SigIgn", trainer, signal.SIGTERM):
-                was_deaf, to_group = False, _send(trainer, number)
+            if was_ignoring and not _mask_has("SigIgn", trainer, signal.SIGTERM):
+                was_ignoring, to_group = False, _send(trainer, number)
             await trio.sleep(POLL_S)
         while to_group:
             os.killpg(trainer.pid, 0)  # raises once the last has gone
@@ -69,27 +73,28 @@ async def _ask(trainer: psutil.Process, number: signal.Signals) -> None:
 
 
 def _send(trainer: psutil.Process, number: signal.Signals) -> bool:
-    """Returns whether the trainer's whole process group got it."""
-    family = [trainer, *trainer.children(recursive=True)]
-    if not any(_is_in("SigCgt", process, number) for process in family):
+    """Signals the trainer, or its process group. Returns whether the group got it."""
+    tree = [trainer, *trainer.children(recursive=True)]
+    if not any(_mask_has("SigCgt", process, number) for process in tree):
         number = signal.SIGTERM  # the script has no use for the warning, but may have for this
     # A script with a handler needs its loader's workers in order to finish the step. A shell, or
     # a script without a handler, passes nothing on to the children that may have one.
-    has_handler = _is_python(trainer) and _is_in("SigCgt", trainer, number)
+    has_handler = _is_python(trainer) and _mask_has("SigCgt", trainer, number)
     if has_handler or os.getpgid(trainer.pid) != trainer.pid:
         trainer.send_signal(number)
         return False
-    if not any(map(janitor, family)):
+    if not any(map(cleaner_kind, tree)):
         os.killpg(trainer.pid, number)
         return True
-    for process in family:
+    for process in tree:
         with suppress(psutil.Error, ProcessLookupError):
-            if not janitor(process) and os.getpgid(process.pid) == trainer.pid:
+            if not cleaner_kind(process) and os.getpgid(process.pid) == trainer.pid:
                 process.send_signal(number)
     return True
 
 
-def _is_in(mask: str, process: psutil.Process, number: signal.Signals) -> bool:
+def _mask_has(mask: str, process: psutil.Process, number: signal.Signals) -> bool:
+    """Whether the signal is in a mask of /proc/PID/status: SigCgt (caught) or SigIgn (ignored)."""
     with suppress(OSError):
         status = Path(f"/proc/{process.pid}/status").read_bytes()
         found = re.search(rb"^%s:\s*(\w+)" % mask.encode(), status, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Starts each generation that the daemon orders, once, and routes trainers' calls to it."""
+"""Starts each generation that the daemon orders, once, and routes trainers' connections to it."""
 
 import os
 import socket
@@ -7,88 +7,96 @@ from contextlib import suppress
 import trio
 
 from ftd.launcher.context import LauncherContext
-from ftd.launcher.torchrun.error_files import (
-    ERROR_FILE_VARIABLE,
-    pass_on_root_cause,
-    read_error_file,
-)
+from ftd.launcher.torchrun import error_files
 from ftd.launcher.trainers.attempt import Attempt
 from ftd.network import listen_on
 from ftd.protocol.blocking import peer_uid
 from ftd.protocol.channel import Channel, serve
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.forkserver import Exited
-from ftd.protocol.job.facts import FailureKind
+from ftd.protocol.job.facts import Failure
 from ftd.protocol.job.progress import Stage
-from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit, Raised
+from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit
 
 HELLO_TIMEOUT_S = 10
 
 
 class TrainerGroup:
-    def __init__(self, host: LauncherContext, master_port: int = 0) -> None:
-        self._host = host
-        self._exit_codes: dict[int, int] = {}
-        host.processes.before_exit = self._read_last_error
-        self._fixed = self._hold_port(master_port) if master_port else None
-        self._attempt: Attempt | None = None
-        self._reserved = self._reserve_port()
+    """This host's trainers over the life of the launcher: one `Attempt` for each generation."""
 
-    def fail(self, kind: FailureKind, reason: str) -> None:
+    def __init__(self, context: LauncherContext) -> None:
+        self._context = context
+        self._exit_codes: dict[int, int] = {}
+        context.fork_server.before_exit = self._read_error_file
+        context.peers.on_out_of_memory = self._fail_host
+        port = context.options.rendezvous.master_port
+        self._fixed_port = self._hold_port(port) if port else None
+        self._attempt: Attempt | None = None
+        self._reserved_port = self._reserve_port()
+
+    def _fail_host(self, reason: str) -> None:
         if self._attempt is not None:
-            self._attempt.raised(0, Raised(kind, reason, ""))
+            self._attempt.failures.add(Failure("host", self._attempt.ranks.start, reason))
 
     def stage(self) -> Stage | None:
         return self._attempt.stage() if self._attempt else None
 
     def pass_on_root_cause(self) -> None:
+        """Writes the launcher's own error file from the trainers', as torchrun does."""
         try:
-            pass_on_root_cause(self._host.logs.places.error_files, self._exit_codes)
+            error_files.pass_on_root_cause(self._context.logs.paths.error_files, self._exit_codes)
         except OSError as error:
-            self._host.say(f"cannot write {ERROR_FILE_VARIABLE}: {error}")
+            self._context.say(f"cannot write {error_files.ERROR_FILE_VARIABLE}: {error}")
 
-    def _read_last_error(self, exited: Exited) -> None:
-        """It counts only for a trainer that has not told the launcher itself."""
+    def _read_error_file(self, exited: Exited) -> None:
+        """Reports what `@record` wrote. It counts only if the trainer has not reported itself."""
         self._exit_codes[exited.local_rank] = exited.code
-        path = self._host.logs.places.error_files.get(exited.local_rank)
-        if exited.code and path and self._attempt and (recorded := read_error_file(path)):
-            self._attempt.raised(exited.local_rank, recorded.raised)
+        path = self._context.logs.paths.error_files.get(exited.local_rank)
+        if exited.code and path and self._attempt and (found := error_files.read_error_file(path)):
+            self._attempt.failures.add_raised(exited.local_rank, found.raised)
 
     async def run(self) -> None:
+        max_connections = 4 * self._context.me.nproc + 16
         with trio.socket.socket(socket.AF_UNIX) as listener:
-            await listener.bind(f"\0{self._host.trainer_socket}")
+            await listener.bind(f"\0{self._context.trainer_socket}")
             listener.listen(128)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve, listener, self._answer, 4 * self._host.me.nproc + 16)
+                nursery.start_soon(serve, listener, self._serve_trainer, max_connections)
                 while True:
                     await self._next_generation()
 
     def _hold_port(self, port: int) -> socket.socket | None:
-        """On one host, all old trainers are dead before new ones start, so a port can be reused."""
+        """Listens on the user's MASTER_PORT, for all generations.
+
+        On one host all old trainers are dead before new ones start, so a port can be reused.
+        """
+        context = self._context
         try:
-            return listen_on(self._host.me.address[0], port)
+            return listen_on(context.me.address[0], port)
         except OSError as error:
-            self._host.say(f"cannot use port {port} ({error.strerror}); MASTER_PORT is a free one")
+            context.say(f"cannot use port {port} ({error.strerror}); MASTER_PORT is a free one")
             return None
 
     def _reserve_port(self) -> socket.socket:
-        """For the workers' store, should this host be first in the next generation."""
-        reserved = self._fixed.dup() if self._fixed else listen_on(self._host.me.address[0])
-        self._host.update_facts(master_port=reserved.getsockname()[1])
+        """Listens for c10d's TCPStore, in case this host is first in the next generation."""
+        fixed = self._fixed_port
+        reserved = fixed.dup() if fixed else listen_on(self._context.me.address[0])
+        self._context.update_facts(master_port=reserved.getsockname()[1])
         return reserved
 
     async def _next_generation(self) -> None:
-        host = self._host
-        orders = await host.orders.until(lambda o: o.generation > host.facts.value.generation)
-        generation = host.view.value.generation
+        """Waits for the order of a new generation, and runs its attempt to the end."""
+        context = self._context
+        orders = await context.orders.until(lambda o: o.generation > context.facts.value.generation)
+        generation = context.view.value.generation
         if generation is not None and generation.number != orders.generation:
             generation = None  # superseded already
-        starts, store_socket = generation is not None and orders.trainers == "run", None
-        if generation is not None and generation.training and generation.members[0] == host.me:
+        starts, tcp_store_socket = generation is not None and orders.trainers == "run", None
+        if generation is not None and generation.training and generation.members[0] == context.me:
             # Ranks elsewhere may have called the port already, so it serves no later generation.
-            store_socket, self._reserved = self._reserved, self._reserve_port()
-            starts &= store_socket.getsockname()[1] == generation.master_port
-        host.update_facts(
+            tcp_store_socket, self._reserved_port = self._reserved_port, self._reserve_port()
+            starts &= tcp_store_socket.getsockname()[1] == generation.master_port
+        context.update_facts(
             generation=orders.generation,
             trainers="running" if starts else "stopped",
             attached=False,
@@ -99,16 +107,16 @@ class TrainerGroup:
         try:
             if starts and generation:
                 self._exit_codes = {}
-                if self._fixed:
-                    _hang_up_on_callers(self._fixed)
-                self._attempt = Attempt(host, generation)
-                await self._attempt.run(store_socket)
+                if self._fixed_port:
+                    _hang_up_on_callers(self._fixed_port)
+                self._attempt = Attempt(context, generation)
+                await self._attempt.run(tcp_store_socket)
         finally:
             self._attempt = None
-            if store_socket:
-                store_socket.close()
+            if tcp_store_socket:
+                tcp_store_socket.close()
 
-    async def _answer(self, sock: trio.socket.SocketType) -> None:
+    async def _serve_trainer(self, sock: trio.socket.SocketType) -> None:
         if peer_uid(sock) != os.geteuid():
             return
         channel = Channel(sock)
@@ -118,9 +126,9 @@ class TrainerGroup:
         if attempt is None or attempt.generation.number != hello.generation:
             return
         if isinstance(hello, Imported):
-            self._host.update_facts(expects_hooks=True)
+            self._context.update_facts(expects_hooks=True)
         elif isinstance(hello, Crashed):
-            attempt.raised(hello.local_rank, hello.raised)
+            attempt.failures.add_raised(hello.local_rank, hello.raised)
             await channel.send(Quit())
         elif hello.protocol != PROTOCOL:
             await channel.send(Denied("fatal", "trainer_hooks and ftd are of different versions"))
@@ -129,6 +137,7 @@ class TrainerGroup:
 
 
 def _hang_up_on_callers(listener: socket.socket) -> None:
+    """Drops the connections that the last generation's trainers left in the backlog."""
     listener.setblocking(False)
     with suppress(OSError):
         for _ in range(socket.SOMAXCONN):

@@ -1,4 +1,4 @@
-"""Watching trainers from outside, which works even while one holds the GIL or is stopped."""
+"""Watches trainers from outside, which works even while one holds the GIL or is stopped."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 import sysconfig
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import dropwhile
 
 import msgspec
@@ -14,6 +15,7 @@ import trio
 
 from ftd.core.detection.hang_blame import merge_stacks
 from ftd.launcher.context import LauncherContext
+from ftd.launcher.processes.internals import OUTERMOST_FUNCTIONS
 from ftd.protocol.job.facts import StackDump
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import StackGroup
@@ -25,42 +27,45 @@ WORK_BYTES = 64 << 10
 WORK_CPU_S = 0.1
 DUMP_TIMEOUT_S = 3.0
 DUMP_TRIES = 5  # a running process is read without being paused, which can fail
-_OUTERMOST = ("<module>", "_run_module_as_main")
+_Usage = dict[int, tuple[int, float]]  # bytes moved and CPU seconds, by pid
 _OURS = re.compile(r"^<(frozen runpy|string)>|/ftd/launcher/")
 
 
-class _Frame(msgspec.Struct):
+class _SpyFrame(msgspec.Struct):
     name: str
     filename: str
     line: int
 
 
-class _Thread(msgspec.Struct):
-    frames: list[_Frame]
+class _SpyThread(msgspec.Struct):
+    frames: list[_SpyFrame]
     thread_name: str | None = None
     owns_gil: bool = False
 
 
-async def watch_for_work(host: LauncherContext, stage: Callable[[], Stage | None]) -> None:
+async def watch_for_work(context: LauncherContext, stage: Callable[[], Stage | None]) -> None:
+    """While the job is stalled, reports the trainers' stage and any sign that they are working."""
+    trainers = context.fork_server.trainers
     while True:
-        await host.orders.until(lambda orders: orders.watch)
+        await context.orders.until(lambda orders: orders.watch)
         before = None
-        while host.orders.value.watch:
-            host.update_facts(stage=stage())
-            trainers, attached = list(host.processes.trainers.values()), host.facts.value.attached
-            usage = await trio.to_thread.run_sync(
-                _usage, trainers, attached, abandon_on_cancel=True
-            )
+        while context.orders.value.watch:
+            context.update_facts(stage=stage())
+            measure = partial(_usage, [*trainers.values()], context.facts.value.attached)
+            usage = await trio.to_thread.run_sync(measure, abandon_on_cancel=True)
             if before is not None and _shows_work(before, usage):
-                host.update_facts(work=host.facts.value.work + 1)
+                context.update_facts(work=context.facts.value.work + 1)
             before = usage
             with trio.move_on_after(LOOK_EVERY_S):
-                await host.orders.until(lambda orders: not orders.watch)
-        host.update_facts(stage=None)
+                await context.orders.until(lambda orders: not orders.watch)
+        context.update_facts(stage=None)
 
 
-def _usage(trainers: list[psutil.Process], attached: bool) -> dict[int, tuple[int, float]]:
-    """Bytes moved and CPU time, by process. In the block, a trainer's own CPU may be a spin."""
+def _usage(trainers: list[psutil.Process], attached: bool) -> _Usage:
+    """Measures the trainers and their descendants.
+
+    In the `supervise` block a trainer's own CPU time does not count, as it may be spinning.
+    """
     usage = {}
     for trainer in trainers:
         with suppress(psutil.Error):
@@ -75,23 +80,25 @@ def _usage(trainers: list[psutil.Process], attached: bool) -> dict[int, tuple[in
     return usage
 
 
-def _shows_work(before: dict[int, tuple[int, float]], after: dict[int, tuple[int, float]]) -> bool:
-    changes = [
-        (a - before.get(p, (0, 0))[0], b - before.get(p, (0, 0))[1]) for p, (a, b) in after.items()
-    ]
-    return any(moved > WORK_BYTES or cpu_s > WORK_CPU_S for moved, cpu_s in changes)
+def _shows_work(before: _Usage, after: _Usage) -> bool:
+    for pid, (moved, cpu_s) in after.items():
+        moved_before, cpu_s_before = before.get(pid, (0, 0))
+        if moved - moved_before > WORK_BYTES or cpu_s - cpu_s_before > WORK_CPU_S:
+            return True
+    return False
 
 
-async def answer_inspections(host: LauncherContext) -> None:
-    answered = ""
+async def answer_inspections(context: LauncherContext) -> None:
+    """Answers each new `Orders.inspect` with the trainers' stacks."""
+    last = ""
     while True:
-        answered = (await host.orders.until(lambda o: o.inspect != answered)).inspect  # noqa: B023
-        host.update_facts(stacks=StackDump(answered, await _stacks(host)) if answered else None)
+        last = (await context.orders.until(lambda new: new.inspect != last)).inspect  # noqa: B023
+        context.update_facts(stacks=StackDump(last, await _stacks(context)) if last else None)
 
 
-async def _stacks(host: LauncherContext) -> tuple[StackGroup, ...]:
-    generation, groups = host.view.value.generation, []
-    ranks = generation.ranks().get(host.me.nonce, ()) if generation else ()
+async def _stacks(context: LauncherContext) -> tuple[StackGroup, ...]:
+    generation, groups = context.view.value.generation, []
+    ranks = generation.ranks().get(context.me.nonce, ()) if generation else ()
 
     async def read(rank: int, trainer: psutil.Process | None) -> None:
         frames, note = await _stack(trainer) if trainer else ((), "has exited")
@@ -99,26 +106,24 @@ async def _stacks(host: LauncherContext) -> tuple[StackGroup, ...]:
 
     async with trio.open_nursery() as nursery:
         for local_rank, rank in enumerate(ranks):
-            nursery.start_soon(read, rank, host.processes.trainers.get(local_rank))
+            nursery.start_soon(read, rank, context.fork_server.trainers.get(local_rank))
     return tuple(merge_stacks(groups))
 
 
 async def _stack(trainer: psutil.Process) -> tuple[tuple[str, ...], str]:
+    """Reads the main thread's stack with py-spy. Returns its frames, and a note on its state."""
     search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     spy, problem = shutil.which("py-spy", path=search), "no answer in time"
     if spy is None:
         return (), "no stack: py-spy is not installed"
-    stack = None
+    command, stack = [spy, "dump", "--json", "--nonblocking", "--pid", str(trainer.pid)], None
     with trio.move_on_after(DUMP_TIMEOUT_S):
         for _ in range(DUMP_TRIES):
             done = await trio.run_process(
-                [spy, "dump", "--json", "--nonblocking", "--pid", str(trainer.pid)],
-                capture_stdout=True,
-                capture_stderr=True,
-                check=False,
+                command, capture_stdout=True, capture_stderr=True, check=False
             )
             try:
-                threads = msgspec.json.decode(done.stdout, type=list[_Thread])
+                threads = msgspec.json.decode(done.stdout, type=list[_SpyThread])
             except msgspec.DecodeError:
                 problem = done.stderr.decode(errors="replace").strip().partition("\n")[0][:200]
                 continue
@@ -127,12 +132,12 @@ async def _stack(trainer: psutil.Process) -> tuple[tuple[str, ...], str]:
                 frames = [frame_text(f.filename, f.line, f.name) for f in main.frames[:MAX_FRAMES]]
                 stack = tuple(dropwhile(_OURS.search, frames[::-1])), _state(trainer, main)
                 # A frame that returns while it is being read takes its callers with it.
-                if main.frames and main.frames[-1].name in _OUTERMOST:
+                if main.frames and main.frames[-1].name in OUTERMOST_FUNCTIONS:
                     break
     return stack or ((), f"no stack: {problem}")
 
 
-def _state(trainer: psutil.Process, main: _Thread) -> str:
+def _state(trainer: psutil.Process, main: _SpyThread) -> str:
     with suppress(psutil.Error):
         if (status := trainer.status()) == psutil.STATUS_STOPPED:
             return "stopped by a signal"

@@ -1,59 +1,49 @@
 """The launcher's end of one trainer's socket."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 
 import trio
 
 from ftd.cell import Notifier
+from ftd.core.detection.signal_blame import is_hosts_signal
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile, Slot
 from ftd.launcher.snapshots.hashing import digest
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
+from ftd.launcher.trainers.failures import FailureReporter
+from ftd.launcher.trainers.replication import Replicator
 from ftd.launcher.trainers.restore import RestoreFailed, Restorer
+from ftd.protocol import trainer as wire
 from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.progress import STAGES, Stage
 from ftd.protocol.snapshots import FileInfo
-from ftd.protocol.trainer import (
-    Denied,
-    FromTrainer,
-    Lease,
-    Leased,
-    Notice,
-    Offer,
-    Protected,
-    Raised,
-    Read,
-    Readable,
-    Rescue,
-    Restored,
-    Sealed,
-    Vetoed,
-)
 
 
 class TrainerLink:
+    """Serves one trainer that uses the hooks: its restore, its snapshots and its rescue."""
+
     def __init__(
         self,
         channel: Channel,
         local_rank: int,
-        host: LauncherContext,
+        context: LauncherContext,
         restorer: Restorer,
+        replicator: Replicator,
+        failures: FailureReporter,
         changed: Notifier,
-        on_raised: Callable[[Raised], None],
-        on_sealed: Callable[[Sealed], None],
     ) -> None:
         self.local_rank = local_rank
+        self.cancel_scope = trio.CancelScope()  # around `serve`
         self.connected = True
         self.restored = self.can_rescue = self.sealing = self.has_exited = False
         self.slowest_snapshot_s = 0.0
-        self.offer: Offer | None = None
+        self.offer: wire.Offer | None = None
         self.rescuing: Slot | None = None
-        self._channel, self._buffers, self._restorer = channel, host.buffers, restorer
-        self._host = host
-        self._changed, self._on_raised, self._on_sealed = changed, on_raised, on_sealed
+        self._channel, self._context, self._buffers = channel, context, context.buffers
+        self._restorer, self._replicator = restorer, replicator
+        self._failures, self._changed = failures, changed
         self._lease: Slot | None = None
         self._leasing = trio.CancelScope()
         self._stage: Stage = "save"  # it begins with its restore
@@ -61,6 +51,7 @@ class TrainerLink:
 
     @property
     def stage(self) -> Stage:
+        """What the trainer is doing. It writes that to a shared byte, which needs no message."""
         if self._stage_file is not None and (told := os.pread(self._stage_file, 1, 0)):
             return STAGES[told[0] % len(STAGES)]
         return self._stage
@@ -70,53 +61,55 @@ class TrainerLink:
             await self._channel.send(message, descriptor)
 
     async def serve(self) -> None:
+        """Sends the restore point, then handles messages until the connection ends."""
         stage_file = self._stage_file = os.memfd_create("ftd-stage")
         try:
             async with trio.open_nursery() as nursery:
                 try:
                     await self.send(await self._restorer.point(), stage_file)
                 except RestoreFailed as error:
-                    await self.send(Denied(error.kind, str(error)))
+                    await self.send(wire.Denied(error.kind, str(error)))
                 while True:
-                    await self._handle(await self._channel.receive(FromTrainer), nursery)
+                    await self._handle(await self._channel.receive(wire.FromTrainer), nursery)
                     self._changed.fire()
         finally:
             self.connected, self._stage, self._stage_file = False, self.stage, None
             os.close(stage_file)
             self._changed.fire()
 
-    async def _handle(self, message: FromTrainer, nursery: trio.Nursery) -> None:
+    async def _handle(self, message: wire.FromTrainer, nursery: trio.Nursery) -> None:
         match message:
-            case Read(name, ranges):
+            case wire.Read(name, ranges):
                 try:
                     file = await self._restorer.read(name, ranges)
                 except RestoreFailed as error:
-                    await self.send(Denied(error.kind, str(error)))
+                    await self.send(wire.Denied(error.kind, str(error)))
                 else:
-                    await self.send(Readable(file.offset, file.info.size), file.region.fd)
-            case Restored(can_rescue):
+                    await self.send(wire.Readable(file.offset, file.info.size), file.region.fd)
+            case wire.Restored(can_rescue):
                 self.restored, self.can_rescue = True, can_rescue
-            case Notice(cause):
-                self._host.notices.add(cause)
-            case Protected(protection) if self.local_rank == 0:
-                self._host.update_facts(protection=protection)
-            case Lease(size):
-                self.give_back()
+            case wire.Notice(cause):
+                self._context.notices.add(cause)
+            case wire.Protected(protection) if self.local_rank == 0:
+                self._context.update_facts(protection=protection)
+            case wire.Lease(size):
+                self.release_slots()
                 self._leasing = trio.CancelScope()
                 nursery.start_soon(self._grant, size, self._leasing)
-            case Sealed():
+            case wire.Sealed():
                 await self._seal(message)
-            case Offer():
+            case wire.Offer():
                 if not message.writing:
-                    self.give_back()
+                    self.release_slots()
                 self.offer = message
-            case Vetoed():
-                self.give_back()
-            case Raised():
-                self._on_raised(message)
+            case wire.Vetoed():
+                self.release_slots()
+            case wire.Raised(kind):
+                if not is_hosts_signal(kind, bool(self._context.facts.value.exiting)):
+                    self._failures.add_raised(self.local_rank, message)
 
-    def give_back(self) -> None:
-        """Only once the trainer has said that it is not writing, or is dead."""
+    def release_slots(self) -> None:
+        """Takes back the trainer's slots. It must have said that it is not writing, or be dead."""
         self._leasing.cancel()
         for slot in (self._lease, self.rescuing):
             if slot is not None:
@@ -132,24 +125,24 @@ class TrainerLink:
                     return
                 self._lease = slot
         except OutOfMemory as error:
-            await self.send(Denied("host", str(error)))
+            await self.send(wire.Denied("host", str(error)))
         else:
             if not scope.cancelled_caught:
-                await self.send(self._describe(slot), slot.region.fd)
+                await self.send(self._leased(slot), slot.region.fd)
 
-    def _describe(self, slot: Slot) -> Leased:
-        return Leased(slot.id, slot.region.size, self._buffers.slot_ids(self.local_rank))
+    def _leased(self, slot: Slot) -> wire.Leased:
+        return wire.Leased(slot.id, slot.region.size, self._buffers.slot_ids(self.local_rank))
 
     async def rescue(self, share: int) -> None:
         """Has the frozen trainer copy one local rank's share of the state it offered."""
         assert self.offer is not None
-        slot = self.rescuing = await self._buffers.lease(
-            share, self.offer.sizes[share], urgent=True
-        )
-        await self.send(Rescue(share, self._describe(slot)), slot.region.fd)
+        size = self.offer.sizes[share]
+        slot = self.rescuing = await self._buffers.lease(share, size, urgent=True)
+        await self.send(wire.Rescue(share, self._leased(slot)), slot.region.fd)
         await self._changed.until(lambda: self.rescuing is None or not self.connected)
 
-    async def _seal(self, sealed: Sealed) -> None:
+    async def _seal(self, sealed: wire.Sealed) -> None:
+        """Hashes the files that the trainer has written, and adds them to their snapshot."""
         slot = self.rescuing or self._lease
         if slot is None or slot.id != sealed.slot:
             raise Disconnected("the trainer sealed a slot that it did not hold")
@@ -162,8 +155,8 @@ class TrainerLink:
                 info = FileInfo(extent.name, extent.size, await digest(view))
                 files.append(HeldFile(info, slot.region, extent.offset, sealed.contents.digests))
             self._lease = self.rescuing = None
-            self._host.audits.add(sealed.snapshot, sealed.contents.key_digests)
+            self._context.key_digests.add(sealed.snapshot, sealed.contents.key_digests)
             self._buffers.add(sealed.snapshot, sealed.contents.layout, slot, files)
-            self._on_sealed(sealed)
+            self._replicator.add(self.local_rank, sealed)
         finally:
             self.sealing = False

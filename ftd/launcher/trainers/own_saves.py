@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import trio
 
-GLANCE_EVERY_S = 5.0
+TRACK_EVERY_S = 5.0
 POLL_S = 0.02
 BETWEEN_FILES_S = 1.0  # a shorter pause may be the middle of a save of several files
 LATE_SHARE = 0.75
@@ -29,28 +29,32 @@ class _Opened(NamedTuple):
 
 
 class SaveWatcher:
+    """Watches which files the trainers have open for writing."""
+
     def __init__(
         self, trainers: Callable[[], Iterable[psutil.Process]], say: Callable[[str], None]
     ) -> None:
         self._trainers, self._say = trainers, say
         self._open: dict[tuple[int, int, str], _Opened] = {}
 
-    async def keep_track(self, is_wanted: Callable[[], bool]) -> None:
-        """Learns which files the trainers keep open."""
+    async def track_open_files(self, is_wanted: Callable[[], bool]) -> None:
+        """Learns which files the trainers keep open, so that those are not taken for saves."""
         while is_wanted():
-            await trio.sleep(GLANCE_EVERY_S)
-            await self._look()
+            await trio.sleep(TRACK_EVERY_S)
+            await self._files_being_saved()
 
-    async def outlast(self, patience: float, agree: Callable[[bool], bool] = bool) -> None:
+    async def wait_for_pause(
+        self, patience: float, any_host_saving: Callable[[bool], bool] = bool
+    ) -> None:
         """Returns between two saves, or after `patience` seconds.
 
-        `agree` is told whether a save is under way here, and answers for the whole job.
+        `any_host_saving` is told whether a save is under way here, and answers for the whole job.
         """
         began = quiet_since = trio.current_time()
         needed, longest_pause, awaited = min(BETWEEN_FILES_S, patience / 4), 0.0, ""
         with trio.move_on_after(patience) as waiting:
             while any(self._trainers()):
-                unfinished, now = await self._look(), trio.current_time()
+                unfinished, now = await self._files_being_saved(), trio.current_time()
                 if unfinished:
                     if not awaited:
                         self._say(f"stopping the trainers once they have written {unfinished[0]}")
@@ -60,18 +64,18 @@ class SaveWatcher:
                 if now - began > LATE_SHARE * patience:
                     needed = min(needed, longest_pause / 2)
                 is_quiet = now - quiet_since > needed
-                if not agree(bool(awaited) and not is_quiet) and is_quiet:
+                if not any_host_saving(bool(awaited) and not is_quiet) and is_quiet:
                     break
                 await trio.sleep(POLL_S)
-        agree(False)
+        any_host_saving(False)
         if waiting.cancelled_caught and awaited:
-            self._say(f"waiting no longer for {awaited}, which may be torn; see --shutdown-timeout")
+            self._say(f"gave up on {awaited}, which may be half-written; see --shutdown-timeout")
 
-    async def _look(self) -> list[str]:
+    async def _files_being_saved(self) -> list[str]:
         """Returns the paths of the files that are being saved."""
         # In a thread, as the files may be on a mount that does not answer.
         sizes = await trio.to_thread.run_sync(
-            dict, _written(list(self._trainers())), abandon_on_cancel=True
+            dict, _open_for_writing(list(self._trainers())), abandon_on_cancel=True
         )
         now = trio.current_time()
         self._open = {key: self._open.get(key, _Opened(now, size)) for key, size in sizes.items()}
@@ -82,7 +86,7 @@ class SaveWatcher:
         ]
 
 
-def _written(trainers: list[psutil.Process]) -> Iterator[tuple[tuple[int, int, str], int]]:
+def _open_for_writing(trainers: list[psutil.Process]) -> Iterator[tuple[tuple[int, int, str], int]]:
     """The sizes of the files that are open for writing and are no logs, by pid, fd and path."""
     for trainer in trainers:
         with suppress(psutil.Error, OSError):
@@ -95,7 +99,7 @@ def _written(trainers: list[psutil.Process]) -> Iterator[tuple[tuple[int, int, s
 
 
 def _is_log(path: str, flags: int) -> bool:
-    """Or anything else that a kill cannot tear."""
+    """Whether the file is a log, or anything else that a kill cannot leave half-written."""
     if flags & os.O_APPEND or _LOG_NAME.search(os.path.basename(path)):
         return True
     if path.startswith(("/dev/", "/proc/", "/sys/")) or _is_console(path):

@@ -18,12 +18,14 @@ from ftd.protocol.trainer import Sealed
 RETRY_S = 0.5
 
 
-class Replication:
-    def __init__(self, host: LauncherContext, generation: Generation) -> None:
+class Replicator:
+    """Sends each sealed rank file to the next member, so that it survives the loss of this host."""
+
+    def __init__(self, context: LauncherContext, generation: Generation) -> None:
         members = generation.members
-        self._host, self._ranks = host, generation.ranks()[host.me.nonce]
-        self._keeper = members[(members.index(host.me) + 1) % len(members)]
-        self._queue: deque[tuple[int, Sealed]] = deque(maxlen=SLOTS * host.me.nproc)
+        self._context, self._ranks = context, generation.ranks()[context.me.nonce]
+        self._target = members[(members.index(context.me) + 1) % len(members)]
+        self._queue: deque[tuple[int, Sealed]] = deque(maxlen=SLOTS * context.me.nproc)
         self._added = Notifier()
 
     def add(self, local_rank: int, sealed: Sealed) -> None:
@@ -31,11 +33,11 @@ class Replication:
         self._added.fire()
 
     async def run(self) -> None:
-        keeper = self._keeper
-        while keeper != self._host.me:
+        target = self._target
+        while target != self._context.me:
             await self._added.until(lambda: self._queue)
             try:
-                with await self._host.links.connect(keeper.address, keeper.nonce) as channel:
+                with await self._context.peers.connect(target.address, target.nonce) as channel:
                     while True:
                         await self._added.until(lambda: self._queue)
                         await self._send(channel, *self._queue.popleft())
@@ -43,7 +45,7 @@ class Replication:
                 await trio.sleep(RETRY_S)  # that snapshot can still be uploaded
 
     async def _send(self, channel: SecureChannel, local_rank: int, sealed: Sealed) -> None:
-        file = self._host.buffers.file(sealed.snapshot, rank_file(self._ranks[local_rank]))
+        file = self._context.buffers.file(sealed.snapshot, rank_file(self._ranks[local_rank]))
         if file is not None:
             lane, layout = replica_lane(local_rank), sealed.contents.layout
             replica = Replica(sealed.snapshot, layout, lane, file.info, file.digests)

@@ -6,19 +6,19 @@ others.
 """
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
 import trio
 
-from ftd.launcher.control.peer_links import PeerLinks
-from ftd.launcher.snapshots.buffers import Buffers, HeldFile
+from ftd.launcher.context import LauncherContext
+from ftd.launcher.snapshots.buffers import HeldFile, file_number
 from ftd.launcher.snapshots.hashing import is_intact
 from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region
-from ftd.launcher.snapshots.transfer import Fetch, NotHeld, describe, fetch_blocks
+from ftd.launcher.snapshots.transfer import Fetch, NotHeld, fetch_blocks, fetch_info
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.records import Generation, Holder, Restore
@@ -33,14 +33,16 @@ from ftd.store.opening import open_store
 
 PEERS_BEFORE_STORE = 3
 RETRY_S = 1
-# The coordinator puts out a member that stays silent, which ends this restore. Nobody watches a
+# The coordinator ejects a member that stays silent, which ends this restore. Nobody watches a
 # holder that is no member, such as a host on its way out.
-OUTSIDER_S = 15.0
-_PASSING = (Disconnected, trio.TooSlowError, StoreError)
-_FOR_GOOD = (Corrupt, Absent, OtherVersion, NotHeld)
+NON_MEMBER_S = 15.0
+_SOURCE_ERRORS = (Disconnected, trio.TooSlowError, StoreError)
+_PERMANENT_ERRORS = (Corrupt, Absent, OtherVersion, NotHeld)
 
 
 class RestoreFailed(Exception):
+    """No source can give the state. `kind` says what is to blame."""
+
     def __init__(self, kind: FailureKind, reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
@@ -57,7 +59,7 @@ class _Copy:
 
 @dataclass(eq=False)
 class _Source:
-    """A place that may have copies. How it fares with one file decides its turn for the next."""
+    """A place that may have copies. One that has failed for one file comes last for the next."""
 
     name: str
     patience: float
@@ -65,12 +67,14 @@ class _Source:
     retry_at: float = 0
 
 
-_Turn = tuple[_Source, Callable[[], Awaitable[_Copy]]]
+_Candidate = tuple[_Source, Callable[[], Awaitable[_Copy]]]
 
 
 @dataclass
-class _Reading:
-    queue: deque[_Turn]  # the first is in use
+class _FileRead:
+    """The progress of one file, which all local trainers share."""
+
+    queue: deque[_Candidate]  # the first is in use
     copy: _Copy | None = None
     served: FileInfo | None = None
     wanted: set[int] = field(default_factory=set)
@@ -79,39 +83,31 @@ class _Reading:
 
 
 class Restorer:
-    def __init__(
-        self,
-        generation: Generation,
-        me: str,
-        buffers: Buffers,
-        links: PeerLinks,
-        store: Store,
-        store_timeout: float,
-        say: Callable[[str], None],
-    ) -> None:
+    """Reads one generation's restore point, and keeps the copies until they are released."""
+
+    def __init__(self, context: LauncherContext, generation: Generation) -> None:
         self._restore, self._world_size = generation.restore, generation.world_size
-        self._me, self._say = me, say
-        self._released = False
-        self._buffers, self._links = buffers, links
-        self._store = store
+        self._context, self._me, self._buffers = context, context.me.nonce, context.buffers
+        self._released, store_timeout = False, context.options.settings.store_timeout
         names = {member.nonce: member.name for member in generation.members}
         self._peers = {
             holder.nonce: _Source(f"host {names[holder.nonce]}", store_timeout)
             if holder.nonce in names
-            else _Source(f"the host at {holder.address[0]}", OUTSIDER_S)
+            else _Source(f"the host at {holder.address[0]}", NON_MEMBER_S)
             for holder in (self._restore.holders if self._restore else ())
         }
         self._in_store = _Source("the store", store_timeout)
         self._said: set[str] = set()
         self._manifest: Manifest | None = None
         self._manifest_lock = trio.Lock()
-        self._readings: dict[str, _Reading] = {}
+        self._readings: dict[str, _FileRead] = {}
 
     def release(self) -> None:
         self._released = True
         self._readings.clear()
 
     async def point(self) -> RestorePoint:
+        """Describes the state to restore: its step, its layout, and the ranks that have a file."""
         restore = self._restore
         if restore is None:
             return RestorePoint(0, None)
@@ -120,7 +116,7 @@ class Restorer:
             try:
                 manifest = await self._await_manifest(restore)
             except StoreError as error:
-                raise RestoreFailed(_blame(error), str(error)) from None
+                raise RestoreFailed(_failure_kind(error), str(error)) from None
             layout, names = manifest.layout, {file.info.name for file in manifest.files}
             ranks = {rank for rank in range(layout.world_size) if rank_file(rank) in names}
         return RestorePoint(restore.snapshot.step, layout, tuple(sorted(ranks)))
@@ -139,9 +135,10 @@ class Restorer:
                     await self.read(name, None)
 
     async def read(self, name: str, ranges: Iterable[tuple[int, int]] | None) -> HeldFile:
+        """Returns the file with these (offset, length) ranges verified, or all of it for None."""
         assert self._restore is not None
         if name not in self._readings:
-            self._readings[name] = _Reading(self._sources(self._restore, name))
+            self._readings[name] = _FileRead(self._sources(self._restore, name))
         reading = self._readings[name]
         async with reading.lock:
             while reading.queue:
@@ -151,8 +148,11 @@ class Restorer:
                         await trio.sleep_until(source.retry_at)
                         reading.copy = await open_copy()
                     file = await _fill(reading, reading.copy, ranges)
-                except _PASSING as error:
-                    reading.copy, reading.problems[source] = None, (_blame(error), _reason(error))
+                except _SOURCE_ERRORS as error:
+                    reading.copy, reading.problems[source] = (
+                        None,
+                        (_failure_kind(error), _reason(error)),
+                    )
                     reading.queue.rotate(-1)
                     if not self._deserves_retry(source, error):
                         reading.queue.pop()
@@ -165,10 +165,10 @@ class Restorer:
                 else:
                     source.failing_since = None
                     return file
-            raise _verdict(name, reading.problems.values())
+            raise _all_sources_failed(name, reading.problems.values())
 
     def _deserves_retry(self, source: _Source, error: Exception) -> bool:
-        if isinstance(error, _FOR_GOOD):
+        if isinstance(error, _PERMANENT_ERRORS):
             return False
         now = trio.current_time()
         source.failing_since, source.retry_at = source.failing_since or now, now + RETRY_S
@@ -177,10 +177,11 @@ class Restorer:
     def _say_once(self, what: str, error: Exception) -> None:
         if what not in self._said:
             self._said.add(what)
-            self._say(f"{what}: {_reason(error)}")
+            self._context.say(f"{what}: {_reason(error)}")
 
-    def _sources(self, restore: Restore, name: str) -> deque[_Turn]:
-        is_shared = name.startswith(shared_file(0).partition("-")[0])
+    def _sources(self, restore: Restore, name: str) -> deque[_Candidate]:
+        """Lists where to try for a file, in order: this host, a few peers, the store, the rest."""
+        is_shared = name == shared_file(file_number(name))
         holders = [
             holder
             for holder in restore.holders
@@ -190,7 +191,7 @@ class Restorer:
         if holders and name != shared_file(0):  # whose module buffers are best taken from rank 0
             first = hash((self._me, name)) % len(holders)
             holders = holders[first:] + holders[:first]
-        sources: list[_Turn] = [
+        sources: list[_Candidate] = [
             (self._peers[holder.nonce], partial(self._from_peer, restore, holder, name))
             for holder in holders
         ]
@@ -210,13 +211,13 @@ class Restorer:
         return _Copy(file, verify)
 
     async def _from_peer(self, restore: Restore, holder: Holder, name: str) -> _Copy:
-        with await self._links.connect(holder.address, holder.nonce) as channel:
-            info = await describe(channel, Fetch(restore.snapshot, name, ()))
+        with await self._context.peers.connect(holder.address, holder.nonce) as channel:
+            info = await fetch_info(channel, Fetch(restore.snapshot, name, ()))
         file = HeldFile(info, Region(info.size), 0)
 
         async def load(blocks: Sequence[int]) -> None:
             await _reserve(file, blocks)
-            with await self._links.connect(holder.address, holder.nonce) as channel:
+            with await self._context.peers.connect(holder.address, holder.nonce) as channel:
                 fetch = Fetch(restore.snapshot, name, tuple(blocks))
                 await fetch_blocks(channel, fetch, info, file.view)
 
@@ -260,18 +261,14 @@ class Restorer:
                 self._in_store.failing_since = None
                 return manifest
 
-    @asynccontextmanager
-    async def _open(self, restore: Restore) -> AsyncIterator[Store]:
-        if restore.origin:
-            async with open_store(restore.origin) as store:
-                yield store
-        else:
-            yield self._store
+    def _open(self, restore: Restore) -> AbstractAsyncContextManager[Store]:
+        return open_store(restore.origin) if restore.origin else nullcontext(self._context.store)
 
 
 async def _fill(
-    reading: _Reading, copy: _Copy, ranges: Iterable[tuple[int, int]] | None
+    reading: _FileRead, copy: _Copy, ranges: Iterable[tuple[int, int]] | None
 ) -> HeldFile:
+    """Loads and verifies the blocks that are wanted so far, and that this copy lacks."""
     if reading.served not in (None, copy.file.info):
         raise NotHeld("that copy differs from the one whose restore has begun")
     reading.wanted |= _blocks(ranges, copy.file.info.size)
@@ -286,14 +283,14 @@ def _reason(error: Exception) -> str:
     return str(error) or "timed out"
 
 
-def _blame(error: Exception) -> FailureKind:
+def _failure_kind(error: Exception) -> FailureKind:
     if isinstance(error, Corrupt):
         return "corrupt"
     return "host" if isinstance(error, StoreError) else "follow_on"
 
 
-def _verdict(name: str, problems: Iterable[tuple[FailureKind, str]]) -> RestoreFailed:
-    """The restore point is condemned only if every copy is damaged."""
+def _all_sources_failed(name: str, problems: Iterable[tuple[FailureKind, str]]) -> RestoreFailed:
+    """Builds the error. It blames the restore point only if every copy is damaged."""
     kinds = {reason: kind for kind, reason in problems}
     gravest: tuple[FailureKind, ...] = ("host", "follow_on")
     kind: FailureKind = next((each for each in gravest if each in kinds.values()), "corrupt")
@@ -310,6 +307,7 @@ def _blocks(ranges: Iterable[tuple[int, int]] | None, size: int) -> set[int]:
 
 
 async def _reserve(file: HeldFile, blocks: Sequence[int]) -> None:
+    """Reserves memory for just these blocks, one run of them at a time."""
     for _, run in groupby(enumerate(blocks), key=lambda pair: pair[1] - pair[0]):
         numbers = [block for _, block in run]
         start = numbers[0] * BLOCK_BYTES

@@ -150,7 +150,7 @@ def test_torchruns_timeouts_become_ftds(monkeypatch):
 
 def test_jobs_without_an_id_are_told_apart_by_their_commands(monkeypatch):
     def name(line):
-        return planned(f"--nnodes 2 {line}")[0].family.name
+        return planned(f"--nnodes 2 {line}")[0].command_id.name
 
     first = name("--rdzv-endpoint 127.0.0.1:7 train.py a")
     assert name("--rdzv-endpoint 127.0.0.1:7 --nproc 4 --node-name b train.py a") == first

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from ftd.cell import Cell
 from ftd.core import timing
 from ftd.errors import FtdError
+from ftd.launcher.options import CommandIdentity
 from ftd.launcher.rendezvous import abandoned, endpoint, last_seen, mounts
 from ftd.launcher.rendezvous.copied_job import CopiedJobGuard
-from ftd.launcher.rendezvous.discovery import CommandIdentity, JobDiscovery
+from ftd.launcher.rendezvous.discovery import JobDiscovery
 from ftd.launcher.rendezvous.last_seen import LastSeenGuard
 from ftd.launcher.rendezvous.open_job import find_start, open_job
 from ftd.network import listen_on
@@ -116,20 +117,20 @@ async def test_a_lost_start_from_another_job_is_not_taken_for_scratch(job):
 
 async def test_a_run_without_an_id_passes_over_a_folder_with_only_checkpoints(job, tmp_path):
     await job.store.delete_folder("ledger")
-    finder = JobDiscovery(
+    discovery = JobDiscovery(
         str(tmp_path / "mnt/store"), CommandIdentity("l", "lm", False), "n1", print
     )
-    assert await finder.find(None, 1) == "lm-2"
+    assert await discovery.find(None, 1) == "lm-2"
 
 
 async def test_only_pings_reach_hosts_whose_heartbeat_has_not_shown(job):
     found, sent = job.ledger.view, []
     [member], view = found.generation.members, Cell(found)
-    kinship = CopiedJobGuard(job.store, view, bytes(32), lambda to, message: sent.append(message))
+    guard = CopiedJobGuard(job.store, view, bytes(32), lambda to, message: sent.append(message))
     report = Report(replace(member, nonce="me"), 5, 0, HostFacts())
     await job.open("takeover", rolls_back=True)
     for message in (report, Push(job.ledger.view.head, None), LauncherPing()):
-        kinship.send(member, message)
+        guard.send(member, message)
     get, beats = job.store.get, iter([b"n1 7", b"n1 7", b"other 1", b"other 2", b"n1 8"])
 
     async def next_beat(key):
@@ -137,7 +138,7 @@ async def test_only_pings_reach_hosts_whose_heartbeat_has_not_shown(job):
         return next(beats) if key == HEARTBEAT_KEY else await get(key)
 
     job.store.get = next_beat
-    await kinship.prove()
+    await guard.verify()
     assert sent == [LauncherPing(), report] and not list(beats)
 
 
@@ -146,7 +147,7 @@ def host(tmp_path, said=None):
 
 
 async def take_note(job, tmp_path):
-    async with host(tmp_path).kept(job.store.location, Cell(job.ledger.view)):
+    async with host(tmp_path).recording(job.store.location, Cell(job.ledger.view)):
         pass
 
 
@@ -207,7 +208,7 @@ async def test_a_note_that_cannot_be_kept_costs_one_line(job, tmp_path):
     (tmp_path / "state").touch()
     note = host(tmp_path, said := [""])
     await note.wait_for_store(0)
-    async with note.kept(job.store.location, Cell(job.ledger.view)):
+    async with note.recording(job.store.location, Cell(job.ledger.view)):
         pass
     assert len(said) == 2 and "XDG_STATE_HOME" in said[1]
 
@@ -215,6 +216,6 @@ async def test_a_note_that_cannot_be_kept_costs_one_line(job, tmp_path):
 async def test_only_the_newest_notes_are_kept(job, tmp_path, monkeypatch):
     monkeypatch.setattr(last_seen, "NOTES_KEPT", 2)
     for name in "abcd":
-        async with LastSeenGuard(str(tmp_path), name, print).kept(name, Cell(job.ledger.view)):
+        async with LastSeenGuard(str(tmp_path), name, print).recording(name, Cell(job.ledger.view)):
             pass
     assert len(list(last_seen.notes_folder().iterdir())) == 2

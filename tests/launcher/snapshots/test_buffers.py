@@ -88,12 +88,12 @@ async def test_a_late_replica_evicts_nothing_that_a_stopped_host_has_offered(hos
     for step in (2, 4, 6):
         await host.fill(step, lanes=[replica_lane(0)])
     host.keep(saving=2, complete=4, void_through=6)
-    host.buffers.follow(training=False)
+    host.buffers.set_training(training=False)
     nursery.start_soon(host.fill, 8, [replica_lane(0)])
     await wait_all_tasks_blocked()
     assert host.steps == [2, 4, 6]
 
-    host.buffers.follow(training=True)
+    host.buffers.set_training(training=True)
     await wait_all_tasks_blocked()
     assert host.steps == [2, 4, 8]
 

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from ftd.launcher.options import LogOptions
 from ftd.launcher.torchrun import tee
 from ftd.launcher.torchrun.error_files import read_error_file
-from ftd.launcher.torchrun.logs import LogOptions, Logs
+from ftd.launcher.torchrun.logs import Logs
 from tests.launcher.torchrun.support import FTD_RUN, write
 
 RANKS = [{"RANK": "6"}]

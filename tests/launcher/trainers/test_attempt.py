@@ -32,25 +32,25 @@ async def test_a_restore_that_is_cut_short_frees_its_copies(monkeypatch, no_coll
 
     info = FileInfo(shared_file(0), 4096, b"")
     monkeypatch.setattr(attempt, "start_trainers", AsyncMock())
-    monkeypatch.setattr(restore, "describe", AsyncMock(return_value=info))
+    monkeypatch.setattr(restore, "fetch_info", AsyncMock(return_value=info))
     monkeypatch.setattr(restore, "fetch_blocks", fetch_blocks)
     me = Member("a", "a1", ("127.0.0.1", 1), nproc=1)
-    host = Mock(
+    context = Mock(
         me=me,
         view=Cell(Mock(state=Mock(restart_s=0.0))),
         facts=Cell(HostFacts()),
         orders=Cell(Orders(generation=2, trainers="run")),
         buffers=Buffers(1, Mock()),
-        links=Mock(connect=AsyncMock(return_value=nullcontext())),
-        processes=AsyncMock(),
+        peers=Mock(connect=AsyncMock(return_value=nullcontext())),
+        fork_server=AsyncMock(),
     )
     peer = Holder("b1", ("127.0.0.1", 2), shared=True, ranks=())
     point = Restore(SnapshotId(7, 1), holders=(peer,), layout=Layout(1, 1, "model"))
     with trio.fail_after(10):
         async with trio.open_nursery() as nursery:
-            cut_short = attempt.Attempt(host, Generation(2, (me,), True, (), point))
+            cut_short = attempt.Attempt(context, Generation(2, (me,), True, (), point))
             nursery.start_soon(cut_short.run, None)
             await fetching.wait()
-            host.orders.set(Orders(generation=3))
+            context.orders.set(Orders(generation=3))
         while copies[0]() is not None:  # noqa: ASYNC110 (another thread unmaps it)
             await trio.sleep(0.01)

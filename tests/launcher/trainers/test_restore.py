@@ -66,11 +66,13 @@ def joiner(members, outsiders=()):
     holders = tuple(Holder(m.nonce, m.address, True, ()) for m in (*members, *outsiders))
     point = Restore(SnapshotId(7, 1), holders=holders, layout=Layout(1, 8, "model"))
     generation = Generation(2, (*members, me), True, (), point)
-    return Restorer(generation, "me", buffers, heard, Mock(), 60, heard.say), heard
+    context = Mock(me=me, buffers=buffers, peers=heard, say=heard.say)
+    context.options.settings.store_timeout = 60
+    return Restorer(context, generation), heard
 
 
 async def test_a_member_that_stalls_is_waited_for(holder, monkeypatch):
-    monkeypatch.setattr(restore, "OUTSIDER_S", 0)
+    monkeypatch.setattr(restore, "NON_MEMBER_S", 0)
     process, member = holder("a")
     restorer, heard = joiner([member])
     process.send_signal(signal.SIGSTOP)
@@ -108,8 +110,8 @@ async def test_holders_that_refuse_are_gone_at_once_and_all_others_are_tried(hol
     assert (await restorer.read(shared_file(0), None)).view == b"state"
 
 
-async def test_a_holder_that_nobody_would_put_out_is_given_up(holder, monkeypatch):
-    monkeypatch.setattr(restore, "OUTSIDER_S", 0.5)
+async def test_a_holder_that_nobody_would_eject_is_given_up(holder, monkeypatch):
+    monkeypatch.setattr(restore, "NON_MEMBER_S", 0.5)
     process, outsider = holder("a")
     process.send_signal(signal.SIGSTOP)
     with trio.fail_after(30), pytest.raises(RestoreFailed, match="timed out") as raised:

@@ -127,10 +127,10 @@ def test_a_module_beside_the_script_beats_a_preloaded_one(cluster):
     write(cluster.folder, files)
     code, output = run(cluster, "train.py")
     assert code == 0 and output.count("began\nmine\n") == output.count("began") == 1, output
-    assert "sympy.py takes the place of the module sympy" in output
+    assert "sympy.py shadows the preloaded module sympy" in output
 
 
-def test_a_parent_in_which_cuda_has_started_is_known(tmp_path):
+def test_a_fork_server_in_which_cuda_has_started_is_known(tmp_path):
     source = (
         "int on; void cuInit(void) { on = 1; } int cuDeviceGetCount(int *n) { return on ? 0 : 3; }"
     )

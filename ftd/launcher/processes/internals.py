@@ -1,0 +1,123 @@
+"""Every private name of torch or CPython that the launcher and its child processes rely on.
+
+These may break with any release, so each says why no public API does, and has a test in
+tests/launcher/processes/test_internals.py. Trainers import this module before the user's script,
+so it imports only modules that they have loaded anyway. The rest are imported on use.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from types import TracebackType
+from typing import Any, Literal
+
+# What torch imports during a trainer's first step, at a cost of seconds. It has no call that loads
+# them up front, and any of them may be missing from a given version.
+TORCH_LAZY_IMPORTS = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "torch.distributed.tensor.parallel",
+    "torch.profiler._cupti_monitor",
+)
+# The function at the bottom of a whole stack, under `python FILE` and under `python -m`. py-spy
+# does not say whether it read a stack to its end.
+OUTERMOST_FUNCTIONS = ("<module>", "_run_module_as_main")
+
+# The tracker is Python's or joblib's, for names that the script may have chosen. The manager is
+# torch's, for random names, and lingers for 2 s.
+ShmCleaner = Literal["resource_tracker", "shm_manager"]
+
+
+def shm_cleaner_kind(command_line: Sequence[str]) -> ShmCleaner | None:
+    """Recognises a process that removes a trainer's shared memory and semaphores when it has gone.
+
+    Neither library publishes these processes' ids, so only the command line tells.
+    """
+    program, *arguments = command_line or [""]
+    if program.endswith("torch_shm_manager"):
+        return "shm_manager"
+    if "-c" in arguments and ".resource_tracker import main;" in arguments[-1]:
+        return "resource_tracker"
+    return None
+
+
+def module_runner() -> Callable[[str], object]:
+    """Returns what `python -m` calls. It is not called here, which would add a traceback frame.
+
+    The public `runpy.run_module` runs the code in a temporary module, and not in `__main__`.
+    """
+    runner: Callable[[str], object] = import_module("runpy")._run_module_as_main
+    return runner
+
+
+def without_frames_of(file: str, trace: TracebackType | None) -> TracebackType | None:
+    """Drops a traceback's outermost frames that are in `file`. `traceback` can only format one."""
+    while trace is not None and trace.tb_frame.f_code.co_filename == file:
+        trace = trace.tb_next
+    return trace
+
+
+def is_default_excepthook(hook: object) -> bool:
+    """Whether it is Python's, or the one from `init_process_group`, which only prefixes the rank.
+
+    torch's is a local function, so only its module identifies it.
+    """
+    is_torchs = getattr(hook, "__module__", "") == "torch.distributed.distributed_c10d"
+    return is_torchs or hook is sys.__excepthook__
+
+
+def refresh_native_thread_id() -> None:
+    """Call after a fork: before Python 3.12, the read-only `native_id` stays the parent's."""
+    threading.main_thread()._native_id = threading.get_native_id()  # type: ignore[attr-defined]
+
+
+def restart_logging_clock() -> None:
+    """Makes `relativeCreated` count from now. `logging` sets its origin only as it is imported."""
+    now = time.time_ns() if sys.version_info >= (3, 13) else time.time()
+    import_module("logging")._startTime = now  # type: ignore[attr-defined]
+
+
+def existing_loggers() -> list[Any]:
+    """Every logger made so far. `logging` documents no call that lists them all."""
+    logging = import_module("logging")
+    return [x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger)]
+
+
+@contextmanager
+def recording_environ_reads(names: set[str]) -> Iterator[None]:
+    """Adds to `names` each environment variable that Python code asks for by name.
+
+    Such reads raise no audit event, so this patches the class of `os.environ`. Only the caller's
+    frame tells a read by name from a copy of the whole environment.
+    """
+    environ_class: Any = type(os.environ)
+    lookup = environ_class.__getitem__
+
+    def recorded(self: object, name: str) -> object:
+        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+            names.add(name)
+        return lookup(self, name)
+
+    environ_class.__getitem__ = recorded
+    try:
+        yield
+    finally:
+        environ_class.__getitem__ = lookup
+
+
+def numa_cpus(mode: str, gpu: int) -> list[int]:
+    """The CPUs that torchrun's `--numa-binding` picks for a GPU. Only its options are public."""
+    binding = import_module("torch.numa.binding")
+    options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
+    return sorted(binding._get_logical_cpus_to_bind_to(gpu_index=gpu, numa_options=options))
+
+
+def logs_specs_class(name: str) -> Any:
+    """The plugin that `--logs-specs` names. In public, torchrun looks one up only as it starts."""
+    return import_module("torch.distributed.run")._get_logs_specs_class(name)
