@@ -44,6 +44,7 @@ def test_the_lazy_imports_exist(name):
     assert find_spec(name) is not None
 
 
+@pytest.mark.long
 def test_both_cleaners_of_shared_memory_are_recognised():
     kinds = python(
         "import psutil, torch\n"
@@ -85,6 +86,7 @@ def test_only_the_outermost_frames_of_a_file_are_dropped():
     assert internals.without_frames_of("script.py", raised.tb) is raised.tb
 
 
+@pytest.mark.long
 def test_torchs_excepthook_counts_as_a_default_and_the_scripts_does_not():
     assert python(
         "import torch.distributed as dist\n"

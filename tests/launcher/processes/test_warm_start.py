@@ -9,6 +9,8 @@ import pytest
 from ftd.launcher.processes.env_scan import ReadAtImport, why_cold
 from tests.launcher.torchrun.support import FTD_RUN, write
 
+pytestmark = pytest.mark.long
+
 READ = ReadAtImport(torch={"TORCH_LOGS"}, lazily={"TORCHDYNAMO_VERBOSE"})
 SETS = "import os\nos.environ['OMP_NUM_THREADS'] = '4'\n"
 

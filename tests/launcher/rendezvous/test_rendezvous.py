@@ -8,6 +8,8 @@ import pytest
 from tests.e2e.network import Network, free_port, ip, require_namespaces
 from tests.launcher.torchrun.support import FTD_RUN, write
 
+pytestmark = pytest.mark.long
+
 # Sums the ranks, then waits for the file `finish` if it is told to.
 TRAIN = """
 import datetime, json, os, sys, time
