@@ -8,7 +8,6 @@ import hashlib
 import os
 import shlex
 import socket
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ import trio
 
 from ftd.cell import Cell
 from ftd.core import timing
-from ftd.durable import load_versioned
+from ftd.durable import load_versioned, write_atomically
 from ftd.errors import FtdError
 from ftd.launcher.rendezvous.abandoned import CALL_S
 from ftd.launcher.rendezvous.mounts import (
@@ -156,11 +155,8 @@ class LastSeenGuard:
         folder = self._path.parent
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # Several launchers on one machine may write the same note.
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".new", delete=False) as draft:
-            draft.write(msgspec.json.encode(note))
-            draft.flush()
-            os.fsync(draft.fileno())
-        os.replace(draft.name, self._path)
+        with write_atomically(self._path, permissions=0o600) as file:
+            file.write(msgspec.json.encode(note))
         if self._written is None:
             with suppress(FileNotFoundError):  # another launcher is tidying too
                 by_age = sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime)
