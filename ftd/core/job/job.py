@@ -404,7 +404,7 @@ class Job:
         if self.is_drained and not self.is_member:
             return "this host is drained; `ftd undrain` brings it back"
         if (verdict := self._health.verdict or self._readmission.verdict) and not self.is_member:
-            return f"this host sits out as {verdict.level}: {verdict.reason}"
+            return f"this host stays out, as its health is {verdict.level}: {verdict.reason}"
         if self._has_finished_early():
             return "waiting for the other hosts to finish"
         if self.directive is not None and self.directive.note:
@@ -413,7 +413,10 @@ class Job:
         if self.is_member or self.facts.exiting or not (generation and generation.training):
             return ""
         if now < self._cooldown.until:
-            return "cooling down after being put out; `ftd undrain` ends the wait"
+            return (
+                "this host was dropped from the job, and is cooling down for "
+                f"{self._cooldown.length_s:.0f} s before it can rejoin; `ftd undrain` ends the wait"
+            )
         suspects = generation.restart_counts.suspects
         if self.directive is None and self.me.name in benched(suspects):
             return BENCHED_NOTE  # until the coordinator says whether the wait is over

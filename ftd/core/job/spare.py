@@ -52,13 +52,14 @@ class Cooldown:
 
     def __init__(self) -> None:
         self._strikes = 0
-        self.until = float("-inf")
+        self.until, self.length_s = float("-inf"), 0.0
 
     def strike(self, base: float, now: float) -> None:
         is_forgiven = now - self.until > max(timing.COOLDOWN_RESET_S, 32 * base)
         self._strikes = 1 if is_forgiven else min(self._strikes + 1, 32)
         longest = max(timing.MAX_COOLDOWN_S, 32 * base)
-        self.until = now + min(base * 2.0 ** (self._strikes - 1), longest)
+        self.length_s = min(base * 2.0 ** (self._strikes - 1), longest)
+        self.until = now + self.length_s
 
 
 def restore_holders(view: View) -> set[str]:
