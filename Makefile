@@ -11,7 +11,7 @@ FAST += --ignore tests/launcher/torchrun --ignore-glob '*/test_distributed.py'
 
 .PHONY: demo bytecode test test-fast test-gpu lint bench package
 
-demo: .venv/.ready
+demo: .venv/.installed
 	$(BIN)/ftd demo
 
 # Tests start thousands of processes, which would each compile ftd where Python may not cache it.
@@ -45,8 +45,14 @@ bench: .venv/.ready
 package:
 	PYTHON=$(PYTHON) packaging/build
 
-.venv/.ready: pyproject.toml
+# ftd and torch, which is all that the demo needs.
+.venv/.installed: pyproject.toml
+	@echo "Installing ftd and torch into .venv. torch brings a few GB of CUDA libraries."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install torch==2.13.0 --editable '.[torch]'
+	touch $@
+
+.venv/.ready: .venv/.installed
+	@echo "Adding the tools for tests and lint to .venv."
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -1,4 +1,4 @@
-"""Renders the daemon's state as Prometheus metrics. docs/metrics.md lists the series."""
+"""Renders the daemon's state as Prometheus metrics. docs/monitoring.md lists the series."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Trains DDP and FSDP2 through seeded storms of real faults. See docs/chaos.md."""
+"""Trains DDP and FSDP2 through seeded storms of real faults. See docs/testing.md."""
 
 import argparse
 import shutil

@@ -72,7 +72,7 @@ def test_text_forges_no_series_and_a_copied_id_replaces_none():
 
 def test_the_manual_lists_exactly_the_series():
     served = set(re.findall(r"^ftd_\w+", page(job_detail="named"), re.MULTILINE))
-    assert served == set(re.findall(r"`(ftd_\w+)", (ROOT / "docs/metrics.md").read_text()))
+    assert served == set(re.findall(r"`(ftd_\w+)", (ROOT / "docs/monitoring.md").read_text()))
 
 
 def test_a_private_daemon_opens_no_port(shell):
