@@ -4,7 +4,7 @@ BIN := .venv/bin
 # One worker for each of two cores. tests/conftest.py says which tests share a worker.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 FAST := $(addprefix tests/,core sim protocol launcher trainer_hooks released report store cli/run)
-FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py pacing.py pool.py)
+FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py turn_timer.py pool.py)
 FAST += $(addprefix tests/health/test_,kernel_log.py probes.py)
 FAST += $(filter-out tests/test_demo.py tests/test_examples.py,$(wildcard tests/test_*.py))
 FAST += --ignore tests/launcher/torchrun --ignore-glob '*/test_distributed.py'

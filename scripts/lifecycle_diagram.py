@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ftd.core.lifecycle import STOPPING, TRAINING, TRANSITIONS, Phase
+from ftd.core.lifecycle import STOPPING, TRAINING, Phase, Transition
 
 PAGE = Path(__file__).parents[1] / "docs" / "concepts.md"
 GENERATED = re.compile(r"(?s)(?<=<!-- scripts/lifecycle_diagram.py -->\n).*?(?=<!-- end -->)")
@@ -17,7 +17,7 @@ def names(phases):
 
 
 def diagram():
-    edges = {(s, t.target) for t in TRANSITIONS.values() for s in t.sources if s is not t.target}
+    edges = {(s, t.target) for t in Transition for s in t.sources if s is not t.target}
     targets = {}
     for target in Phase:
         for source in names([s for s, t in edges if t is target]):
@@ -43,8 +43,8 @@ def section():
     lines += [f"| {phase.name.lower()} | {phase.value} |" for phase in Phase]
     lines += ["", "| From | To | When |", "|---|---|---|"]
     lines += [
-        f"| {', '.join(names(sources))} | {target.name.lower()} | {reason} |"
-        for sources, target, reason in TRANSITIONS.values()
+        f"| {', '.join(names(row.sources))} | {row.target.name.lower()} | {row.reason} |"
+        for row in Transition
     ]
     return "\n".join(lines) + "\n"
 

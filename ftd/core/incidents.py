@@ -8,9 +8,9 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from ftd.protocol.records import Cause, Ended, Generation, Record, Resumed, StackGroup
+from ftd.protocol.records import Cause, CauseKind, Ended, Generation, Record, Resumed, StackGroup
 
-_PHRASES = {
+_PHRASES: dict[CauseKind, str] = {
     "opened": "{who} opened the job",
     "takeover": "{who} took over the abandoned job",
     "formed": "the hosts are ready",

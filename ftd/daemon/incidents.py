@@ -7,7 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, cast
 
 import msgspec
 import structlog
@@ -21,7 +21,7 @@ from ftd.daemon.config import IncidentsConfig
 from ftd.output_tail import wait_for_output_tail
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
-from ftd.protocol.records import Cause, Ended, JobState, Noticed, Record
+from ftd.protocol.records import Cause, CauseKind, Ended, JobState, Noticed, Record
 from ftd.text import one_line, with_reason
 
 MAX_QUEUED = 32  # for this host, and for each user's jobs
@@ -219,7 +219,7 @@ def _what_follows(incident: Incident) -> str:
 
 def _truncated(cause: Cause) -> Cause:
     return Cause(
-        cause.kind[:MAX_TEXT],
+        cast(CauseKind, cause.kind[:MAX_TEXT]),
         cause.host[:MAX_TEXT],
         cause.ranks[:MAX_TEXT],
         cause.detail[:MAX_TEXT],

@@ -29,7 +29,7 @@ _TERMS = 200_000
 _HEAT_CHECKS = ("hardware_slowdown", "thermal_slowdown", "temperature")
 
 
-async def examine_gpus(config: HealthConfig, seconds: float) -> list[Result]:
+async def examine_gpus(config: HealthConfig, seconds: float, each_gpu: bool) -> list[Result]:
     """Reads the GPUs that this process sees, and gives each `seconds` of work."""
     survey = await survey_once(config.driver_start_timeout)
     if survey.trouble == "absent" and not config.expected_gpus:
@@ -41,7 +41,7 @@ async def examine_gpus(config: HealthConfig, seconds: float) -> list[Result]:
     policy.record_survey(survey, 0)
     of_driver = [verdict for verdict in policy.verdicts if verdict.source == "driver"]
     results = [_result("driver", of_driver, _driver_summary(survey))]
-    for reading in survey.gpus:
+    for reading in survey.gpus if each_gpu else ():
         if visible is None or reading.gpu.uuid in visible:
             own = [v for v in policy.verdicts if v.finding.subject == subject_of(reading.gpu)]
             results.append(_result(f"gpu {reading.gpu.index}", own, _gpu_summary(reading)))

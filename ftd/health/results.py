@@ -12,11 +12,6 @@ class Result(Struct, frozen=True):
     outcome: Literal["ok", "skipped", "warning", "failed"]
     detail: str
 
-    @property
-    def kind(self) -> str:
-        """The first word of `check`, such as "gpu". A second word names the device or command."""
-        return self.check.partition(" ")[0]
-
 
 class Diagnosis(Struct, frozen=True):
     format: int

@@ -37,7 +37,8 @@ async def quick_check(uses_gpus: bool) -> str:
     """Runs `ftd doctor --quick`. Returns what is wrong with the host, or "" if it passes."""
     with open(os.memfd_create("ftd-doctor"), "rb") as output:  # noqa: ASYNC230 (it is memory)
         try:
-            command = python_module("ftd", "doctor", "--quick", "--json")
+            # The daemon has judged the GPUs' readings already, and by the operator's rules.
+            command = python_module("ftd", "doctor", "--quick", "--json", "--no-gpu-readings")
             doctor = HelperProcess(command, stdin=subprocess.DEVNULL, stdout=output)
         except OSError as error:
             return f"`ftd doctor` cannot start: {error.strerror}"
@@ -54,9 +55,7 @@ async def quick_check(uses_gpus: bool) -> str:
             results = msgspec.json.decode(output.read(), type=Diagnosis).results
         except msgspec.DecodeError:
             return f"`ftd doctor --quick` ended with {code}, and gave no result"
-    # The daemon has judged the GPUs' readings already, and by the operator's rules.
-    ignored = ("gpu",) if uses_gpus else ("gpu", "driver")
-    failed = (r for r in results if r.outcome == "failed" and r.kind not in ignored)
+    failed = (r for r in results if r.outcome == "failed" and (uses_gpus or r.check != "driver"))
     return "; ".join(f"{result.check}: {result.detail}" for result in failed)
 
 

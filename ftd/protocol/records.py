@@ -1,6 +1,6 @@
 """The ledger's records, as stored. A new field needs a default, so that old ledgers still open."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
@@ -12,6 +12,19 @@ LEDGER_FORMAT = 1
 
 Address = tuple[str, int]
 Outcome = Literal["finished", "failed", "stopped"]
+# `ftd.core.incidents` has the meaning of each.
+KnownCause = Literal[
+    "opened", "takeover", "formed", "joined", "lost", "crashed", "collective", "corrupt",
+    "distrusted", "benched", "drained", "signalled", "interrupted", "quit", "hung", "stuck",
+    "hung_again", "straggler", "degraded", "unhealthy", "slow", "kept", "uneven", "left",
+    "skipped", "needed", "outage", "overdue", "stalled", "diverged", "corrupted", "drift",
+    "differs", "unshared", "unrescued", "changed", "inexact", "deferred",
+]  # fmt: skip
+# The type checker holds ftd to those, but a newer release's kinds must still decode.
+if TYPE_CHECKING:
+    CauseKind = KnownCause
+else:
+    CauseKind = str
 
 
 class Member(Struct, frozen=True):
@@ -62,9 +75,9 @@ class StackGroup(Struct, frozen=True):
 
 
 class Cause(Struct, frozen=True):
-    """Why a generation or the job ended. `ftd.core.incidents` lists the kinds."""
+    """Why a generation or the job ended."""
 
-    kind: str
+    kind: CauseKind
     host: str = ""
     ranks: tuple[int, ...] = ()
     detail: str = ""
@@ -127,7 +140,7 @@ class Ejection(Struct, frozen=True):
     """A host that ftd took out of the job by itself."""
 
     host: str
-    kind: str
+    kind: CauseKind
     generation: int  # the last one that it was a member of
 
 

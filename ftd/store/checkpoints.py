@@ -9,6 +9,7 @@ from typing import Any
 import trio
 from trio.from_thread import check_cancelled
 
+from ftd.protocol.headers import Header, data_start, parse_header
 from ftd.protocol.snapshots import (
     BLOCK_BYTES,
     TENSORS_KEY,
@@ -23,7 +24,6 @@ from ftd.store.base import Conflict, Corrupt, Missing, Store, key_in
 from ftd.store.concurrency import for_each
 from ftd.store.coverage import ShardCoverage
 from ftd.store.digests import block_count, corrupt_blocks
-from ftd.store.headers import Header, data_start, parse_header
 from ftd.store.manifest import (
     FORMAT,
     MANIFEST_NAME,

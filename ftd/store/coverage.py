@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 
-from ftd.store.headers import Header
+from ftd.protocol.headers import Header
 from ftd.store.manifest import TensorInfo
 
 Box = tuple[tuple[int, int], ...]  # start and end in each dimension

@@ -16,6 +16,7 @@ import trio
 
 from ftd.durable import write_atomically
 from ftd.errors import FtdError
+from ftd.protocol.headers import Header, HeaderEntry
 from ftd.protocol.records import Committed
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, shared_file
 from ftd.store.base import Corrupt, Store
@@ -23,7 +24,6 @@ from ftd.store.catalog import manifest_of
 from ftd.store.checkpoints import read_blocks, read_header
 from ftd.store.concurrency import for_each
 from ftd.store.coverage import ShardCoverage
-from ftd.store.headers import Entry, Header
 from ftd.store.manifest import Manifest, TensorInfo
 from ftd.text import listed
 
@@ -129,7 +129,7 @@ def _lay_out(
     for key in sorted(chosen, key=lambda key: -_item_bytes(tensors[key])):
         tensor = tensors[key]
         start, end = end, end + math.prod(tensor.shape) * _item_bytes(tensor)
-        entries_by_key[key] = Entry(tensor.dtype, tensor.shape, (start, end))
+        entries_by_key[key] = HeaderEntry(tensor.dtype, tensor.shape, (start, end))
     named = {key.removeprefix(prefix): entry for key, entry in entries_by_key.items()}
     body = msgspec.json.encode({"__metadata__": {"format": "pt"}, **named})
     body += b" " * (-(8 + len(body)) % _ALIGNMENT)

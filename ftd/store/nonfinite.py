@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from ftd.protocol.headers import parse_header
 from ftd.protocol.snapshots import NONFINITE_ALLOWED_KEY
-from ftd.store.headers import parse_header
 
 _CHUNK_BYTES = 1 << 20  # still in the cache for the second pass
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ftd
-from ftd.core.lifecycle import STOPPING, TRANSITIONS, Lifecycle, Phase, Trigger
+from ftd.core.lifecycle import STOPPING, Lifecycle, Phase, Transition
 from ftd.protocol.records import Ended, Generation
 from ftd.sim.cluster import Cluster
 
@@ -19,8 +19,8 @@ def path(monkeypatch):
     """Returns the phases that coordinators have been in since the last call."""
     phases, advance = [], Lifecycle.advance
 
-    def record(lifecycle, trigger, now):
-        advance(lifecycle, trigger, now)
+    def record(lifecycle, transition, now):
+        advance(lifecycle, transition, now)
         phases.append(lifecycle.phase.name.lower())
 
     def take():
@@ -58,8 +58,7 @@ def test_only_a_repeated_failure_backs_off(path):
 
 def test_a_turn_that_the_table_does_not_allow_fails(monkeypatch):
     cluster = Cluster.training("abc", (1, 3))
-    row = TRANSITIONS[Trigger.FLUSHED]
-    monkeypatch.setitem(TRANSITIONS, Trigger.FLUSHED, row._replace(sources=()))
+    monkeypatch.setattr(Transition.FLUSHED, "sources", ())
     cluster["c"].drain()
     with pytest.raises(AssertionError, match="FLUSHED is illegal in the phase FLUSHING"):
         cluster.trains_on("ab", within=5)
@@ -67,8 +66,7 @@ def test_a_turn_that_the_table_does_not_allow_fails(monkeypatch):
 
 def test_so_does_a_record_that_it_does_not_allow(monkeypatch):
     cluster = Cluster.training("abc", (1, 3))
-    row = TRANSITIONS[Trigger.ENOUGH_HOSTS]
-    monkeypatch.setitem(TRANSITIONS, Trigger.ENOUGH_HOSTS, row._replace(sources=()))
+    monkeypatch.setattr(Transition.ENOUGH_HOSTS, "sources", ())
     cluster["c"].kill()
     with pytest.raises(AssertionError, match="ENOUGH_HOSTS is illegal in the phase RESCUING"):
         cluster.trains_on("ab", within=5)
@@ -81,19 +79,18 @@ def test_no_record_closes_a_generation_whose_trainers_run(record):
 
 
 def test_an_order_to_stop_is_never_taken_back_or_changed():
-    ways_out = {t for t, row in TRANSITIONS.items() if {*row.sources} & {*STOPPING}}
-    assert ways_out == {Trigger.ENOUGH_HOSTS, Trigger.TOO_FEW_HOSTS, Trigger.GAVE_UP}
+    ways_out = {row for row in Transition if {*row.sources} & {*STOPPING}}
+    assert ways_out == {Transition.ENOUGH_HOSTS, Transition.TOO_FEW_HOSTS, Transition.GAVE_UP}
 
 
-def test_every_trigger_has_a_row_and_every_phase_is_reached_and_can_end():
-    assert set(TRANSITIONS) == set(Trigger)
+def test_every_phase_is_reached_and_can_end():
     ends = {Phase.FINISHED, Phase.FAILED, Phase.STOPPED}
     reached, can_end = {Phase.FORMING}, set(ends)
     for _ in Phase:
-        reached |= {row.target for row in TRANSITIONS.values() if reached & {*row.sources}}
-        can_end |= {s for row in TRANSITIONS.values() if row.target in can_end for s in row.sources}
+        reached |= {row.target for row in Transition if reached & {*row.sources}}
+        can_end |= {s for row in Transition if row.target in can_end for s in row.sources}
     assert reached == can_end == set(Phase)
-    assert not any(ends & {*row.sources} for row in TRANSITIONS.values())
+    assert not any(ends & {*row.sources} for row in Transition)
 
 
 def test_nothing_outside_the_job_sets_its_attributes():

@@ -105,7 +105,7 @@ def test_the_compute_test_notices_wrong_results_and_errors(monkeypatch):
 
 @pytest.fixture
 def launcher(library, driver, monkeypatch):
-    """As much of one as the checkup needs."""
+    """As much of one as the health check needs."""
     for name, value in driver.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("ftd.health.driver.LIBRARY", str(library))  # this process is under way

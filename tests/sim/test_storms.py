@@ -11,7 +11,7 @@ from ftd.core.checkpoint.upload import UploadDriver
 from ftd.core.coordinator import next_generation
 from ftd.core.coordinator.coordinator import Coordinator
 from ftd.core.coordinator.planned_changes import PlannedChanges
-from ftd.core.lifecycle import Trigger
+from ftd.core.lifecycle import Transition
 from ftd.core.membership.peers import Peers
 from ftd.protocol.records import Pruned
 from ftd.sim import violation
@@ -129,7 +129,7 @@ def let_go_of_the_restore_point(patch):
 
 def stop_without_a_flush(patch):
     def wrong(self, roll, leaving, wants_snapshot, now):
-        return Trigger.NOT_STARTED if any(report.leave for report in roll.present) else None
+        return Transition.NOT_STARTED if any(report.leave for report in roll.present) else None
 
     patch.setattr(PlannedChanges, "update", wrong)
 
@@ -145,14 +145,19 @@ def keep_every_message(patch):
 
 
 def never_recover(patch):
-    find_trigger = Coordinator._find_trigger
-    faults = (Trigger.HOST_LOST, Trigger.HANG, Trigger.LEAVES_NOW, Trigger.TRAINER_FAILED)
+    find_trigger = Coordinator._choose_transition
+    faults = (
+        Transition.HOST_LOST,
+        Transition.HANG,
+        Transition.LEAVES_NOW,
+        Transition.TRAINER_FAILED,
+    )
 
     def wrong(self, roll, now):
-        trigger = find_trigger(self, roll, now)
-        return Trigger.NOTHING_PENDING if trigger in faults else trigger
+        transition = find_trigger(self, roll, now)
+        return Transition.NOTHING_PENDING if transition in faults else transition
 
-    patch.setattr(Coordinator, "_find_trigger", wrong)
+    patch.setattr(Coordinator, "_choose_transition", wrong)
 
 
 @pytest.mark.parametrize(

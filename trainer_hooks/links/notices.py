@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.framing import Disconnected
-from ftd.protocol.records import Cause
+from ftd.protocol.records import Cause, CauseKind
 from ftd.protocol.trainer import Notice
 
 MAX_NOTICES = 64
@@ -21,7 +21,7 @@ class NoticeSender:
     def connect(self, channel: BlockingChannel) -> None:
         self._channel = channel
 
-    def __call__(self, kind: str, text: str) -> None:
+    def __call__(self, kind: CauseKind, text: str) -> None:
         if self._channel is not None and text not in self._given and len(self._given) < MAX_NOTICES:
             self._given.add(text)
             detail = text[:MAX_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Turns a script's `state` into safetensors files in a buffer, and back: see docs/format.md.
+"""Turns a script's `state` into safetensors files in a buffer, and back: see docs/store.md.
 
 The parts, of which each imports only those below it:
 

@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "if it exists, but none with --quick)",
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--no-gpu-readings", action="store_true", help=argparse.SUPPRESS)
     add_socket_option(parser)
 
 
@@ -64,7 +65,8 @@ async def _examine(args: argparse.Namespace) -> list[Result]:
     from ftd.health import examination
 
     config, results = _health_config(args)
-    results += await examination.examine_gpus(config, QUICK_WORK_S if args.quick else FULL_WORK_S)
+    work_s = QUICK_WORK_S if args.quick else FULL_WORK_S
+    results += await examination.examine_gpus(config, work_s, each_gpu=not args.no_gpu_readings)
     results += [examination.examine_cpu(), await checks.examine_memory(args.state_size)]
     if not args.quick:
         results += await examination.examine_kernel_log(config)

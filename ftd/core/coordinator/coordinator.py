@@ -8,7 +8,7 @@ Each turn does the same things, whatever has happened:
 
 1. Call the roll: who is present, lost or spare, and which snapshots they hold.
 2. Let the detectors review it. They mark the hosts to eject as leaving.
-3. Advance the lifecycle (`ftd.core.lifecycle`). `_find_trigger` is where that is decided.
+3. Advance the lifecycle (`ftd.core.lifecycle`). `_choose_transition` is where that is decided.
 4. Once every trainer has stopped, draft the record that closes the generation.
 5. Append the next record, unless this may be the minority's side of a partition.
 
@@ -34,7 +34,7 @@ from ftd.core.detection.consistency import ConsistencyCheck
 from ftd.core.detection.detectors import Detectors
 from ftd.core.detection.overdue import UnsavedWork
 from ftd.core.detection.progress import LocalTrainers
-from ftd.core.lifecycle import Lifecycle, Phase, Trigger
+from ftd.core.lifecycle import Lifecycle, Phase, Transition
 from ftd.core.membership.liveness import Liveness
 from ftd.core.membership.peers import LastReports
 from ftd.core.membership.roll_call import RollCall
@@ -183,10 +183,10 @@ class Coordinator:
         self._failures.update(roll, now)
         fatal = self._fatal_error(roll, now)
         if lifecycle.is_stopping:
-            lifecycle.advance(lifecycle.trigger, now)
+            lifecycle.advance(lifecycle.transition, now)
         else:
             lifecycle.advance(
-                Trigger.UNRECOVERABLE if fatal else self._find_trigger(roll, now), now
+                Transition.UNRECOVERABLE if fatal else self._choose_transition(roll, now), now
             )
             self._stop_signal = stop_signal(roll.present) if self._is_planned_stop(roll) else ""
         if lifecycle.phase is Phase.ENDING and not self._consistency.audit:
@@ -202,29 +202,29 @@ class Coordinator:
         self._exit_s = self._exit_s or lifecycle.stop_timer.elapsed(now)
         return fatal or self._next_generation(roll, now)
 
-    def _find_trigger(self, roll: RollCall, now: float) -> Trigger:
+    def _choose_transition(self, roll: RollCall, now: float) -> Transition:
         """Returns the most urgent thing that the roll shows. Faults come before planned changes."""
         if self._consistency.must_go_back:
-            return Trigger.RANKS_DIFFER
+            return Transition.RANKS_DIFFER
         if self._is_finished(roll):
-            return Trigger.TRAINERS_DONE
+            return Transition.TRAINERS_DONE
         # A finished step proves every member alive, whatever the pings say.
         if self._missing(roll) and (self._failures or self._local.is_stalled(now)):
-            return Trigger.HOST_LOST
+            return Transition.HOST_LOST
         if self._detectors.hang:
-            return Trigger.HANG
+            return Transition.HANG
         if any(report.hurry for report in roll.present):
-            return Trigger.LEAVES_NOW
+            return Transition.LEAVES_NOW
         if self._failures.has_waited(roll, now):
-            return Trigger.TRAINER_FAILED
+            return Transition.TRAINER_FAILED
         wants_snapshot = self._requests.wants_snapshot
-        if trigger := self._changes.update(roll, self._leaving(roll), wants_snapshot, now):
-            return trigger
+        if transition := self._changes.update(roll, self._leaving(roll), wants_snapshot, now):
+            return transition
         if self._failures:
-            return Trigger.FAILURE_REPORTED
+            return Transition.FAILURE_REPORTED
         if (barrier := self._changes.barrier) is None:
-            return Trigger.NOTHING_PENDING
-        return Trigger.BARRIER_RAISED if barrier.at is None else Trigger.STEP_AGREED
+            return Transition.NOTHING_PENDING
+        return Transition.BARRIER_RAISED if barrier.at is None else Transition.STEP_AGREED
 
     def _fatal_error(self, roll: RollCall, now: float) -> Ended | None:
         """Returns the job's end, if it has met something that no restart can mend."""
@@ -239,7 +239,7 @@ class Coordinator:
     def _is_planned_stop(self, roll: RollCall) -> bool:
         """Whether a script without hooks gets a signal, and time to save, before it is killed."""
         lifecycle = self.lifecycle
-        is_bad_state = lifecycle.trigger in (Trigger.UNRECOVERABLE, Trigger.RANKS_DIFFER)
+        is_bad_state = lifecycle.transition in (Transition.UNRECOVERABLE, Transition.RANKS_DIFFER)
         if not lifecycle.is_stopping or is_bad_state:
             return False
         # A script cannot save together with a host that has gone.
@@ -248,7 +248,7 @@ class Coordinator:
 
     def _rescue_timeout(self, roll: RollCall) -> float:
         """How long a surviving rank may take to finish its step."""
-        if self._detectors.hang or self.lifecycle.trigger is Trigger.NO_BOUNDARY:
+        if self._detectors.hang or self.lifecycle.transition is Transition.NO_BOUNDARY:
             return timing.HURRIED_RESCUE_S  # the ranks have had their time
         complete = self._completion.complete
         return roll.pace.rescue((roll.reached - (complete.step if complete else 0)) * roll.step_s)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ftd.core.coordinator.leaving import boundary_patience, start_up_patience
 from ftd.core.coordinator.step_barrier import BarrierDriver
-from ftd.core.lifecycle import Trigger
+from ftd.core.lifecycle import Transition
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.membership.selection import Arrivals
 from ftd.core.timing import ConditionTimer
@@ -42,8 +42,8 @@ class PlannedChanges:
 
     def update(
         self, roll: RollCall, leaving: Sequence[Report], wants_snapshot: bool, now: float
-    ) -> Trigger | None:
-        """Returns the trigger that stops the trainers, or None while they go on."""
+    ) -> Transition | None:
+        """Returns the transition that stops the trainers, or None while they go on."""
         members, number = roll.generation.members, roll.generation.number
         changing = self._is_growing(roll, now) or bool(leaving)
         if self._awaits_start_up(roll, leaving, changing, now):
@@ -64,15 +64,15 @@ class PlannedChanges:
             latest = max((s for s in finals if s.step >= barrier.at), default=None)
             flushed = roll.inventory[latest] if latest else None
             if changing and flushed and flushed.whole and flushed.shared_copies == len(members):
-                return Trigger.FLUSHED
+                return Transition.FLUSHED
         if changing and self._barrier_driver.not_started:
-            return Trigger.NOT_STARTED
+            return Transition.NOT_STARTED
         self._flushed.update(flushed is not None, now)
         if flushed is not None:
             is_late = self._flushed.elapsed(now) > roll.pace.flush
         else:
             is_late = self._leaving.elapsed(now) > boundary_patience(leaving, roll.pace.flush)
-        return Trigger.NO_BOUNDARY if is_late else None
+        return Transition.NO_BOUNDARY if is_late else None
 
     def _is_growing(self, roll: RollCall, now: float) -> bool:
         """Whether spares would make the job larger, and no more are about to arrive."""

@@ -10,14 +10,14 @@ from collections.abc import Collection, Sequence
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.membership.selection import is_resting, pick
 from ftd.protocol.job.peers import Report
-from ftd.protocol.records import Cause, Ejection
+from ftd.protocol.records import Cause, CauseKind, Ejection
 
 CAP_SHARE = 0.1
 
 
 def health_cause(report: Report) -> Cause:
     assert report.health is not None
-    kind = "unhealthy" if report.health.level == "failed" else "degraded"
+    kind: CauseKind = "unhealthy" if report.health.level == "failed" else "degraded"
     return Cause(
         kind, report.member.name, (), report.health.reason, evidence=report.health.evidence
     )

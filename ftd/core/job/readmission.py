@@ -7,8 +7,8 @@ from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.peers import HealthVerdict
 from ftd.protocol.records import Ejection, View
 
-# The health policy has its own waits for its verdicts.
-_BY_THE_JOB = ("straggler", "hung_again", "corrupted")
+# Kinds of ejection. Those for bad health are left out, as the health policy has its own waits.
+_NEEDS_COOLDOWN = ("straggler", "hung_again", "corrupted")
 
 
 class Readmission:
@@ -38,7 +38,7 @@ class Readmission:
         ejection = next((entry for entry in ejected if entry.host == self._host), None)
         if ejection != self._ejection:
             self._ejection, self._checked_while_cooling = ejection, None
-            if ejection is not None and ejection.kind in _BY_THE_JOB:
+            if ejection is not None and ejection.kind in _NEEDS_COOLDOWN:
                 pace = Pace(restart_s=view.state.restart_s)
                 cooldown.strike(pace.cooldown(timing.EJECTION_COOLDOWN_S), now)
         if ejection is None or unfit is not None:

@@ -261,7 +261,7 @@ def test_a_host_with_another_script_is_not_taken_for_a_spare():
     view = Cluster.training().ledger[-1]
     members = tuple(replace(member, script="a.py") for member in view.generation.members)
     view = replace(view, generation=replace(view.generation, members=members))
-    peers = SimpleNamespace(twin=None, hears_coordinator=lambda now: True)
+    peers = SimpleNamespace(namesake=None, hears_coordinator=lambda now: True)
     for script, role, refused in (
         ("b.py", "default", True),
         ("a.py", "default", False),

@@ -24,9 +24,13 @@ def python(source, cwd=None):
     return done.stdout.split()
 
 
-def test_no_other_module_of_the_launcher_uses_a_private_name():
-    found = private_uses(Path(internals.__file__).parents[1], Path(internals.__file__))
-    assert [use for use in found if not use.endswith(": _netdev")] == []  # an option in fstab
+def test_no_other_module_of_ftd_uses_a_private_name():
+    allowed = Path(internals.__file__), Path("protocol/internals.py")
+    found = private_uses(Path(internals.__file__).parents[2], *allowed)
+    # A metric's suffix, an option in fstab, and ftd's own names where the scanner cannot tell.
+    harmless = {"_total", "_netdev", "_Key", "_Value", "_read", "_unsaved", "_accept", "_leave"}
+    harmless |= {"_run_datagrams_and_timers", "Syncer._seeds", "Syncer._unanswered"}
+    assert [use for use in found if use.rpartition(" ")[2] not in harmless] == []
 
 
 def test_a_cold_trainer_loads_no_other_module_because_of_it():

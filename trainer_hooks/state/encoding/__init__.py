@@ -1,1 +1,1 @@
-"""The stored form of values, files and random number generators: see docs/format.md."""
+"""The stored form of values, files and random number generators: see docs/store.md."""
