@@ -1,6 +1,6 @@
 """Formats values for people, and makes users' text safe for a terminal or a log."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 NAMES_LISTED = 20
 
@@ -31,10 +31,16 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
-def listed(names: Sequence[str]) -> str:
+def encodable(text: str) -> str:
+    """Spells out lone surrogates, as from a file's name, which no message can carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def listed(names: Iterable[str], limit: int = NAMES_LISTED) -> str:
     """Joins the first few names with commas, and counts the rest."""
-    more = f" and {len(names) - NAMES_LISTED} more" if len(names) > NAMES_LISTED else ""
-    return ", ".join(names[:NAMES_LISTED]) + more
+    names = list(names)
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import traceback
 
 from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.trainer import Raised
+from ftd.text import encodable
 
 MAX_TRACEBACK = 16_000
 MAX_SUMMARY = 400
@@ -51,18 +52,14 @@ def describe(error: BaseException, kind: FailureKind | None = None) -> Raised:
     if not kind and _is_follow_on(type(root).__name__, str(root), isinstance(root, RuntimeError)):
         kind = "follow_on"
     os_error = any(isinstance(link, OSError) for link in chain)
-    summary, text = _encodable(summary[:MAX_SUMMARY]), _encodable(text[-MAX_TRACEBACK:])
+    summary, text = encodable(summary[:MAX_SUMMARY]), encodable(text[-MAX_TRACEBACK:])
     return Raised(kind or "exception", summary, text, os_error)
 
 
 def describe_recorded(message: str, stack: str) -> Raised:
     """Like `describe`, for an error of which only "Type: text" and the traceback are left."""
-    message, stack = _encodable(message), _encodable(stack)
+    message, stack = encodable(message), encodable(stack)
     name, _, text = message.partition(": ")
     follows = _is_follow_on(name, text, name == "RuntimeError" or name.startswith("Dist"))
     summary = message.strip().partition("\n")[0][:MAX_SUMMARY]
     return Raised("follow_on" if follows else "exception", summary, stack[-MAX_TRACEBACK:])
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

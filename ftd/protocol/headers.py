@@ -15,6 +15,20 @@ Value = TypeVar("Value")
 LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the safetensors library refuses more
 
+# By safetensors' name: bytes an element, and torch's name.
+DTYPES = {
+    "BOOL": (1, "bool"),
+    "BF16": (2, "bfloat16"),
+    "C64": (8, "complex64"),
+    "F8_E4M3": (1, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (1, "float8_e4m3fnuz"),
+    "F8_E5M2": (1, "float8_e5m2"),
+    "F8_E5M2FNUZ": (1, "float8_e5m2fnuz"),
+    **{f"F{bits}": (bits // 8, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": (bits // 8, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (bits // 8, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
 
 class HeaderEntry(Struct, frozen=True):
     """One tensor. Its offsets count from the start of the data."""

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from ftd.text import encodable
+
 MAX_FRAMES = 48
 _LIBRARY = re.compile(
     r"^<|/(site|dist)-packages/|/lib/python3\.\d+t?/|/trainer_hooks/|/ftd/launcher/"
@@ -10,8 +12,7 @@ _LIBRARY = re.compile(
 
 
 def frame_text(file: str, line: int, function: str) -> str:
-    text = f"{file[-200:]}:{line} in {function[:80]}"
-    return text.encode(errors="backslashreplace").decode()
+    return encodable(f"{file[-200:]}:{line} in {function[:80]}")
 
 
 def own_frame(frames: Sequence[str]) -> str:

@@ -16,7 +16,7 @@ import trio
 
 from ftd.durable import write_atomically
 from ftd.errors import FtdError
-from ftd.protocol.headers import Header, HeaderEntry
+from ftd.protocol.headers import DTYPES, Header, HeaderEntry
 from ftd.protocol.records import Committed
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, shared_file
 from ftd.store.base import Corrupt, Store
@@ -31,20 +31,6 @@ WINDOW_BYTES = 64 * BLOCK_BYTES
 _HEADERS_AT_ONCE = 8
 _ALIGNMENT = 64
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13
-
-# By safetensors' name: bytes an element, and torch's name.
-_DTYPES = {
-    "BOOL": (1, "bool"),
-    "BF16": (2, "bfloat16"),
-    "C64": (8, "complex64"),
-    "F8_E4M3": (1, "float8_e4m3fn"),
-    "F8_E4M3FNUZ": (1, "float8_e4m3fnuz"),
-    "F8_E5M2": (1, "float8_e5m2"),
-    "F8_E5M2FNUZ": (1, "float8_e5m2fnuz"),
-    **{f"F{bits}": (bits // 8, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": (bits // 8, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": (bits // 8, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 class _OutputTensor(NamedTuple):
@@ -122,7 +108,7 @@ def _lay_out(
         entries = listed(sorted({key.partition(".")[0] for key in tensors})) or "none"
         under = "" if only is None else f" under {only!r}"
         raise FtdError(f"the checkpoint has no tensors{under}; its entries with tensors: {entries}")
-    if unknown := next((key for key in chosen if tensors[key].dtype not in _DTYPES), None):
+    if unknown := next((key for key in chosen if tensors[key].dtype not in DTYPES), None):
         raise FtdError(f"{unknown} has the unknown dtype {tensors[unknown].dtype}; upgrade ftd")
     entries_by_key, end = {}, 0
     # The format allows no gaps, so only the order can align the tensors.
@@ -232,7 +218,7 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 def _item_bytes(tensor: TensorInfo) -> int:
-    return _DTYPES[tensor.dtype][0]
+    return DTYPES[tensor.dtype][0]
 
 
 def _save_for_torch(merged: BinaryIO, slots: Sequence[_OutputTensor], draft: BinaryIO) -> None:
@@ -241,7 +227,7 @@ def _save_for_torch(merged: BinaryIO, slots: Sequence[_OutputTensor], draft: Bin
     memory = mmap.mmap(merged.fileno(), 0)
     tensors = {}
     for name, tensor, start in slots:
-        dtype, count = getattr(torch, _DTYPES[tensor.dtype][1]), math.prod(tensor.shape)
+        dtype, count = getattr(torch, DTYPES[tensor.dtype][1]), math.prod(tensor.shape)
         if count:
             flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=start)
             tensors[name] = flat.view(tensor.shape)

@@ -6,6 +6,7 @@ from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.records import Cause, CauseKind
 from ftd.protocol.trainer import Notice
+from ftd.text import encodable
 
 MAX_NOTICES = 64
 MAX_CHARACTERS = 2000
@@ -24,6 +25,5 @@ class NoticeSender:
     def __call__(self, kind: CauseKind, text: str) -> None:
         if self._channel is not None and text not in self._given and len(self._given) < MAX_NOTICES:
             self._given.add(text)
-            detail = text[:MAX_CHARACTERS].encode(errors="backslashreplace").decode()
             with suppress(Disconnected):
-                self._channel.send(Notice(Cause(kind, detail=detail)))
+                self._channel.send(Notice(Cause(kind, detail=encodable(text[:MAX_CHARACTERS]))))

@@ -1,13 +1,18 @@
 """The small types that this package shares with its callers."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
+from ftd import text
 from ftd.protocol.snapshots import Layout
 
 # Says something once on the console and in the history. `ftd.core.incidents` has the kinds.
 Notify = Callable[[Literal["changed", "inexact", "deferred"], str], None]
+
+# A notice or an error about the state names only a few keys.
+listed = partial(text.listed, limit=5)
 
 
 class StateError(Exception):
@@ -92,9 +97,3 @@ def require_same_keys(prefix: str, saved: Collection[str], current: Collection[s
 
 def _some(prefix: str, keys: set[str]) -> str:
     return f"{listed(prefix + key for key in sorted(keys))} {'is' if len(keys) == 1 else 'are'}"
-
-
-def listed(names: Iterable[str], limit: int = 5) -> str:
-    """Joins the first few names with commas, and counts the rest."""
-    names = list(names)
-    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)

@@ -7,33 +7,14 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from ftd.protocol.headers import LENGTH_BYTES, Header, HeaderEntry
+from ftd.protocol.headers import DTYPES, LENGTH_BYTES, Header, HeaderEntry
 from trainer_hooks.state.tensors.shards import Box
 
 STRUCTURE_KEY = "ftd.structure"
 _CACHE_LINE = 64
 
-DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPES = {name: getattr(torch, torch_name) for name, (_, torch_name) in DTYPES.items()}
+DTYPE_NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in _DTYPES.items()}
 # Safetensors has no name for these, so they are stored as reals with a last dimension of two.
 STORED_AS_PAIRS = {torch.complex128: torch.float64, torch.complex32: torch.float16}
 

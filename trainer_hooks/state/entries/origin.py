@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_hexdigest
 
 from ftd.protocol.consistency import Section
+from ftd.text import encodable
 from trainer_hooks.state.entries.dicts import DictEntry
 from trainer_hooks.state.entries.entry import Entry
 from trainer_hooks.state.entries.modules import ModuleEntry
@@ -65,7 +66,7 @@ def script_arguments() -> list[str]:
         name, equals, _ = word.partition("=")
         names_secret = bool(_SECRET.search(name))
         shown = f"{name}=..." if equals and names_secret else word
-        words.append("..." if is_secret else _encodable(shown))
+        words.append("..." if is_secret else encodable(shown))
         is_secret = names_secret and not equals and word.startswith("-")
     return words
 
@@ -92,7 +93,7 @@ def own_code(started_at: float) -> dict[str, str]:
     for path in sorted(p for p in paths if not p.startswith(foreign))[:MAX_FILES]:
         with suppress(OSError):
             digest = "" if _is_newer(path, started_at) else _digest(path)
-            code[_encodable(path.removeprefix(f"{folder}/"))] = digest
+            code[encodable(path.removeprefix(f"{folder}/"))] = digest
     return code
 
 
@@ -120,10 +121,6 @@ def _script_folder() -> str:
 
 def _digest(path: str) -> str:
     return xxh3_64_hexdigest(Path(path).read_bytes())
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
 
 
 def settings(entry: Entry) -> Settings:
@@ -163,5 +160,5 @@ def _as_text(items: Iterable[tuple[Any, Any]]) -> Settings:
         parts = value if isinstance(value, list | tuple) and len(value) <= _MAX_ITEMS else [value]
         if all(part is None or isinstance(part, int | float | str) for part in parts):
             with suppress(ValueError):  # an integer too long to print
-                found[_encodable(str(key))] = ascii(value)[:80]
+                found[encodable(str(key))] = ascii(value)[:80]
     return found

@@ -106,7 +106,7 @@ class ScriptChanges:
 def _described(overrides: list[_Override]) -> str:
     named = overrides[:_OVERRIDES_NAMED]
     texts = (f"{name}.{key} is {saved}, not {own}" for name, key, own, saved in overrides)
-    values = listed(texts, _OVERRIDES_NAMED)
+    values = listed(texts, limit=_OVERRIDES_NAMED)
     keys = dict.fromkeys(name + GROUPS * key.startswith(GROUPS[1:]) for name, key, _, _ in named)
     options = " ".join(f"--fresh {key}" for key in keys)
     return f"the checkpoint overrides the script: {values} ({options} takes the script's)"
