@@ -6,7 +6,6 @@ import subprocess
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Literal, cast
 
 import msgspec
@@ -18,7 +17,7 @@ from msgspec.structs import replace
 from ftd.cell import Notifier
 from ftd.core.incidents import ROUTINE_NOTICES, Incident, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
-from ftd.output_tail import wait_for_output_tail
+from ftd.health.children import open_child
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
 from ftd.protocol.records import Cause, CauseKind, Ended, JobState, Noticed, Record
@@ -27,7 +26,6 @@ from ftd.text import one_line, with_reason
 MAX_QUEUED = 32  # for this host, and for each user's jobs
 MAX_TEXT = 2000
 MAX_CAUSES = 16
-KILL_WAIT_S = 2
 Event = Literal["health", "drain", "undrain", "job", "alert"]
 log = structlog.get_logger()
 
@@ -107,40 +105,21 @@ async def _execute(config: IncidentsConfig, notice: IncidentNotice) -> str:
         with open(os.memfd_create("incident"), "w+b") as data:  # noqa: ASYNC230 (in memory)
             data.write(msgspec.json.encode(notice) + b"\n")
             data.seek(0)
-            process = await trio.lowlevel.open_process(
-                config.command,
-                stdin=data,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ | notice.environment(),
-                start_new_session=True,
-            )
+            env = os.environ | notice.environment()
+            async with open_child(
+                config.command, spare_leftovers=True, stdin=data, stderr=subprocess.STDOUT, env=env
+            ) as child:
+                output = (await child.output_tail(config.timeout, MAX_TEXT)).strip()
     except OSError as error:
         log.error("the incident command cannot start", **about, reason=error.strerror)
         return "failed"
-    output = await _wait_or_kill(process, config.timeout)
-    if process.returncode == 0:
+    if (code := child.process.returncode) == 0:
         return "ok"
-    if process.returncode in (None, -signal.SIGKILL):
+    if code in (None, -signal.SIGKILL):
         log.error(f"the incident command was killed; its timeout is {config.timeout:g} s", **about)
         return "timeout"
-    log.error("the incident command failed", **about, code=process.returncode, output=output)
+    log.error("the incident command failed", **about, code=code, output=output)
     return "failed"
-
-
-async def _wait_or_kill(process: trio.Process, timeout_s: float) -> str:
-    """Returns the end of its output. At the deadline, kills its whole process group."""
-    assert process.stdout is not None
-    try:
-        return (await wait_for_output_tail(process, timeout_s, MAX_TEXT)).strip()
-    finally:
-        if process.poll() is None:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with trio.move_on_after(KILL_WAIT_S, shield=True):
-                await process.wait()
-        # Last: a command that died of the broken pipe would look failed, and keep its children.
-        await trio.aclose_forcefully(process.stdout)
 
 
 class IncidentWatch:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from ftd.health.children import open_child
 from ftd.health.settings import CheckCommand
-from ftd.output_tail import wait_for_output_tail
 
 KEPT_BYTES = 300
 
@@ -19,7 +18,7 @@ async def run_check(check: CheckCommand) -> Outcome:
     """Runs the command within its timeout. Whatever it leaves running is killed."""
     try:
         async with open_child(check.command, stdin=DEVNULL, stderr=STDOUT) as run:
-            tail = await wait_for_output_tail(run.process, check.timeout, KEPT_BYTES)
+            tail = await run.output_tail(check.timeout, KEPT_BYTES)
             code = run.process.poll()
             failure = (
                 f"took over {check.timeout:g} s" if code is None else await run.describe_exit()
