@@ -7,10 +7,10 @@ import msgspec
 import structlog
 import trio
 
-from ftd.cell import Notifier
 from ftd.durable import WRITE_TIMEOUT_S, load_versioned, replace_durably
 from ftd.errors import FtdError
 from ftd.protocol.gossip import MAX_DRAINS, MAX_REASON_BYTES, Drain, truncate
+from ftd.tasks import Notifier, alongside
 
 STATE_FORMAT = 1
 # On the wire and in the file, a pause of ejection is an entry under a name that no host can have.
@@ -99,10 +99,8 @@ class DrainTable:
             while True:
                 await self._changed.wait()
                 self._changed = trio.Event()
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._time_out)
+                async with alongside(self._time_out):
                     await self._save()
-                    nursery.cancel_scope.cancel()
                 self._settle(is_overdue=self._is_overdue and self.entries != self._written)
         finally:
             if is_wanted_after_exit and self.entries != self._written:

@@ -14,13 +14,13 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ftd.cell import Notifier
 from ftd.core.incidents import ROUTINE_NOTICES, Incident, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
 from ftd.health.children import open_child
 from ftd.protocol.gossip import Drain
 from ftd.protocol.health import HostHealth
 from ftd.protocol.records import Cause, CauseKind, Ended, JobState, Noticed, Record
+from ftd.tasks import Notifier
 from ftd.text import one_line, with_reason
 
 MAX_QUEUED = 32  # for this host, and for each user's jobs

@@ -9,7 +9,6 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Notifier
 from ftd.core.gossip.events import ProbeHost
 from ftd.core.job import events
 from ftd.core.job.job import Job
@@ -33,6 +32,7 @@ from ftd.protocol.job.launcher import LauncherEvent, LedgerSeen, Received
 from ftd.protocol.job.peers import OperatorRequest, Report, RequestKind
 from ftd.protocol.job.progress import Progress, TrainerOrders
 from ftd.protocol.records import Cause, Member, StackGroup, View
+from ftd.tasks import Notifier
 
 LAUNCHER_QUEUE = 65536
 TRAINER_QUEUE = 64

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.launcher import console
 from ftd.launcher.control.daemon_link import DaemonLink
 from ftd.launcher.control.peer_links import PeerLinks
@@ -22,6 +21,7 @@ from ftd.protocol.forkserver import Prepare
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.records import Member
+from ftd.tasks import Cell
 
 
 class LauncherContext:

@@ -10,9 +10,9 @@ from ftd.protocol.records import Committed, View
 from ftd.store.base import CHECKPOINTS_FOLDER, LEDGER_FOLDER, Corrupt, Store, StoreError, key_in
 from ftd.store.catalog_builder import CatalogBuilder, CatalogEntry, Gap, folder_number
 from ftd.store.checkpoints import read_manifest
-from ftd.store.concurrency import for_each
 from ftd.store.ledger import Ledger, record_key
 from ftd.store.manifest import Manifest
+from ftd.tasks import for_each
 from ftd.text import listed
 
 RECENT_RECORDS = 512

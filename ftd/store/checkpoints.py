@@ -21,7 +21,6 @@ from ftd.protocol.snapshots import (
     shared_file,
 )
 from ftd.store.base import Conflict, Corrupt, Missing, Store, key_in
-from ftd.store.concurrency import for_each
 from ftd.store.coverage import ShardCoverage
 from ftd.store.digests import block_count, corrupt_blocks
 from ftd.store.manifest import (
@@ -33,6 +32,7 @@ from ftd.store.manifest import (
     encode_manifest,
 )
 from ftd.store.nonfinite import nonfinite_tensors
+from ftd.tasks import for_each
 
 _RUN_BLOCKS = 8
 _RUNS_AT_ONCE = 8

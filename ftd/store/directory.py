@@ -12,7 +12,7 @@ import trio
 
 from ftd.store import files
 from ftd.store.base import SMALL_BYTES, Missing, StoreError, StoreLimits, check_key
-from ftd.store.concurrency import for_each
+from ftd.tasks import for_each
 
 Result = TypeVar("Result")
 

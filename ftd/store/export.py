@@ -22,9 +22,9 @@ from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_key, s
 from ftd.store.base import Corrupt, Store
 from ftd.store.catalog import manifest_of
 from ftd.store.checkpoints import read_blocks, read_header
-from ftd.store.concurrency import for_each
 from ftd.store.coverage import ShardCoverage
 from ftd.store.manifest import Manifest, TensorInfo
+from ftd.tasks import for_each
 from ftd.text import listed
 
 WINDOW_BYTES = 64 * BLOCK_BYTES

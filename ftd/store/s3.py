@@ -7,9 +7,9 @@ from typing import Any
 import trio
 
 from ftd.store.base import Missing, StoreError, StoreLimits, check_key, key_in
-from ftd.store.concurrency import for_each
 from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3NotFound, S3Rejected, open_bucket
 from ftd.store.s3_uploads import PART_BYTES, ConditionalUpload, abort_uploads, head, put_object
+from ftd.tasks import for_each
 
 # The client joins what it receives until a read is satisfied, so larger reads copy more.
 _READ_BYTES = 64 << 10

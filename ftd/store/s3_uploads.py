@@ -10,8 +10,8 @@ from typing import Any
 import trio
 
 from ftd.store.base import SMALL_BYTES, StoreError
-from ftd.store.concurrency import for_each
 from ftd.store.s3_requests import TRANSFERS_AT_ONCE, Bucket, S3NotFound, S3Rejected
+from ftd.tasks import for_each
 
 PART_BYTES = 8 << 20
 _LARGE_PART_BYTES = 32 << 20

@@ -7,10 +7,10 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.launcher import health_check
 from ftd.protocol.job.facts import HealthCheckResult, HostFacts
 from ftd.protocol.job.launcher import Orders
+from ftd.tasks import Cell
 from tests.cli.support import HOSTILE, HOSTILE_SHOWN, until
 from tests.health import driver as nvml
 from tests.health.support import WatchedHost, set_port

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.protocol.job.facts import HostFacts
+from ftd.tasks import Cell
 
 # Of the time between snapshots, so that frequent ones are not held up.
 DELAY_SHARE = 0.1

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import trio
 
-from ftd.cell import Notifier
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
 from ftd.launcher.snapshots.transfer import Fetch, Replica, accept_replica, answer_fetch
@@ -20,6 +19,7 @@ from ftd.protocol.job.peers import Directive, LauncherPing, PeerMessage, Push, R
 from ftd.protocol.records import Address, Member
 from ftd.protocol.secure import Absent, OtherVersion, SecureChannel
 from ftd.store.ledger import Ledger
+from ftd.tasks import Notifier, alongside
 
 MAX_CALLERS = 16384
 MAX_UNAUTHENTICATED = 256  # callers without the key must not use up the descriptors
@@ -118,8 +118,7 @@ class PeerLinks:
             nursery.cancel_scope.cancel()
 
         idle = False
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(receive_pongs)
+        async with alongside(receive_pongs) as nursery:
             with suppress(Disconnected, trio.TooSlowError):
                 while not idle:
                     with trio.move_on_after(IDLE_S):
@@ -129,7 +128,6 @@ class PeerLinks:
                         with trio.fail_after(SEND_TIMEOUT_S):
                             await channel.send(queue.popleft())
                     self._sent.fire()
-            nursery.cancel_scope.cancel()
         return idle
 
     async def _serve_peer(self, sock: trio.socket.SocketType) -> None:

@@ -8,15 +8,14 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from ftd.cell import Cell
 from ftd.core import timing
 from ftd.core.ledger import IllegalRecord
 from ftd.protocol.job.launcher import Append, Appended, ClaimsRead, Orders, Poll, Polled, PostClaim
 from ftd.protocol.records import Claim, Committed, Pruned, View
 from ftd.store.base import HEARTBEAT_KEY, Conflict, Corrupt, Missing, Store, StoreError
 from ftd.store.checkpoints import write_manifest
-from ftd.store.concurrency import for_each
 from ftd.store.ledger import Ledger
+from ftd.tasks import Cell, for_each
 
 CLAIMS_FOLDER = "claims"
 DELETE_RETRY_S = 10

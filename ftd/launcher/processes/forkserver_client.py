@@ -11,7 +11,6 @@ import psutil
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.errors import FtdError
 from ftd.launcher.processes import children
 from ftd.launcher.processes.bootstrap import interpreter
@@ -33,6 +32,7 @@ from ftd.protocol.forkserver import (
     Started,
 )
 from ftd.protocol.framing import Disconnected
+from ftd.tasks import Cell
 
 SERVER_MODULE = "ftd.launcher.processes.forkserver"
 WARM_UP_TIMEOUT_S = 900  # imports from a busy network file system

@@ -10,8 +10,8 @@ from ftd.protocol.framing import Disconnected
 from ftd.protocol.records import Member, View
 from ftd.protocol.secure import Absent, SecureChannel
 from ftd.store.base import HEARTBEAT_KEY, KEY_NAME, Store
-from ftd.store.concurrency import for_each
 from ftd.store.ledger import Ledger
+from ftd.tasks import for_each
 
 CALL_S = 1
 CALLS_AT_ONCE = 32

@@ -9,13 +9,13 @@ from contextlib import suppress
 
 import trio
 
-from ftd.cell import Cell
 from ftd.core import timing
 from ftd.errors import FtdError
 from ftd.launcher.rendezvous.abandoned import ping_members
 from ftd.protocol.job.peers import PeerMessage, Push, Report
 from ftd.protocol.records import Generation, Member, View
 from ftd.store.base import HEARTBEAT_KEY, Store, StoreError
+from ftd.tasks import Cell, alongside
 
 LOOKS_PER_BEAT = 10
 
@@ -54,10 +54,8 @@ class CopiedJobGuard:
         """Raises if the members keep answering for a lease, yet write no heartbeat here."""
         if not self._unverified:
             return
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._refuse_a_copy)
+        async with alongside(self._refuse_a_copy):
             await self._watch_heartbeat()
-            nursery.cancel_scope.cancel()
 
     async def _watch_heartbeat(self) -> None:
         authors = {member.nonce.encode() for member in self._unverified}

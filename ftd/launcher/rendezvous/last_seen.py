@@ -16,7 +16,6 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from ftd.cell import Cell
 from ftd.core import timing
 from ftd.durable import load_versioned, write_atomically
 from ftd.errors import FtdError
@@ -30,10 +29,10 @@ from ftd.launcher.rendezvous.mounts import (
 from ftd.protocol.records import Address, View
 from ftd.protocol.secure import greets
 from ftd.store.base import LEDGER_FOLDER
-from ftd.store.concurrency import for_each
 from ftd.store.directory import folder_of
 from ftd.store.ledger import Ledger
 from ftd.store.opening import join_location, open_store
+from ftd.tasks import Cell, alongside, for_each
 
 T = TypeVar("T")
 
@@ -145,10 +144,8 @@ class LastSeenGuard:
                 await write()
                 await view.until(lambda _: current() != self._written)
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(follow)
+        async with alongside(follow):
             yield
-            nursery.cancel_scope.cancel()
         await write()
 
     def _write(self, note: LastSeen) -> None:

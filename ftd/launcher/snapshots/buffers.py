@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import trio
 
-from ftd.cell import Notifier
 from ftd.core.checkpoint.slots import SLOTS, is_void, to_recycle
 from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region, available
 from ftd.protocol.consistency import Digests, merge_digests
 from ftd.protocol.job.facts import Holding
 from ftd.protocol.job.peers import Retention
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, rank_file, shared_file
+from ftd.tasks import Notifier
 from ftd.text import size as in_bytes
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.protocol.job.facts import UploadOrder, UploadProgress
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.snapshots import StoredFile
 from ftd.store.base import Conflict, Corrupt, Store, StoreError
 from ftd.store.checkpoints import upload_file
+from ftd.tasks import Cell, alongside
 
 FILES_AT_ONCE = 4
 RETRY_S = 1
@@ -38,7 +38,7 @@ class Uploader:
         self._order, self._permanent = replace(first, files=()), False
         self._stored: list[StoredFile] = []
         self._errors: dict[str, str] = {}
-        async with trio.open_nursery() as nursery:
+        async with alongside() as nursery:
             while (order := orders.value.upload) and order.folder == self._order.folder:
                 added = [name for name in order.files if name not in self._order.files]
                 self._order = replace(order, files=(*self._order.files, *added))
@@ -46,7 +46,6 @@ class Uploader:
                     nursery.start_soon(self._write, name)
                 self._publish()
                 await orders.until(lambda orders: orders.upload != order)
-            nursery.cancel_scope.cancel()
 
     async def _write(self, name: str) -> None:
         """Uploads one file, and tries again unless the error is permanent."""

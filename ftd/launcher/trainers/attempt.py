@@ -13,7 +13,6 @@ from contextlib import suppress
 import psutil
 import trio
 
-from ftd.cell import Notifier
 from ftd.core.detection import signal_blame
 from ftd.core.detection.hangs import most_patient
 from ftd.launcher.context import LauncherContext
@@ -32,6 +31,7 @@ from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import Generation
 from ftd.protocol.signals import stop_signals
 from ftd.protocol.trainer import Quit
+from ftd.tasks import Notifier, alongside
 
 QUIT_S = 0.5  # for a trainer's side thread to flush its files
 CLEAN_UP_S = 1.0  # for a trainer's own `finally` blocks, after an error of its own
@@ -63,7 +63,7 @@ class Attempt:
         context, number = self._context, self.generation.number
         _trace("decided")
         context.fork_server.on_exit = self._on_exit
-        async with trio.open_nursery() as nursery:
+        async with alongside() as nursery:
             nursery.start_soon(start_trainers, context, self.generation, tcp_store_socket)
             nursery.start_soon(self._restorer.prefetch, self.ranks)
             nursery.start_soon(self._replicator.run)
@@ -80,7 +80,6 @@ class Attempt:
             if signal_name and not self._links and orders.generation == number:
                 await self._stop_gracefully(signal_name)
             await self._ask_to_quit()
-            nursery.cancel_scope.cancel()
         await self._kill()
 
     async def attach(self, channel: Channel, local_rank: int) -> None:
@@ -158,11 +157,9 @@ class Attempt:
             if not self._links and context.facts.value.trainers == "running":
                 nursery.cancel_scope.cancel()
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(stop_unasked)
+        async with alongside(stop_unasked) as nursery:
             nursery.start_soon(self._graceful_stop.saves.track_open_files, lambda: not self._links)
             await context.orders.until(lambda new: (new.generation, new.trainers) != running)
-            nursery.cancel_scope.cancel()
         return context.orders.value
 
     async def _stop_gracefully(self, signal_name: str) -> None:

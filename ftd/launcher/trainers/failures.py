@@ -5,12 +5,12 @@ from typing import Literal
 
 import trio
 
-from ftd.cell import Cell
 from ftd.core.detection import signal_blame
 from ftd.core.detection.failure_blame import blame_order
 from ftd.launcher.context import LauncherContext
 from ftd.protocol.job.facts import Failure
 from ftd.protocol.trainer import Raised
+from ftd.tasks import Cell
 
 # In a graceful stop failures are only printed, and during the kill they are ignored.
 AttemptPhase = Literal["running", "graceful_stop", "killing"]

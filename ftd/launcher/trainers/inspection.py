@@ -20,6 +20,7 @@ from ftd.protocol.job.facts import StackDump
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import StackGroup
 from ftd.protocol.stacks import MAX_FRAMES, frame_text
+from ftd.tasks import for_each
 
 LOOK_EVERY_S = 1.0
 # Less than this in a look is a logger or a heartbeat, and no work.
@@ -97,17 +98,15 @@ async def answer_inspections(context: LauncherContext) -> None:
 
 
 async def _stacks(context: LauncherContext) -> tuple[StackGroup, ...]:
-    generation, groups = context.view.value.generation, []
+    generation = context.view.value.generation
     ranks = generation.ranks().get(context.me.nonce, ()) if generation else ()
 
-    async def read(rank: int, trainer: psutil.Process | None) -> None:
+    async def read(local_rank: int) -> StackGroup:
+        trainer = context.fork_server.trainers.get(local_rank)
         frames, note = await _stack(trainer) if trainer else ((), "has exited")
-        groups.append(StackGroup((rank,), frames, note))
+        return StackGroup((ranks[local_rank],), frames, note)
 
-    async with trio.open_nursery() as nursery:
-        for local_rank, rank in enumerate(ranks):
-            nursery.start_soon(read, rank, context.fork_server.trainers.get(local_rank))
-    return tuple(merge_stacks(groups))
+    return tuple(merge_stacks(await for_each(range(len(ranks)), read, at_once=len(ranks))))
 
 
 async def _stack(trainer: psutil.Process) -> tuple[tuple[str, ...], str]:

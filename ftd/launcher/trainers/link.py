@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import trio
 
-from ftd.cell import Notifier
 from ftd.core.detection.signal_blame import is_hosts_signal
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile, Slot
@@ -19,6 +18,7 @@ from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.progress import STAGES, Stage
 from ftd.protocol.snapshots import FileInfo
+from ftd.tasks import Notifier
 
 
 class TrainerLink:

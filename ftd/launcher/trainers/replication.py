@@ -4,7 +4,6 @@ from collections import deque
 
 import trio
 
-from ftd.cell import Notifier
 from ftd.core.checkpoint.slots import SLOTS
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import replica_lane
@@ -14,6 +13,7 @@ from ftd.protocol.records import Generation
 from ftd.protocol.secure import SecureChannel
 from ftd.protocol.snapshots import rank_file
 from ftd.protocol.trainer import Sealed
+from ftd.tasks import Notifier
 
 RETRY_S = 0.5
 

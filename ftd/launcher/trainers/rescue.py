@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import trio
 
-from ftd.cell import Notifier
 from ftd.core import timing
 from ftd.core.checkpoint.rescue import plan_rescue, rescue_timeout
 from ftd.launcher.context import LauncherContext
@@ -16,6 +15,7 @@ from ftd.launcher.snapshots.shared_memory import OutOfMemory
 from ftd.launcher.trainers.link import TrainerLink
 from ftd.protocol.records import Generation
 from ftd.protocol.trainer import Freeze
+from ftd.tasks import Notifier, alongside
 
 
 async def rescue(
@@ -41,8 +41,7 @@ async def rescue(
     size = max((holding.size for holding in context.facts.value.holdings), default=0)
     snapshot_s = max((link.slowest_snapshot_s for link in links.values()), default=0)
     timeout = rescue_timeout(patience_s, snapshot_s, size)
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(give_up_when_superseded)
+    async with alongside(give_up_when_superseded) as nursery:
         with trio.move_on_after(timeout):
             for link in frozen:
                 await link.send(Freeze(patience_s))
@@ -61,7 +60,6 @@ async def rescue(
             context.say(
                 "this host takes no part in the rescue: no rank got back to a step boundary"
             )
-        nursery.cancel_scope.cancel()
 
 
 async def _copy(link: TrainerLink, shares: list[int]) -> None:

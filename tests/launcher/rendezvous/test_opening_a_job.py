@@ -7,7 +7,6 @@ import trio
 import trio.testing
 from msgspec.structs import replace
 
-from ftd.cell import Cell
 from ftd.core import timing
 from ftd.errors import FtdError
 from ftd.launcher.options import CommandIdentity
@@ -23,6 +22,7 @@ from ftd.protocol.records import Cause, Ended, Restore, Settings
 from ftd.protocol.snapshots import SnapshotId
 from ftd.store.base import HEARTBEAT_KEY
 from ftd.store.ledger import Ledger, record_key
+from ftd.tasks import Cell
 from tests.cli.jobs.test_long_ledgers import TINY
 from tests.cli.stored_jobs import stored_job
 from tests.store.support import until

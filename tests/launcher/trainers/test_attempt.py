@@ -6,13 +6,13 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 import trio
 
-from ftd.cell import Cell
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.trainers import attempt, restore
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.records import Generation, Holder, Member, Restore
 from ftd.protocol.snapshots import FileInfo, Layout, SnapshotId, shared_file
+from ftd.tasks import Cell
 
 
 @pytest.fixture
