@@ -22,7 +22,7 @@ from ftd.protocol.snapshots import (
 )
 from ftd.store.base import Conflict, Corrupt, Missing, Store, key_in
 from ftd.store.coverage import ShardCoverage
-from ftd.store.digests import block_count, corrupt_blocks
+from ftd.store.digests import block_count, block_runs, corrupt_blocks, run_bytes
 from ftd.store.manifest import (
     FORMAT,
     MANIFEST_NAME,
@@ -34,7 +34,7 @@ from ftd.store.manifest import (
 from ftd.store.nonfinite import nonfinite_tensors
 from ftd.tasks import for_each
 
-_RUN_BLOCKS = 8
+_RUN_BLOCKS = 8  # in one read
 _RUNS_AT_ONCE = 8
 _SIZE_CHECKS_AT_ONCE = 8
 _NONFINITE_REPORTED = 5
@@ -70,7 +70,7 @@ def _inspect_buffer(info: FileInfo, view: memoryview) -> list[str]:
     what = f"The copy of {info.name} in memory"
     if len(view) != info.size:
         raise Corrupt(f"{what} has {len(view)} bytes instead of {info.size}.")
-    for run in _runs(range(block_count(info.size))):
+    for run in block_runs(range(block_count(info.size)), _RUN_BLOCKS):
         check_cancelled()
         if bad := corrupt_blocks(info, view, run):
             raise Corrupt(f"{what} has changed since the snapshot, in block {bad[0]}.")
@@ -132,7 +132,7 @@ async def read_manifest(store: Store, folder: str) -> Manifest:
 async def read_header(store: Store, folder: str, info: FileInfo) -> Header:
     async def read_beginning(size: int) -> memoryview:
         run = range(block_count(size))
-        beginning = memoryview(bytearray(_size_of(run, info)))
+        beginning = memoryview(bytearray(run_bytes(run, info)))
         await _read_run(store, folder, info, run, beginning)
         return beginning
 
@@ -155,7 +155,7 @@ async def read_blocks(
         part = into[run.start * BLOCK_BYTES : run.stop * BLOCK_BYTES]
         await _read_run(store, folder, info, run, part)
 
-    await for_each(_runs(sorted(set(blocks))), read, at_once=_RUNS_AT_ONCE)
+    await for_each(block_runs(sorted(set(blocks)), _RUN_BLOCKS), read, at_once=_RUNS_AT_ONCE)
 
 
 async def verify_checkpoint(
@@ -207,14 +207,15 @@ async def _check_file(
     idle_buffers: list[memoryview] = []
 
     async def check(run: range) -> None:
-        size = _size_of(run, info)
+        size = run_bytes(run, info)
         # Only the last run is shorter, so every idle buffer is large enough.
         buffer = idle_buffers.pop() if idle_buffers else memoryview(bytearray(size))
         await _read_run(store, folder, info, run, buffer[:size])
         idle_buffers.append(buffer)
         on_progress(size)
 
-    await for_each(_runs(range(block_count(info.size))), check, at_once=_RUNS_AT_ONCE)
+    runs = block_runs(range(block_count(info.size)), _RUN_BLOCKS)
+    await for_each(runs, check, at_once=_RUNS_AT_ONCE)
 
 
 async def _read_run(
@@ -233,22 +234,6 @@ async def _read_run(
         where = _where(store, folder, info.name)
         problem = f"{where} is damaged: block {bad[0]} does not match its digest."
     raise Corrupt(problem)
-
-
-def _runs(ascending_blocks: Iterable[int]) -> Iterator[range]:
-    """Groups blocks into short consecutive ranges, each of which is one read."""
-    run = range(0)
-    for block in ascending_blocks:
-        if run and (block != run.stop or len(run) == _RUN_BLOCKS):
-            yield run
-            run = range(0)
-        run = range(run.start if run else block, block + 1)
-    if run:
-        yield run
-
-
-def _size_of(run: range, info: FileInfo) -> int:
-    return min(run.stop * BLOCK_BYTES, info.size) - run.start * BLOCK_BYTES
 
 
 def _where(store: Store, folder: str, name: str) -> str:

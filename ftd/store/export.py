@@ -23,6 +23,7 @@ from ftd.store.base import Corrupt, Store
 from ftd.store.catalog import manifest_of
 from ftd.store.checkpoints import read_blocks, read_header
 from ftd.store.coverage import ShardCoverage
+from ftd.store.digests import blocks_between
 from ftd.store.manifest import Manifest, TensorInfo
 from ftd.tasks import for_each
 from ftd.text import listed
@@ -178,10 +179,7 @@ def _blocks(window: range, pieces: Sequence[_StoredShard]) -> list[int]:
     return [
         block
         for piece in pieces
-        for block in range(
-            max(piece.start, window.start) // BLOCK_BYTES,
-            (min(piece.end, window.stop) - 1) // BLOCK_BYTES + 1,
-        )
+        for block in blocks_between(max(piece.start, window.start), min(piece.end, window.stop))
     ]
 
 

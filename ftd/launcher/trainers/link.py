@@ -8,7 +8,6 @@ import trio
 from ftd.core.detection.signal_blame import is_hosts_signal
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile, Slot
-from ftd.launcher.snapshots.hashing import digest
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
 from ftd.launcher.trainers.failures import FailureReporter
 from ftd.launcher.trainers.replication import Replicator
@@ -18,6 +17,7 @@ from ftd.protocol.channel import Channel
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.progress import STAGES, Stage
 from ftd.protocol.snapshots import FileInfo
+from ftd.store.digests import digest
 from ftd.tasks import Notifier
 
 

@@ -10,13 +10,11 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
 
 import trio
 
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile, file_number
-from ftd.launcher.snapshots.hashing import is_intact
 from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region
 from ftd.launcher.snapshots.transfer import Fetch, NotHeld, fetch_blocks, fetch_info
 from ftd.protocol.framing import Disconnected
@@ -27,7 +25,7 @@ from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, shared_file
 from ftd.protocol.trainer import RestorePoint
 from ftd.store.base import Corrupt, Store, StoreError
 from ftd.store.checkpoints import read_blocks, read_manifest
-from ftd.store.digests import block_count
+from ftd.store.digests import block_runs, blocks_between, is_intact, run_bytes
 from ftd.store.manifest import Manifest
 from ftd.store.opening import open_store
 
@@ -302,13 +300,11 @@ def _blocks(ranges: Iterable[tuple[int, int]] | None, size: int) -> set[int]:
         block
         for offset, length in ([(0, size)] if ranges is None else ranges)
         if length > 0
-        for block in range(offset // BLOCK_BYTES, block_count(min(offset + length, size)))
+        for block in blocks_between(offset, min(offset + length, size))
     }
 
 
 async def _reserve(file: HeldFile, blocks: Sequence[int]) -> None:
     """Reserves memory for just these blocks, one run of them at a time."""
-    for _, run in groupby(enumerate(blocks), key=lambda pair: pair[1] - pair[0]):
-        numbers = [block for _, block in run]
-        start = numbers[0] * BLOCK_BYTES
-        await file.region.reserve(start, min(len(numbers) * BLOCK_BYTES, file.info.size - start))
+    for run in block_runs(blocks, longest=len(blocks)):
+        await file.region.reserve(run.start * BLOCK_BYTES, run_bytes(run, file.info))

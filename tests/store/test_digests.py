@@ -3,9 +3,8 @@ import random
 
 import pytest
 
-from ftd.launcher.snapshots.hashing import digest, is_intact
 from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo
-from ftd.store.digests import block_count, block_digests
+from ftd.store.digests import block_count, block_digests, digest, is_intact
 
 
 @pytest.mark.parametrize("size", [1, BLOCK_BYTES, 49 * BLOCK_BYTES + 7])
