@@ -1,6 +1,6 @@
 """Runs a gossip node on real sockets and timers. `ftd.core.gossip` makes the decisions."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from random import Random
 
@@ -13,7 +13,7 @@ from ftd.daemon.config import check_host_name
 from ftd.daemon.pool_sockets import Exchange, GossipPort, advertised_ip, bind_port
 from ftd.protocol import gossip
 from ftd.protocol.channel import PendingConnections, serve
-from ftd.protocol.gossip import Address, Drain, Host, HostInfo, MessageRejected, Packet, State
+from ftd.protocol.gossip import Address, Drain, HostInfo, MessageRejected, Packet, State
 from ftd.protocol.sealing import DatagramSealer, KeyRing, Kind
 
 MAX_INBOUND_CONNECTIONS = 128
@@ -52,6 +52,8 @@ class Pool:
         self._tasks = tasks
         self._on_change = on_change
         self._node = Node(name, address, Random(), trio.current_time())
+        # Live views, this host included. Do not await while iterating over one.
+        self.hosts, self.drains = self._node.hosts, self._node.drains
         self._sealer = DatagramSealer(keys)
         self._log = structlog.get_logger(gossip_port=address[1])
         self._sleep = trio.CancelScope()
@@ -59,15 +61,6 @@ class Pool:
         self._fallback_probes = 0
         # By problem: when it was last logged, and how often it has happened since.
         self._warnings: dict[str, tuple[float, int]] = {}
-
-    @property
-    def hosts(self) -> Mapping[str, Host]:
-        """A live view, this host included. Do not await while iterating over it."""
-        return self._node.hosts
-
-    @property
-    def drains(self) -> Mapping[str, Drain]:
-        return self._node.drains
 
     def meet(self, address: Address) -> None:
         """Adds a seed, which is tried until it answers and again if it is lost."""

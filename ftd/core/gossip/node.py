@@ -39,6 +39,8 @@ class Node:
     def __init__(self, name: str, address: Address, rng: Random, now: float) -> None:
         self._rng = rng
         self._roster = roster = Roster(Host(name, address, "alive", 0, HostInfo()), rng)
+        self.hosts: Mapping[str, Host] = roster.hosts
+        self.drains: Mapping[str, Drain] = roster.drains
         self._outbox = outbox = GossipOutbox(roster)
         self._membership = Membership(roster, outbox)
         self._prober = Prober(roster, outbox, self._membership, rng, now)
@@ -47,14 +49,6 @@ class Node:
         self._unacked: set[int] = set()  # the pings that announced the leave
         self.deadline = self._next_heal
         outbox.spread(roster.me)
-
-    @property
-    def hosts(self) -> Mapping[str, Host]:
-        return self._roster.hosts
-
-    @property
-    def drains(self) -> Mapping[str, Drain]:
-        return self._roster.drains
 
     @property
     def slowdown(self) -> int:
