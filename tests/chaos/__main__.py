@@ -65,7 +65,7 @@ def summary(outcomes):
         ("generations", sum(outcome.generations for outcome in outcomes)),
         ("steps", sum(outcome.steps for outcome in outcomes)),
         ("late boundaries", sum(outcome.late for outcome in outcomes)),
-        ("waits ended by undrain", sum(outcome.pardons for outcome in outcomes)),
+        ("waits ended by undrain", sum(outcome.undrains for outcome in outcomes)),
         ("largest weight error", f"{max(outcome.weight_error for outcome in outcomes):.1e}"),
         ("most held, first -> last", ""),
         *((f"  {' '.join(key)}", f"{first[key]} -> {last[key]}") for key in sorted(first | last)),

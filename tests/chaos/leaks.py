@@ -49,7 +49,7 @@ def census(hosts):
             for role, process in (
                 ("launcher", launcher),
                 ("daemon", daemon),
-                ("warm parent", parent),
+                ("fork server", parent),
             ):
                 for what, count in holdings(process).items() if process else ():
                     counts[name, role, what] = count

@@ -14,7 +14,7 @@ from tests.chaos.hosts import NAMES, PERSIST_EVERY, open_hosts
 
 LARGEST_WAVE = 5
 LEAK_PATIENCE_S = 60
-PARDON_AFTER_S = 20  # a host's first waits run out by themselves; later ones take minutes
+UNDRAIN_AFTER_S = 20  # a host's first waits run out by themselves; later ones take minutes
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Outcome:
     in_recovery: int
     generations: int
     late: int
-    pardons: int
+    undrains: int
     steps: int
     weight_error: float
     held_at_first: Counter
@@ -53,11 +53,11 @@ class Storm:
         self.hosts, self.journal, self.say = hosts, hosts.journal, say
         self.struck = []  # (time, kind)
         self._dice = dice
-        # Its launcher, daemon and warm parent see the whole run, so that leaks add up.
+        # Its launcher, daemon and fork server see the whole run, so that leaks add up.
         self._veteran = dice.choice(NAMES[:-1])
         self._deck = deal(random.Random(dice.random()))
         self._put_off = []
-        self._pardons = 0
+        self._undrains = 0
 
     def begin(self, parallel):
         arguments = ["--parallel", parallel, "--persist-every", PERSIST_EVERY]
@@ -141,20 +141,20 @@ class Storm:
     def _await_everyone(self):
         """Each has to return by itself, unless it sits out for its failures."""
         hosts, goal = self.hosts, self.journal.read().furthest + 3
-        pardon_at, pardoned = time.monotonic() + PARDON_AFTER_S, set()
+        undrain_at, undrained = time.monotonic() + UNDRAIN_AFTER_S, set()
         patience = timing.MAX_COOLDOWN_S + 60 + hosts.pace.slack_s
 
         def all_train():
             absent = set(hosts.launchers) - self.journal.members
-            if time.monotonic() > pardon_at:
-                for name in filter(hosts.sits_out, absent - pardoned):
+            if time.monotonic() > undrain_at:
+                for name in filter(hosts.sits_out, absent - undrained):
                     self.say(f"{name} still sits out, and is undrained")
                     hosts.ftd("undrain", name, via=name)
-                    pardoned.add(name)
+                    undrained.add(name)
             return not absent and self.journal.furthest > goal
 
         self._await(all_train, "every host to train", patience=patience)
-        self._pardons += len(pardoned)
+        self._undrains += len(undrained)
 
     def _check_leaks(self):
         deadline = time.monotonic() + LEAK_PATIENCE_S
@@ -194,7 +194,7 @@ class Storm:
             in_recovery=count_in_recovery([at for at, _ in self.struck], self.journal.read()),
             generations=len(hosts.records("generation")),
             late=len(hosts.events("late")),
-            pardons=self._pardons,
+            undrains=self._undrains,
             steps=final["steps"],
             weight_error=final["weight_error"],
             held_at_first=self._at_first,

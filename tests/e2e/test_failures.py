@@ -37,7 +37,7 @@ def test_a_bad_import_is_tried_a_few_times_and_blames_no_host(cluster):
     assert "sits out" not in cluster.logs()
 
 
-def test_a_host_that_keeps_failing_sits_out_until_it_is_pardoned(cluster):
+def test_a_host_that_keeps_failing_sits_out_until_it_is_undrained(cluster):
     inject = "if host == 'c' and not (args.folder / 'mended').exists(): os._exit(3)"
     cluster.configure("--nnodes", "2:3", arguments=["--inject", inject])
     cluster.start(*"abc")

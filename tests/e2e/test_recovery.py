@@ -28,7 +28,7 @@ def test_job_survives_each_fault_in_turn(cluster, nproc):
     generation = cluster.trains("abcd", after=generation)
     assert cluster.steps_lost(generation) == 0
 
-    cluster.kill("a")  # the coordinator, with rank 0 and the workers' store
+    cluster.kill("a")  # the coordinator, with rank 0 and c10d's TCPStore
     generation = cluster.trains("bcd", after=generation)
     assert cluster.steps_lost(generation) <= 1
     order = {e["rank"]: e["host"] for e in cluster.events("started", generation=generation)}

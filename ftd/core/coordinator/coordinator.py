@@ -342,7 +342,7 @@ class Coordinator:
         upload = writer.uploads.upload
         orders = upload.orders if upload and not upload.abandoned else {}
         special = {nonce: replace(common, upload=order) for nonce, order in orders.items()}
-        for nonce in self._detectors.distrusted if self.lifecycle.is_stopping else ():
+        for nonce in self._detectors.not_rescuing if self.lifecycle.is_stopping else ():
             special[nonce] = replace(special.get(nonce, common), stop="quit")
         for nonce, reply in self._requests.replies.items():
             special[nonce] = replace(special.get(nonce, common), answer=reply)

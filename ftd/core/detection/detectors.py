@@ -54,7 +54,7 @@ class Detectors:
         self.inspection = ""  # the id of the request for stacks that is under way
         self.note = ""
         self.findings = Findings()
-        self.distrusted: set[str] = set()  # hosts that are to take no part in a rescue
+        self.not_rescuing: set[str] = set()  # hosts that take no part in a rescue
         self._me, self._hung_before = me, view.generation.detector_state.hung_hosts
         self._watch = HangWatch(view.generation, view.state, now)
         self._stragglers = Stragglers(now)
@@ -93,7 +93,7 @@ class Detectors:
                 self._ran_at = now
                 self._run_detectors(roll, unhealthy, in_touch, now)
             failed = [r for r in roll.present if r.health and r.health.level == "failed"]
-            self.distrusted.update(report.member.nonce for report in failed)
+            self.not_rescuing.update(report.member.nonce for report in failed)
             self._broken = broken_hosts(roll, failed, self.hang) if failed else {}
         if not (self._ejected or self._broken):
             return roll
@@ -134,7 +134,7 @@ class Detectors:
             self._watch.restart(now)
             self.inspection = ""
         alerts = [_Alert(self._stalled)] if self._stalled else []
-        if whole and (unhealthy or self._stragglers.named or self.hang):
+        if whole:
             budget = EjectionBudget(roll, self._heard_all, self._ejected)
             alerts += self._eject_for_hang(roll, budget)
             alerts += self._eject_unhealthy(unhealthy, budget) + self._eject_slow(roll, budget)
@@ -169,7 +169,7 @@ class Detectors:
             self._watch_first_start(roll, now)
         elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
             self.hang = name_hang(roll, self._watch, self.inspection, now)
-            self._distrust_silent(roll)
+            self._skip_silent_in_rescue(roll)
 
     def _watch_first_start(self, roll: RollCall, now: float) -> None:
         """Reports a run's first start-up if it stands still. Nothing tells how long it may take."""
@@ -189,7 +189,7 @@ class Detectors:
         answered = all(has_answered(report, self.inspection) for report in roll.present)
         return answered or now - self._inspected_at > timing.INSPECT_S
 
-    def _distrust_silent(self, roll: RollCall) -> None:
+    def _skip_silent_in_rescue(self, roll: RollCall) -> None:
         """Leaves hosts with a rank that runs no thread out of the rescue, if others can do it.
 
         The rescue would only wait for them.
@@ -197,7 +197,7 @@ class Detectors:
         seen, spans = stall_samples(roll), roll.generation.ranks()
         silent = {nonce for nonce, ranks in spans.items() if any(r not in seen for r in ranks)}
         if len(silent) < len(spans):
-            self.distrusted |= silent
+            self.not_rescuing |= silent
 
     def _eject_for_hang(self, roll: RollCall, budget: EjectionBudget) -> list[_Alert]:
         """Ejects the host that is blamed for the hang, if it has hung before."""
@@ -212,7 +212,6 @@ class Detectors:
             # In the hang's record too, as the restart does not wait for an alert to be written.
             self.hang = replace(hang, evidence=(*hang.evidence, f"it {alert.worded.detail}"))
             return [alert]
-        budget.take(nonces)
         self._ejected[nonces[0]] = Cause("hung_again", hang.host)
         return []
 
@@ -227,7 +226,6 @@ class Detectors:
                 kept = replace(cause, kind="kept", detail=f"{state} ({cause.detail})")
                 alerts.append(_Alert(kept, objection))
             else:
-                budget.take([nonce])
                 self._ejected[nonce] = cause
         return alerts
 

@@ -55,8 +55,9 @@ class EjectionBudget:
     """Says whether more hosts may be ejected in this turn."""
 
     def __init__(self, roll: RollCall, heard_all: bool, taken: Collection[str]) -> None:
+        """`taken` is the nonces of the hosts ejected so far. The caller goes on adding to it."""
         self._roll = roll
-        self._taken = set(taken)  # nonces
+        self._taken = taken
         # A host that is fit again, or that an operator has drained, is no longer ftd's doing.
         released = {
             report.member.name
@@ -88,6 +89,3 @@ class EjectionBudget:
         if not self.ranks_without(nonces):
             return "the job would fall below its minimum"
         return ""
-
-    def take(self, nonces: Sequence[str]) -> None:
-        self._taken.update(nonces)
