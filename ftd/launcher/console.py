@@ -76,7 +76,7 @@ class Console:
             self._say(f"the job {body.outcome}{joiner}{reason}".rstrip())
             self._show_tracebacks(body.causes)
         elif not isinstance(body, Generation) and (incident := self._incidents.add(view.head)):
-            self._say(f"training again: {incident.line()}")
+            self._say(f"the job is training again: {incident.line()}")
         if isinstance(body, Noticed):
             self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
             for cause in body.causes:

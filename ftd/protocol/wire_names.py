@@ -19,4 +19,5 @@ WIRE_NAMES = {
     "restart_counts": "tally",
     "retention": "keep",
     "stall_samples": "sightings",
+    "uploading": "saving",
 }

@@ -59,7 +59,7 @@ _JOB = (
     _setting("hang-timeout", values.seconds_or_off, "SECONDS|off", "overrides the learnt timeout"),
     _setting("straggler-action", _eject_or_warn, "eject|warn", "what to do about a slow host"),
     _setting("corruption-action", _eject_or_warn, "eject|warn", "what to do about a bad replica"),
-    Option("fresh", values.state_key, "KEY", "keep what the script built, once", repeats=True),
+    Option("fresh", values.state_key, "KEY", "do not restore this entry, once", repeats=True),
 )
 _HOST = (
     Option("nproc-per-node", values.trainers, "N|gpu|cpu|auto", "trainers to run (default: 1)"),

@@ -23,7 +23,7 @@ def must_keep(snapshot: SnapshotId, retention: Retention, generation: int) -> bo
 
     A replica may be of a generation that its launcher has yet to see.
     """
-    if snapshot in (retention.complete, retention.saving):
+    if snapshot in (retention.complete, retention.uploading):
         return True
     settled = newest(retention.complete, retention.void_through)
     return snapshot.generation >= generation and (settled is None or snapshot > settled)
@@ -55,7 +55,10 @@ def to_recycle(
     spent = [snapshot for snapshot in held if not must_keep(snapshot, retention, generation)]
     if rescuing and not spent:
         # Only replicated state is rescued, so the newest full copy here can stand alone.
-        spared = (retention.saving, newest(*(snapshot for snapshot, full in held.items() if full)))
+        spared = (
+            retention.uploading,
+            newest(*(snapshot for snapshot, full in held.items() if full)),
+        )
         spent = [snapshot for snapshot in held if snapshot not in spared]
     return min(spent, default=None)
 

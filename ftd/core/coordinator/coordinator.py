@@ -97,7 +97,7 @@ class Coordinator:
         """Takes over what an earlier coordinator knew, and the ledger does not hold."""
         self._finishers.adopt(directive)
         if directive is not None:
-            self._detectors.adopt(directive.findings)
+            self._detectors.hang_watch.adopt(directive.findings.durations)
 
     def store_answered(self, event: Appended | ClaimsRead, now: float) -> None:
         if isinstance(event, Appended):

@@ -45,7 +45,7 @@ class RollCaller:
     ) -> RollCall:
         """`needs_all` is whether some decision is waiting for every member's daemon."""
         generation, lifecycle = self._generation, self._lifecycle
-        pace = self._local.pace(view)._replace(longest_s=self._detectors.longest_s)
+        pace = self._local.pace(view)._replace(longest_s=self._detectors.hang_watch.longest_s)
         overdue_s = lifecycle.stop_timer.elapsed(now) - pace.stop(rescue_s)
         present, behind, lost = self._sort_members(view, heard, needs_all, overdue_s, now)
         spares = [

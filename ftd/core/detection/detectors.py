@@ -56,7 +56,7 @@ class Detectors:
         self.findings = Findings()
         self.not_rescuing: set[str] = set()  # hosts that take no part in a rescue
         self._me, self._hung_before = me, view.generation.detector_state.hung_hosts
-        self._watch = HangWatch(view.generation, view.state, now)
+        self.hang_watch = HangWatch(view.generation, view.state, now)
         self._stragglers = Stragglers(now)
         self._ejected: dict[str, Cause] = {}  # by nonce
         self._broken: dict[str, Cause] = {}  # ejected whatever the budget says
@@ -68,20 +68,13 @@ class Detectors:
         self._listening_since = self._inspected_at = self._ran_at = self._now = now
 
     @property
-    def longest_s(self) -> float:
-        return self._watch.longest_s
-
-    @property
     def cleared(self) -> tuple[str, ...]:
         """The host that was named for a hang which has proved to be a long wait."""
-        return self._hung_before[-1:] if self._watch.outlasted else ()
-
-    def adopt(self, findings: Findings) -> None:
-        self._watch.adopt(findings.durations)
+        return self._hung_before[-1:] if self.hang_watch.outlasted else ()
 
     def paused(self, now: float) -> None:
         self._listening_since = now
-        self._watch.restart(now)
+        self.hang_watch.restart(now)
 
     def review(self, roll: RollCall, in_touch: bool, stopping: bool, now: float) -> RollCall:
         """Returns the roll with ejected hosts marked as leaving, like drained ones."""
@@ -131,7 +124,7 @@ class Detectors:
             if len(timings) == len(roll.present):
                 self._stragglers.update(timings, now)
         else:
-            self._watch.restart(now)
+            self.hang_watch.restart(now)
             self.inspection = ""
         alerts = [_Alert(self._stalled)] if self._stalled else []
         if whole:
@@ -142,7 +135,7 @@ class Detectors:
         spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
         before = self.findings.alerts
         shown = tuple(alert.worded for alert in self._alerts.values())[:MAX_ALERTS]
-        self.findings = Findings(shown, self._stragglers.slowest, spares, self._watch.durations)
+        self.findings = Findings(shown, self._stragglers.slowest, spares, self.hang_watch.durations)
         # Launchers print each new note, so it holds the newest alerts alone.
         fresh = [alert for alert in shown if alert not in before]
         self._noted = fresh or [alert for alert in self._noted if alert in shown] or list(shown)
@@ -164,17 +157,17 @@ class Detectors:
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
         """Declares the hang once its limit has passed and the stacks are in."""
-        left_s = self._watch.update(roll.present, roll.pace, now)
-        if left_s > min(INSPECT_EARLY_S, self._watch.limits.quiet_s / 4):
+        left_s = self.hang_watch.update(roll.present, roll.pace, now)
+        if left_s > min(INSPECT_EARLY_S, self.hang_watch.limits.quiet_s / 4):
             self._watch_first_start(roll, now)
         elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
-            self.hang = name_hang(roll, self._watch, self.inspection, now)
+            self.hang = name_hang(roll, self.hang_watch, self.inspection, now)
             self._skip_silent_in_rescue(roll)
 
     def _watch_first_start(self, roll: RollCall, now: float) -> None:
         """Reports a run's first start-up if it stands still. Nothing tells how long it may take."""
-        quiet_s = self._watch.quiet_for(now)
-        is_first = self._watch.stage == "start" and not roll.generation.step_s
+        quiet_s = self.hang_watch.quiet_for(now)
+        is_first = self.hang_watch.stage == "start" and not roll.generation.step_s
         is_watched = roll.idle_s < FIRST_START_WATCHED_S and roll.settings.hang_timeout != 0
         if not (is_first and is_watched and quiet_s >= STALLED_START_S):
             self.inspection, self._stalled = "", None
@@ -295,7 +288,9 @@ class Detectors:
         causes = (self._ejected | self._broken).values()
         new = [Ejection(cause.host, cause.kind, number) for cause in causes]
         ejected = {entry.host: entry for entry in (*still_out(roll, self._heard_all), *new)}
-        carried = replace(carried, ejected=tuple(ejected.values()), durations=self._watch.durations)
+        carried = replace(
+            carried, ejected=tuple(ejected.values()), durations=self.hang_watch.durations
+        )
         for cause in self._ejected.values():
             if cause.kind == "straggler":
                 carried = replace(carried, slow_host=cause.host, slow_rank=cause.ranks[0])
@@ -305,7 +300,7 @@ class Detectors:
         return replace(
             carried,
             hang_step=roll.reached,
-            hang_stage=self._watch.stage,
+            hang_stage=self.hang_watch.stage,
             hangs=carried.hangs + 1 if roll.reached == carried.hang_step else 1,
             hung_hosts=tuple(hung)[-HUNG_HOSTS_KEPT:],
         )

@@ -61,7 +61,7 @@ class Retention(Struct, frozen=True, rename=WIRE_NAMES):
     """Which snapshots must stay in memory: these three, and any newer that may yet complete."""
 
     complete: SnapshotId | None = None
-    saving: SnapshotId | None = None
+    uploading: SnapshotId | None = None
     void_through: SnapshotId | None = None
     known_differences: KnownDifferences = (
         KnownDifferences()

@@ -41,12 +41,12 @@ async def host():
 async def test_slots_that_must_be_kept_are_never_leased(host, nursery):
     for step in (1, 2, 3):
         await host.fill(step)
-    host.keep(saving=1, complete=2)
+    host.keep(uploading=1, complete=2)
     nursery.start_soon(host.fill, 4)
     await wait_all_tasks_blocked()
     assert host.steps == [1, 2, 3]
 
-    host.keep(saving=1, complete=3)
+    host.keep(uploading=1, complete=3)
     await wait_all_tasks_blocked()
     assert host.steps == [1, 3, 4]
     assert len(host.buffers.slot_ids(0)) == SLOTS
@@ -56,7 +56,7 @@ async def test_a_rescue_spares_the_upload_and_the_newest_full_copy(host):
     await host.fill(1)
     await host.fill(2)
     await host.fill(3, lanes=[0])  # the other rank died first
-    host.keep(saving=1, complete=2)
+    host.keep(uploading=1, complete=2)
     await host.buffers.lease(0, 4096, urgent=True)
     assert host.steps == [1, 2]
 
@@ -87,7 +87,7 @@ async def test_ranks_whose_shared_files_do_not_fit_leave_no_fingerprint(host):
 async def test_a_late_replica_evicts_nothing_that_a_stopped_host_has_offered(host, nursery):
     for step in (2, 4, 6):
         await host.fill(step, lanes=[replica_lane(0)])
-    host.keep(saving=2, complete=4, void_through=6)
+    host.keep(uploading=2, complete=4, void_through=6)
     host.buffers.set_training(training=False)
     nursery.start_soon(host.fill, 8, [replica_lane(0)])
     await wait_all_tasks_blocked()

@@ -118,7 +118,7 @@ class RankMapping:
         lost = [rank for rank in range(min(before, after)) if rank not in saved.ranks]
         if lost and place.rank == lost[0] and (text := self._for_lost(restored, drawn)):
             more = f" and {len(lost) - 1} more" * (len(lost) > 1)
-            yield f"at step {saved.step}, rank {lost[0]}{more} left no state of its own; {text}"
+            yield f"at step {saved.step}, rank {lost[0]}{more} was lost before it could save; {text}"
         if not self.is_resized or place.rank > 0:
             return
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
@@ -151,6 +151,6 @@ class RankMapping:
         taken += [f"random.{name}" for name in drawn if name not in self._reseeded]
         fates = {
             "seeded afresh": [f"random.{name}" for name in self._reseeded],
-            "taken from a rank that had the same at the last snapshot": taken,
+            "copied from a survivor, so exact unless changed on the lost rank alone": taken,
         }
         return "; ".join(f"{fate}: {', '.join(names)}" for fate, names in fates.items() if names)
