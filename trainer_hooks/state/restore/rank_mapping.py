@@ -118,7 +118,7 @@ class RankMapping:
         lost = [rank for rank in range(min(before, after)) if rank not in saved.ranks]
         if lost and place.rank == lost[0] and (text := self._for_lost(restored, drawn)):
             more = f" and {len(lost) - 1} more" * (len(lost) > 1)
-            yield f"at step {saved.step}, rank {lost[0]}{more} was lost before it could save; {text}"
+            yield f"at step {saved.step}, rank {lost[0]}{more} was lost before it saved; {text}"
         if not self.is_resized or place.rank > 0:
             return
         change = f"at step {saved.step} the job goes from {before} ranks to {after}"
