@@ -32,17 +32,17 @@ class Cell(Generic[T]):
     def __init__(self, value: T) -> None:
         self.value = value
         self.watchers: list[Callable[[T], None]] = []
-        self._pulse = Notifier()
+        self._changed = Notifier()
 
     def set(self, value: T) -> None:
         if value != self.value:
             self.value = value
-            self._pulse.fire()
+            self._changed.fire()
             for watcher in self.watchers:
                 watcher(value)
 
     async def until(self, condition: Callable[[T], object]) -> T:
-        await self._pulse.until(lambda: condition(self.value))
+        await self._changed.until(lambda: condition(self.value))
         return self.value
 
 

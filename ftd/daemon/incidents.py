@@ -12,7 +12,6 @@ import msgspec
 import structlog
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ftd.core.incidents import ROUTINE_NOTICES, Incident, Incidents, describe, plural
 from ftd.daemon.config import IncidentsConfig
@@ -167,9 +166,15 @@ class IncidentWatch:
         self._about_job(uid, state, "alert", cause.kind, describe([cause]), (cause,))
 
     def _about_host(self, event: Event, kind: str, text: str, evidence: Sequence[str] = ()) -> None:
-        name = self._name
-        notice = IncidentNotice(event=event, kind=kind, host=name, summary=text, reporter=name)
-        self._command.report(replace(notice, evidence=tuple(evidence)))
+        notice = IncidentNotice(
+            event=event,
+            kind=kind,
+            host=self._name,
+            summary=text,
+            reporter=self._name,
+            evidence=tuple(evidence),
+        )
+        self._command.report(notice)
 
     def _about_job(
         self, uid: int, state: JobState, event: Event, kind: str, text: str, causes: Sequence[Cause]

@@ -20,6 +20,7 @@ from ftd.protocol.consistency import Difference, KnownDifferences
 from ftd.protocol.job.facts import Audit
 from ftd.protocol.records import Cause, DetectorState, Ended, Generation
 from ftd.protocol.snapshots import SnapshotId
+from ftd.text import listed
 
 AUDIT_S = 2.0  # for two hosts to say which keys differ
 NAMED = 4
@@ -161,9 +162,7 @@ class ConsistencyCheck:
             keys += _differing_keys(pair) or [difference.section.entry]
         if self._findings:
             self._findings[0] = self._findings[0]._replace(at=now)
-        keys = list(dict.fromkeys(keys))
-        more = f" and {len(keys) - NAMED} more" * (len(keys) > NAMED)
-        self._conclude(roll, finding, ", ".join(keys[:NAMED]) + more)
+        self._conclude(roll, finding, listed(dict.fromkeys(keys), NAMED))
 
     def _conclude(self, roll: RollCall, finding: _Finding, keys: str) -> None:
         divergence, step = finding.divergence, finding.snapshot.step
