@@ -15,12 +15,13 @@ The parts, of which each imports only those below it:
 from typing import TYPE_CHECKING
 
 from trainer_hooks import run as _run
+from trainer_hooks.data_source import DataSource
 from trainer_hooks.links import contact as _contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.run import Run
 from trainer_hooks.state import PerRank, StateError
 
-__all__ = ["ElasticLoader", "PerRank", "Run", "StateError", "supervise"]
+__all__ = ["DataSource", "ElasticLoader", "PerRank", "Run", "StateError", "supervise"]
 
 if TYPE_CHECKING:
     from trainer_hooks.run import supervise

@@ -108,6 +108,10 @@ class ElasticLoader:
         return self._position.epoch
 
     @property
+    def global_batch(self) -> int:
+        return self._schedule.global_batch
+
+    @property
     def steps_per_epoch(self) -> int:
         return self._schedule.steps_per_epoch
 

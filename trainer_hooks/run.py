@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from trainer_hooks.data_source import DataSource, is_data_source, missing_members
 from trainer_hooks.internals import get_frame, is_unwinding
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.links.notices import NoticeSender
-from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.loop.accumulation import accumulate
 from trainer_hooks.loop.nccl import nccl_aborts
 from trainer_hooks.loop.supervised import Supervised
@@ -38,6 +38,20 @@ def supervise(
     return Run(state, snapshot_every, persist_every, rescue, allow_nonfinite)
 
 
+class _Limit(NamedTuple):
+    """Where a loop of steps ends."""
+
+    total: int | None = None
+    epochs: int | None = None
+    source: DataSource | None = None  # that counts the epochs
+    epoch: int = 0  # a source that is behind it first skips to it
+
+    def is_reached(self, step: int) -> bool:
+        if self.source is not None and self.epochs is not None and self.source.epoch >= self.epochs:
+            return True
+        return self.total is not None and step >= self.total
+
+
 class Run:
     """The loops that a script trains in. `supervise` makes it.
 
@@ -58,23 +72,25 @@ class Run:
             place = Place(
                 contact.rank, contact.world_size, contact.local_rank, contact.local_world_size
             )
-        self._notices = NoticeSender()
+        self.notify = NoticeSender()  # says a thing once, on the console and in the history
         self._snapshotter = Snapshotter(
             state,
             place,
             rescue=rescue if contact else False,
             allow_nonfinite=allow_nonfinite,
-            notify=self._notices,
+            notify=self.notify,
             no_rescue="NCCL aborts on errors" if contact is not None and nccl_aborts() else "",
         )
-        self._loaders = [entry for entry in state.values() if isinstance(entry, ElasticLoader)]
+        self._state = dict(state)
+        self._loaders = [entry for entry in state.values() if is_data_source(entry)]
         self._supervisor: Supervised | Unsupervised = (
-            Supervised(contact, self._snapshotter, self._notices, snapshot_every, persist_every)
+            Supervised(contact, self._snapshotter, self.notify, snapshot_every, persist_every)
             if contact
             else Unsupervised(self._snapshotter)
         )
         self._step = 0
         self._entered = self._in_step = self._stopped = self._step_raised = False
+        self._is_stepping = False  # in a loop of `begin_step()` calls
 
     @property
     def step(self) -> int:
@@ -93,7 +109,7 @@ class Run:
             self._snapshotter.close()
             raise
         is_saved = isinstance(self._supervisor, Supervised)
-        self._loops = LoopTracker(self._snapshotter, self._notices, is_saved)
+        self._loops = LoopTracker(self._snapshotter, self.notify, is_saved)
         self._entered = True
         return self
 
@@ -123,8 +139,7 @@ class Run:
         An epoch is done when its whole body has run, so what the body does to the state before
         and after its `steps()` takes effect once, whatever fails.
         """
-        if not self._entered:
-            raise RuntimeError("call epochs() inside `with supervise(state) as run:`")
+        self._require_entered("epochs()")
         _check_count("the number of epochs", total, least=0)
         return self._epoch_loop(total, get_frame(1))
 
@@ -162,49 +177,15 @@ class Run:
         left of the epoch. Each iteration begins and ends at a boundary, where the state may be
         saved.
         """
-        if not self._entered:
-            raise RuntimeError("call steps() inside `with supervise(state) as run:`")
-        if total is None and epochs is None:
-            if (epoch := self._loops.epoch) is None:
-                raise ValueError("steps() needs a number of steps, or epochs=, outside epochs()")
-            loader = self._loader("steps() without a count")
-            return self._loop(get_frame(1), None, epoch + 1, loader, epoch)
-        for name, value in (("the number of steps", total), ("epochs", epochs)):
-            if value is not None:
-                _check_count(name, value, least=0)
-        counted = None if epochs is None else self._loader("epochs=")
-        return self._loop(get_frame(1), total, epochs, counted)
+        self._require_entered("steps()")
+        if total is None and epochs is None and self._loops.epoch is None:
+            raise ValueError("steps() needs a number of steps, or epochs=, outside epochs()")
+        return self._loop(get_frame(1), self._limit("steps()", total, epochs))
 
-    def _loop(
-        self,
-        caller: FrameType,
-        total: int | None,
-        epochs: int | None,
-        loader: ElasticLoader | None,
-        epoch: int = 0,
-    ) -> Iterator[int]:
-        """Yields steps until `total` or `epochs`. A loader behind `epoch` first skips to it."""
-        self._settle_open_step()
+    def _loop(self, caller: FrameType, limit: _Limit) -> Iterator[int]:
         try:
-            if not self._stopped:
-                self._loops.steps_begin(caller)
-            if loader is not None and loader.epoch < epoch and loader.skip_to(epoch):
-                self._notices(
-                    "deferred", "an epoch's steps were left early; its other samples are skipped"
-                )
-            while not self._stopped:
-                self._supervisor.reach_boundary(self._step)
-                if (total is not None and self._step >= total) or (
-                    loader is not None and epochs is not None and loader.epoch >= epochs
-                ):
-                    self._supervisor.loop_ended(self._step)
-                    self._loops.steps_end(ran_out=True)
-                    return
-                if not self._supervisor.begin_step(self._step):
-                    self._stopped = True
-                    self._loops.steps_end(ran_out=False)
-                    return
-                self._in_step, self._step_raised = True, False
+            self._begin_loop(caller, limit)
+            while self._begin_step(limit):
                 try:
                     yield self._step
                 except GeneratorExit:
@@ -215,6 +196,64 @@ class Run:
                 self._finish_step()
         finally:
             self._supervisor.loop_left()
+
+    def begin_step(self, total: int | None = None, *, epochs: int | None = None) -> bool:
+        """Passes a boundary and begins step `self.step`, or returns False where `steps()` ends.
+
+        With no count, outside `epochs()`, only `stop()` ends the loop. What the script does
+        between `end_step()` and this call is saved as part of the step before.
+        """
+        self._require_entered("begin_step()")
+        if self._in_step and self._is_stepping:
+            raise RuntimeError(f"step {self._step} has begun already; call end_step() first")
+        limit = self._limit("begin_step()", total, epochs)
+        if not self._is_stepping:
+            self._begin_loop(get_frame(1), limit)
+        self._is_stepping = self._begin_step(limit)
+        if not self._is_stepping:
+            self._supervisor.loop_left()
+        return self._is_stepping
+
+    def end_step(self) -> None:
+        """Counts the step that `begin_step()` began, and moves the data on."""
+        if not (self._in_step and self._is_stepping):
+            raise RuntimeError("call end_step() once after each begin_step() that returns True")
+        self._finish_step()
+
+    def _limit(self, user: str, total: int | None, epochs: int | None) -> _Limit:
+        if total is None and epochs is None and (epoch := self._loops.epoch) is not None:
+            return _Limit(None, epoch + 1, self._loader(f"{user} without a count"), epoch)
+        for name, value in (("the number of steps", total), ("epochs", epochs)):
+            if value is not None:
+                _check_count(name, value, least=0)
+        return _Limit(total, epochs, None if epochs is None else self._loader("epochs="))
+
+    def _begin_loop(self, caller: FrameType, limit: _Limit) -> None:
+        if self._is_stepping:
+            self._loops.broken_off()
+        self._settle_open_step()
+        if not self._stopped:
+            self._loops.steps_begin(caller)
+        source = limit.source
+        if source is not None and source.epoch < limit.epoch and source.skip_to(limit.epoch):
+            self.notify(
+                "deferred", "an epoch's steps were left early; its other samples are skipped"
+            )
+
+    def _begin_step(self, limit: _Limit) -> bool:
+        if self._stopped:
+            return False
+        self._supervisor.reach_boundary(self._step)
+        if limit.is_reached(self._step):
+            self._supervisor.loop_ended(self._step)
+            self._loops.steps_end(ran_out=True)
+            return False
+        if not self._supervisor.begin_step(self._step):
+            self._stopped = True
+            self._loops.steps_end(ran_out=False)
+            return False
+        self._in_step, self._step_raised = True, False
+        return True
 
     def _finish_step(self) -> None:
         self._in_step = False
@@ -227,7 +266,7 @@ class Run:
     def _settle_open_step(self) -> None:
         """Finishes a step that was left early, if its optimizer has stepped, or else drops it."""
         stepped, was_open = self._snapshotter.updates.stepped, self._in_step
-        self._in_step = False
+        self._in_step = self._is_stepping = False
         half_done = self._snapshotter.updates.unfinished or (stepped and self._step_raised)
         if was_open and half_done and isinstance(self._supervisor, Supervised):
             raise StateError(
@@ -237,17 +276,19 @@ class Run:
         if was_open and stepped:
             self._finish_step()
 
-    def micro_batches(self, loader: ElasticLoader | None = None) -> Iterator[tuple[Any, float]]:
+    def micro_batches(self, loader: DataSource | None = None) -> Iterator[tuple[Any, float]]:
         """This rank's share of the step's global batch, each with the weight for its mean loss."""
         if not self._in_step:
-            raise RuntimeError("call micro_batches() inside `for step in run.steps(...)`")
+            raise RuntimeError(
+                "call micro_batches() inside `for step in run.steps(...)`, or after begin_step()"
+            )
         if loader is None:
             loader = self._loader("micro_batches()")
         elif not any(loader is known for known in self._loaders):
             raise ValueError("put the loader in the state, so that its position is saved")
         return self._supervisor.timed(self._accumulating(loader))
 
-    def _accumulating(self, loader: ElasticLoader) -> Iterator[tuple[Any, float]]:
+    def _accumulating(self, loader: DataSource) -> Iterator[tuple[Any, float]]:
         yield from accumulate(loader.micro_batches(), self._snapshotter.modules)
 
     @contextmanager
@@ -260,12 +301,22 @@ class Run:
         """Ends the loop on all ranks at one boundary: this step's, or the next one's."""
         self._supervisor.stop()
 
-    def _loader(self, user: str) -> ElasticLoader:
-        if len(self._loaders) != 1:
-            raise ValueError(
-                f"{user} needs one ElasticLoader in the state, which has {len(self._loaders)}"
-            )
-        return self._loaders[0]
+    def _require_entered(self, user: str) -> None:
+        if not self._entered:
+            raise RuntimeError(f"call {user} inside `with supervise(state) as run:`")
+
+    def _loader(self, user: str) -> DataSource:
+        if len(self._loaders) == 1:
+            return self._loaders[0]
+        near_misses = [
+            f"; {name} would be one if its class had {', '.join(missing)}"
+            for name, entry in self._state.items()
+            if hasattr(entry, "micro_batches") and (missing := missing_members(entry))
+        ]
+        raise ValueError(
+            f"{user} needs one ElasticLoader, ElasticStream or other DataSource in the state, "
+            f"which has {len(self._loaders)}{''.join(near_misses)}"
+        )
 
 
 def _check_count(name: str, value: object, least: int) -> None:

@@ -147,6 +147,7 @@ def _begin(state: JobState, body: Generation, seq: int) -> JobState:
         launch=body.launch or state.launch,
         compared=state.compared and not (body.opens and body.rolls_back),
         noticed=() if body.opens else state.noticed,
+        first_world_size=state.first_world_size or body.world_size,
     )
 
 

@@ -293,6 +293,7 @@ class JobState(Struct, frozen=True):
     launch: Launch = Launch()  # of the host that opened this run
     compared: bool = False  # the ranks of some saved snapshot have been
     noticed: tuple[int, ...] = ()  # checksums of this run's last notices
+    first_world_size: int = 0  # of the first generation that trained
 
 
 class Record(Struct, frozen=True):

@@ -31,6 +31,7 @@ class Contact(Struct, frozen=True):
     fresh: tuple[str, ...] = ()
     launch: str = ""  # equal for runs that began with the same arguments
     started_at: float = 0
+    first_world_size: int = 0  # of the job's first generation that trained
 
 
 class TrainerMessage(Struct, frozen=True, tag=True):

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from trainer_hooks.data_source import is_data_source
 from trainer_hooks.internals import frame_variables
-from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state import Snapshotter, StateError
 from trainer_hooks.state.between_steps.backup import StateBackup
 from trainer_hooks.state.between_steps.preamble import plain_values, rewind, variable_digests
@@ -145,9 +145,7 @@ class LoopTracker:
         between, self._between = self._between, None
         changes = between.changes() if between and not self._has_warned else {}
         # A step that ended with `break` moves its loader on only now.
-        changes = {
-            e: keys for e, keys in changes.items() if not e or type(e.obj) is not ElasticLoader
-        }
+        changes = {e: keys for e, keys in changes.items() if not e or not is_data_source(e.obj)}
         if not changes:
             return
         self._has_warned = True

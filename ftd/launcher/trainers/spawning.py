@@ -62,6 +62,7 @@ def _contacts(context: LauncherContext, generation: Generation) -> list[Contact]
             fresh=context.options.settings.fresh,
             launch=context.view.value.state.launch.arguments,
             started_at=time.time(),
+            first_world_size=context.view.value.state.first_world_size,
         )
         for local_rank, rank in enumerate(generation.ranks()[context.me.nonce])
     ]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainer_hooks.data_source import is_data_source
 from trainer_hooks.internals import is_dtensor
 from trainer_hooks.state.encoding.values import Encoder, Leaf, Node, TensorRef, decode
 from trainer_hooks.state.entries.dummy_step import dummy_step_undone
@@ -133,7 +134,7 @@ class ObjectEntry(Entry):
 
     def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
         super().__init__(name, obj, per_rank)
-        is_loader = type(obj).__module__ == "trainer_hooks.loader"
+        is_loader = is_data_source(obj) and type(obj).__module__.startswith("trainer_hooks.")
         self.is_scripted = not (is_loader or isinstance(obj, LRScheduler | torch.amp.GradScaler))
 
     def state_dict(self) -> Any:
