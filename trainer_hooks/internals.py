@@ -139,6 +139,10 @@ def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(getattr(optimizer, table, None) for table in _STATE_DICT_HOOKS)
 
 
+# One more than a scheduler's steps, and under Accelerate also the steps that only accumulated.
+scheduler_step_count: Callable[[Any], int] = attrgetter("_step_count")
+
+
 def clone_cuda_scaler(obj: object) -> Any:
     """Returns a copy of a GradScaler whose scale is on CUDA, or None for any other object.
 
@@ -160,6 +164,26 @@ def stop_workers(batches: Iterator[Any] | None) -> None:
     """
     if shut_down := getattr(batches, "_shutdown_workers", None):
         shut_down()
+
+
+# Fabric. What `setup` returns is of private classes, in either of two packages.
+
+FABRIC_WRAPPED = "_original_module"  # the child whose state_dict is the wrapper's
+
+
+def is_fabric_module(module: nn.Module) -> bool:
+    return type(module).__name__ == "_FabricModule"
+
+
+def fabric_loader_types() -> list[type]:
+    modules = map(sys.modules.get, ("lightning.fabric.wrappers", "lightning_fabric.wrappers"))
+    return [kind for module in modules if (kind := getattr(module, "_FabricDataLoader", None))]
+
+
+def fabric_scaler(optimizer: object) -> object:
+    """Returns the GradScaler that a wrapped optimizer steps through, or None."""
+    strategy = getattr(optimizer, "__dict__", {}).get("_strategy")
+    return getattr(getattr(strategy, "precision", None), "scaler", None)
 
 
 # torch.compile

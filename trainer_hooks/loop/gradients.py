@@ -103,8 +103,8 @@ class GradientTracker(ExitStack):
         self._ends_with_update = True  # rather than with a backward pass
         self._pending_for = self._depth = 0
         self._has_given_up = False
-        optimizers = [entry.obj for entry in inventory.optimizers] or instances(Optimizer)
-        for optimizer in optimizers:
+        optimizers = [optimizer for entry in inventory.optimizers for optimizer in entry.members]
+        for optimizer in optimizers or instances(Optimizer):
             self._group_of(optimizer)
         held = [p for entry in inventory.modules for p in entry.obj.parameters()]
         held += inventory.trained_values()

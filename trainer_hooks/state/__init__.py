@@ -4,6 +4,7 @@ The parts, of which each imports only those below it:
 
     snapshotter     the one object that the step loop calls
     updates         seeing optimizers and CUDA graphs update the weights
+    prepared        warnings about the loaders and scalers of Accelerate and Fabric
     between_steps/  finding and undoing what a script changes outside its steps
     rescue/         saving the last finished step out of a trainer that cannot go on
     restore/        loading a snapshot, at any world size

@@ -15,6 +15,7 @@ from trainer_hooks.state.entries.optimizers import parameters_of
 from trainer_hooks.state.entries.origin import Origin, own_code, script_arguments, settings
 from trainer_hooks.state.entries.unsaved import UnsavedOptimizers
 from trainer_hooks.state.interface import Notify, Place, SnapshotSource
+from trainer_hooks.state.prepared import check_prepared
 from trainer_hooks.state.rescue.rescuer import Rescued, Rescuer
 from trainer_hooks.state.restore.restorer import StateRestorer
 from trainer_hooks.state.restore.script_changes import check_fresh
@@ -85,6 +86,7 @@ class Snapshotter:
             fresh=list(fresh),
             seeded=seeded,
             started=seeded,
+            schedules={entry.name: entry.as_built() for entry in self.inventory.schedulers},
         )
 
     def start_afresh(self) -> None:
@@ -135,6 +137,7 @@ class Snapshotter:
         self._planner.replicas.find()
         for optimizer in self.inventory.optimizers:
             optimizer.check_rates(self._notify)
+        check_prepared(self.inventory, self._notify)
         self._origin.code = own_code(self._origin.started_at)
 
     def await_device(self) -> None:

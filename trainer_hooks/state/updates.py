@@ -44,7 +44,9 @@ class UpdateWatch(ExitStack):
         self.moved: list[str] = []  # entries whose tensors a restore could not fill in place
         self._inventory, self._notify, self._on_cuda = inventory, notify, on_cuda
         self._before_update, self._before_capture = before_update, before_capture
-        self._concerns = WeakKeyDictionary({entry.obj: True for entry in inventory.optimizers})
+        self._concerns = WeakKeyDictionary(
+            {o: True for e in inventory.optimizers for o in e.layers}
+        )
         self._capturing: object = None
         self._captured, self._harmless = WeakSet[object](), WeakSet[object]()
         self._replayed = self._steps_eagerly = False

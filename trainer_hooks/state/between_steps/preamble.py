@@ -14,7 +14,6 @@ import msgspec
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_intdigest
 
 from trainer_hooks.internals import PLAIN_TENSORS, local_data
@@ -23,6 +22,7 @@ from trainer_hooks.state.encoding.values import SMALL_BYTES, Encoder, decode
 from trainer_hooks.state.entries.dicts import DictEntry
 from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.entries.optimizers import group_options
+from trainer_hooks.state.entries.schedulers import SchedulerEntry
 from trainer_hooks.state.interface import EpochPreamble, StateError
 from trainer_hooks.state.tensors.compare import checksum
 
@@ -53,7 +53,7 @@ def _settable(inventory: Inventory) -> Iterator[tuple[str, str, Any]]:
         if isinstance(entry, DictEntry):
             items = islice(entry.obj.items(), _MAX_ITEMS)
             yield from ((entry.name, k, v) for k, v in items if type(k) is str and k.isascii())
-        elif isinstance(entry.obj, LRScheduler):
+        elif isinstance(entry, SchedulerEntry):
             yield entry.name, "", entry.state_dict()
     for optimizer in inventory.optimizers:
         for index, group in enumerate(optimizer.obj.param_groups):
@@ -69,7 +69,7 @@ def rewind(inventory: Inventory, preamble: EpochPreamble) -> None:
             set_generator(key, node)
         elif isinstance(entry, DictEntry):
             entry.obj[key] = decode(node)
-        elif isinstance(entry.obj, LRScheduler):
+        elif isinstance(entry, SchedulerEntry):
             entry.load_state_dict(decode(node))
         else:
             entry.obj.param_groups[int(key)].update(decode(node))

@@ -98,6 +98,14 @@ def require_match(ref: TensorRef, tensor: torch.Tensor) -> None:
             )
 
 
+def attribute(obj: object, name: str) -> Any:
+    """Returns an attribute of the script's object, or None if it is missing or it raises."""
+    try:
+        return getattr(obj, name)
+    except Exception:
+        return None
+
+
 class Entry:
     """One item of the `state` dict.
 
@@ -115,6 +123,11 @@ class Entry:
         """The name of its type, which must be the same in the script and in the checkpoint."""
         # A scheduler would accept the state of any other, and then misread it.
         return type(self.obj).__name__ if isinstance(self.obj, LRScheduler) else "object"
+
+    @property
+    def real_kind(self) -> str:
+        """The `kind` that it would have without its wrappers, which a script may add or drop."""
+        return self.kind
 
     def view(self) -> Any:
         """Returns what `tree` encodes. It refers to the live tensors."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from trainer_hooks.internals import is_dtensor
 from trainer_hooks.state.encoding.rng import RandomState
@@ -14,9 +13,11 @@ from trainer_hooks.state.encoding.values import Leaf, Node
 from trainer_hooks.state.entries.dicts import DictEntry
 from trainer_hooks.state.entries.entry import Entry, Load, ObjectEntry, Targets, Tree
 from trainer_hooks.state.entries.modules import ModuleEntry
-from trainer_hooks.state.entries.optimizers import OptimizerEntry, Owner, wrapped_optimizer
+from trainer_hooks.state.entries.optimizers import OptimizerEntry, Owner
 from trainer_hooks.state.entries.origin import Origin
+from trainer_hooks.state.entries.schedulers import SchedulerEntry, scheduler_entry
 from trainer_hooks.state.entries.unsupported import refuse_unsupported
+from trainer_hooks.state.entries.wrappers import optimizer_entry
 from trainer_hooks.state.interface import EpochPreamble, LoopPosition, PerRank, StateError
 
 FORMAT_VERSION = 2
@@ -57,6 +58,7 @@ class Inventory:
         self.modules = [e for e in self.entries if isinstance(e, ModuleEntry)]
         self.optimizers = [e for e in self.entries if isinstance(e, OptimizerEntry)]
         self.objects = [e for e in self.entries if isinstance(e, ObjectEntry)]
+        self.schedulers = [e for e in self.entries if isinstance(e, SchedulerEntry)]
         # Optimizers come after the schedulers, some of which set lr as they load.
         self.in_load_order: list[Entry] = [*self.modules, *self.objects, *self.optimizers]
         self.position, self.preamble = LoopPosition(), EpochPreamble()
@@ -94,6 +96,7 @@ class Inventory:
             "version": FORMAT_VERSION,
             "entries": {entry.name: tree.node for entry, tree in trees.items()},
             "kinds": {entry.name: entry.kind for entry in self.entries},
+            "real_kinds": {e.name: e.real_kind for e in self.entries if e.real_kind != e.kind},
             "random": random,
             "position": view.position,
             "opening": view.preamble,  # its name in the stored format
@@ -117,6 +120,17 @@ class LoadPreparer:
         present = [value for view in self._views.values() for value in view.items.values()]
         present += [leaf.tensor for leaves in self._leaves.values() for leaf in leaves.values()]
         self.dtensors = list(filter(is_dtensor, present))
+
+    def former_keys(self) -> dict[str, str]:
+        """Returns the canonical key for each that Fabric's modules give in another form."""
+        return {
+            prefix + raw: prefix + key
+            for entry, view in self._views.items()
+            if view.has_fabric
+            for raw, key in zip(view.raw, view.items, strict=True)
+            if raw != key
+            for prefix in ("", f"{entry.name}.")
+        }
 
     def prepare_load(self, entry: Entry, node: Node, targets: Targets) -> Load:
         if isinstance(entry, ModuleEntry):
@@ -146,8 +160,5 @@ def _entry(name: Any, value: Any) -> Entry:
     refuse_unsupported(name, obj)
     if isinstance(obj, nn.Module):
         return ModuleEntry(name, obj, per_rank)
-    if isinstance(obj, Optimizer):
-        return OptimizerEntry(name, obj, per_rank)
     entry = ObjectEntry(name, obj, per_rank)
-    optimizer = wrapped_optimizer(entry)
-    return entry if optimizer is None else OptimizerEntry(name, optimizer, per_rank, entry)
+    return scheduler_entry(entry) or optimizer_entry(entry)

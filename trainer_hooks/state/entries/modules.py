@@ -25,10 +25,11 @@ class ModuleView(NamedTuple):
     parameters: dict[int, str]  # the first key of each, by id
     owners: dict[str, nn.Module]  # by canonical prefix, such as "layers.0."
     raw: dict[str, Any]  # as state_dict() gave it, in the order of `items`
+    has_fabric: bool = False  # a wrapper of Fabric's is around it or in it
 
 
 class ModuleEntry(Entry):
-    """An `nn.Module`. Its keys are canonical: the same with or without DDP or `torch.compile`."""
+    """An `nn.Module`. Its keys are canonical: the same without DDP, `torch.compile` or Fabric."""
 
     @property
     def kind(self) -> str:
@@ -38,7 +39,9 @@ class ModuleEntry(Entry):
         root = _unwrap(self.obj)
         prefixes: dict[str, str] = {}
         owners: dict[str, nn.Module] = {}
+        has_fabric = internals.is_fabric_module(self.obj)
         for raw_prefix, prefix, module in _walk(root, "", ""):
+            has_fabric = has_fabric or internals.is_fabric_module(module)
             self._require_supported(prefix, module)
             prefixes[raw_prefix], owners[prefix] = prefix, module
         with blamed_on(f"{self.name}.state_dict()"):
@@ -52,7 +55,7 @@ class ModuleEntry(Entry):
         parameters = {
             id(items[key]): key for key in reversed(roles) if isinstance(items[key], nn.Parameter)
         }
-        return ModuleView(items, roles, parameters, owners, raw)
+        return ModuleView(items, roles, parameters, owners, raw, has_fabric)
 
     def _require_supported(self, prefix: str, module: nn.Module) -> None:
         kind = type(module)
@@ -99,7 +102,7 @@ class ModuleEntry(Entry):
         created = {key: targets.decode_like(nodes[key], {}) for key in unset}
 
         def load() -> None:
-            self._load(values)
+            self._load(values, view)
             for key, tensor in created.items():
                 prefix, name = split_key(key)
                 setattr(view.owners[prefix], name, tensor)
@@ -108,15 +111,19 @@ class ModuleEntry(Entry):
 
         return load
 
-    def _load(self, values: dict[str, Any]) -> None:
+    def _load(self, values: dict[str, Any], view: ModuleView) -> None:
         """Runs the module's own loading code. Copying a tensor onto itself costs nothing."""
         root = _unwrap(self.obj)
         with blamed_on(f"{self.name}.load_state_dict()"):
             if type(root).load_state_dict is not nn.Module.load_state_dict:
                 root.load_state_dict(values)
+                return
             # Not strict: a module may leave keys out of its state_dict, such as a frozen base.
-            elif refused := root.load_state_dict(values, strict=False).unexpected_keys:
-                raise StateError(f"{self.name} saves {refused[0]} but does not load it")
+            refused = root.load_state_dict(values, strict=False).unexpected_keys
+        for key in refused:
+            # A container cannot load the keys of a Fabric module in it, which are filled already.
+            if not (view.has_fabric and key in view.raw and values[key] is view.raw[key]):
+                raise StateError(f"{self.name} saves {key} but does not load it")
 
 
 def _restore_frozen(nodes: dict[str, Node], view: ModuleView) -> None:
@@ -149,6 +156,8 @@ def _is_unset_buffer(view: ModuleView, key: str) -> bool:
 
 def _wrapped_child(module: nn.Module) -> str | None:
     is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
+    if internals.is_fabric_module(module):
+        return internals.FABRIC_WRAPPED
     return "module" if is_parallel else internals.compiled_child(module)
 
 
@@ -165,9 +174,10 @@ def _walk(module: nn.Module, raw: str, prefix: str) -> Iterator[tuple[str, str, 
     for name, child in child_table(module).items():
         if child is None:
             continue
-        if name == internals.CHECKPOINT_WRAPPED:  # That wrapper removes its own prefix.
+        # These wrappers remove their own prefixes. Fabric's other child is the same under DDP.
+        if name == internals.CHECKPOINT_WRAPPED or name == wrapped == internals.FABRIC_WRAPPED:
             yield from _walk(child, raw, prefix)
-        else:
+        elif wrapped != internals.FABRIC_WRAPPED:
             canonical = prefix if name == wrapped else f"{prefix}{name}."
             yield from _walk(child, f"{raw}{name}.", canonical)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from trainer_hooks.internals import has_state_dict_hooks, is_dtensor, local_data
 from trainer_hooks.state.encoding.values import Encoder, Node, Role, TensorRef, decode, tensor_ref
 from trainer_hooks.state.entries.entry import Entry, Load, ObjectEntry, Targets, Tree
+from trainer_hooks.state.entries.joined import JoinedOptimizers
 from trainer_hooks.state.interface import Notify, StateError, require_same_keys
 from trainer_hooks.state.tensors.compare import tensor_meta
 
@@ -30,27 +31,42 @@ class OptimizerView(NamedTuple):
     extras: dict[str, Any]  # whatever else its state_dict has
 
 
-def wrapped_optimizer(entry: ObjectEntry) -> Optimizer | None:
-    """The optimizer whose `state_dict()` the object forwards, if there is one."""
-    held = [v for v in getattr(entry.obj, "__dict__", {}).values() if isinstance(v, Optimizer)]
-    if len(held) != 1 or not entry.is_scripted:
-        return None
-    with suppress(StateError, LookupError, TypeError):
-        saved = entry.state_dict()
-        is_same = group_sizes(saved["param_groups"]) == group_sizes(held[0].param_groups)
-        if is_same and isinstance(saved["state"], dict):
-            return held[0]
-    return None
+def is_stock(optimizer: Any) -> bool:
+    """Whether `state` and `param_groups` are all there is to save and load."""
+    kind = type(optimizer)
+    return (
+        kind.state_dict is Optimizer.state_dict
+        and kind.load_state_dict is Optimizer.load_state_dict
+        and not has_state_dict_hooks(optimizer)
+    )
 
 
 class OptimizerEntry(Entry):
-    """An optimizer, or an object that wraps one and forwards its `state_dict()`."""
+    """An optimizer, or several as one. `obj` is the real one, whatever the script wraps it in.
+
+    Args:
+        wrapper: Saves and loads in the optimizer's place.
+        outer: The outermost `Optimizer` around `obj`, which gives the entry its stored kind.
+        former: What an older release took the script's object for.
+        container: The script's object, if it only lists the optimizers.
+    """
 
     def __init__(
-        self, name: str, obj: Any, per_rank: bool, wrapper: ObjectEntry | None = None
+        self,
+        name: str,
+        obj: Any,
+        per_rank: bool,
+        wrapper: ObjectEntry | None = None,
+        *,
+        outer: Optimizer | None = None,
+        former: Entry | None = None,
+        container: object = None,
     ) -> None:
         super().__init__(name, obj, per_rank)
-        self.wrapper = wrapper  # saves and loads in the optimizer's place
+        self.wrapper, self.former, self._outer = wrapper, former, outer
+        self.members: list[Optimizer] = obj.members if isinstance(obj, JoinedOptimizers) else [obj]
+        # All whose steps torch's hooks may report: a wrapper's, its optimizer's, or both.
+        self.layers = [o for o in (container, outer, *self.members) if isinstance(o, Optimizer)]
         self.replaced: list[str] = []  # saved options that gave way to the script's, in words
 
     def state_dict(self) -> Any:
@@ -61,17 +77,23 @@ class OptimizerEntry(Entry):
 
     @property
     def kind(self) -> str:
-        return type(self.obj).__name__
+        return self.real_kind if self._outer is None else type(self._outer).__name__
+
+    @property
+    def real_kind(self) -> str:
+        return "+".join(type(member).__name__ for member in self.members)
 
     @property
     def is_stock(self) -> bool:
-        """Whether `state` and `param_groups` are all there is to save and load."""
-        kind = type(self.obj)
+        return self.wrapper is None and is_stock(self.obj)
+
+    def is_live(self, view: OptimizerView) -> bool:
+        """Whether a view has the optimizer's own tables and options, and nothing else."""
+        state, options = self.obj.state, list(map(group_options, self.obj.param_groups))
         return (
-            self.wrapper is None
-            and kind.state_dict is Optimizer.state_dict
-            and kind.load_state_dict is Optimizer.load_state_dict
-            and not has_state_dict_hooks(self.obj)
+            not view.extras
+            and _are_same(dict(view.state), state)
+            and all(map(_are_same, view.options, options))
         )
 
     def parameters(self) -> list[list[torch.Tensor]]:
@@ -208,6 +230,8 @@ class OptimizerEntry(Entry):
         current = self.parameters()
         if list(map(len, saved)) == list(map(len, current)):
             return None
+        if len(self.members) > 1 and len(saved) != len(current):
+            return None  # nothing says which member has gained a group
         if not (same_form or (same_form is None and len(saved) > len(current))):
             return None
         own = parameters_of(self.obj)
@@ -254,7 +278,8 @@ class OptimizerEntry(Entry):
             )
         for index, (before, now) in enumerate(zip(saved, current, strict=True)):
             require_same_keys(f"{self.name}.param_groups.{index}.", before, now)
-        if isinstance(self.obj, LBFGS) and saved != current:  # Its state is one flat vector.
+        # The state of LBFGS is one flat vector.
+        if saved != current and any(isinstance(member, LBFGS) for member in self.members):
             raise StateError(f"{self.name} has its parameters in another order than was saved")
 
     def _assign(self, view: OptimizerView) -> None:
@@ -283,7 +308,13 @@ class OptimizerEntry(Entry):
             for options, group in zip(view.options, view.parameters, strict=True)
         ]
         state = {indices.get(id(key), key): value for key, value in view.state}
+        rates = [group.get("lr") for group in self.obj.param_groups]
         self.load_state_dict({**view.extras, "state": state, "param_groups": groups})
+        # A CUDA graph needs its tensor lr, which torchtitan saves as a number.
+        for group, rate in zip(self.obj.param_groups, rates, strict=False):
+            is_number = isinstance(group.get("lr"), float)
+            if isinstance(rate, torch.Tensor) and is_number and group.get("capturable"):
+                group["lr"] = rate.fill_(group["lr"])
         # Undo the rounding of the inherited method wherever state_dict() shows it.
         saved_state = {id(key): value for key, value in view.state if isinstance(value, dict)}
         for parameter, loaded in self.view().state:
@@ -307,6 +338,12 @@ def group_sizes(groups: Iterable[Mapping[str, Any]]) -> list[int]:
 def group_options(group: dict[str, Any]) -> dict[str, Any]:
     # The names carry wrapper prefixes, and the script has just set them.
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _are_same(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
+    """Whether two tables hold the very same keys and values, in the same order."""
+    ours, theirs = ([*table, *table.values()] for table in (first, second))
+    return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
 def _has_own_elements(value: torch.Tensor, parameter: torch.Tensor) -> bool:

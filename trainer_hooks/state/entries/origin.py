@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from msgspec import Struct
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_hexdigest
 
 from ftd.protocol.consistency import Section
@@ -22,6 +21,7 @@ from trainer_hooks.state.entries.dicts import DictEntry
 from trainer_hooks.state.entries.entry import Entry
 from trainer_hooks.state.entries.modules import ModuleEntry
 from trainer_hooks.state.entries.optimizers import OptimizerEntry, group_options, group_sizes
+from trainer_hooks.state.entries.schedulers import Schedule, SchedulerEntry
 
 MAX_FILES = 2000
 MAX_SETTINGS = 256  # of an entry
@@ -48,6 +48,7 @@ class Origin(Struct):
     started: dict[str, int] = {}  # and after the restore
     drawn: list[str] = []  # from, before that
     alike: dict[str, bool] = {}  # on all ranks, when there last were several
+    schedules: dict[str, Schedule] = {}  # by entry
 
     def in_use(self, digests: dict[str, int]) -> list[str]:
         """The generators that training has drawn from, given their digests now."""
@@ -134,9 +135,11 @@ def settings(entry: Entry) -> Settings:
     if isinstance(entry, DictEntry):
         named = list(entry.obj)[:MAX_SETTINGS]
         return {str(key): "" for key in named if str(key).isascii()} | _as_text(entry.obj.items())
-    attributes = getattr(entry.obj, "__dict__", {}).items()
+    is_scheduler = isinstance(entry, SchedulerEntry)
+    obj = entry.schedulers[0] if isinstance(entry, SchedulerEntry) else entry.obj
+    attributes = getattr(obj, "__dict__", {}).items()
     found = _as_text((key, value) for key, value in attributes if not key.startswith("_"))
-    for key, value in attributes if not isinstance(entry.obj, LRScheduler) else ():
+    for key, value in attributes if not is_scheduler else ():
         if isinstance(value, Optimizer):  # which the entry wraps
             found |= _options(value, f"{key}.")
     return found

@@ -16,7 +16,7 @@ class UnsavedOptimizers:
 
     def __init__(self, inventory: Inventory, notify: Notify) -> None:
         self._inventory, self._notify = inventory, notify
-        self._seen = weakref.WeakSet(entry.obj for entry in inventory.optimizers)
+        self._seen = weakref.WeakSet(o for entry in inventory.optimizers for o in entry.layers)
         self._named: set[type] = set()  # a script may make a new one in each step
         self.unchecked: dict[type, Optimizer] = {}
 
@@ -56,16 +56,16 @@ class UnsavedOptimizers:
         }
         for other in inventory.objects:
             leaves = other.tree(value := other.state_dict()).leaves.values()
-            if _has_groups(value, depth=4) or any(id(leaf.tensor) in own for leaf in leaves):
+            if has_key(value, "param_groups") or any(id(leaf.tensor) in own for leaf in leaves):
                 return True
         return False
 
 
-def _has_groups(value: Any, depth: int) -> bool:
-    """Whether a value holds something that looks like an optimizer's state_dict."""
-    if isinstance(value, dict) and any("param_groups" in str(key) for key in value):
+def has_key(value: Any, word: str, depth: int = 4) -> bool:
+    """Whether a value holds a dict with that word in a key, which tells whose state it is."""
+    if isinstance(value, dict) and any(word in str(key) for key in value):
         return True
     if not (depth and isinstance(value, dict | list | tuple)):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return any(_has_groups(item, depth - 1) for item in items)
+    return any(has_key(item, word, depth - 1) for item in items)

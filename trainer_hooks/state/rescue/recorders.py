@@ -212,16 +212,18 @@ class OptimizerRecorder:
             members = self._members = _OptimizerIndex(self._entry, indexes)
         record.checks.append(members.is_current)
         record.probed += members.unowned
-        if not self._entry.is_stock:
-            return self._record_state_dict(record)
-        record.checks.append(lambda: self._entry.is_stock)
+        if self._entry.is_stock:
+            record.checks.append(lambda: self._entry.is_stock)
+        elif not self._entry.is_live(view := self._entry.view()):
+            return self._record_view(view, record)
         options = [record.keep(group_options(group)) for group in groups]
         state = self._copy_state(record) if self._cuda else self._sample_state(record)
         return lambda: OptimizerView(members.parameters, options, state(), {})
 
-    def _record_state_dict(self, record: BoundaryRecord) -> Callable[[], OptimizerView]:
-        """Records `state_dict()`, for a wrapper or an optimizer that customises what is saved."""
-        view = self._entry.view()
+    def _record_view(
+        self, view: OptimizerView, record: BoundaryRecord
+    ) -> Callable[[], OptimizerView]:
+        """Records all of it, for a wrapper or an optimizer that customises what is saved."""
         state = [(key, record.keep(value)) for key, value in view.state]
         kept = OptimizerView(
             view.parameters, record.keep(view.options), state, record.keep(view.extras)

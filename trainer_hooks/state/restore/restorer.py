@@ -13,6 +13,7 @@ from trainer_hooks.state.entries.inventory import Inventory, LoadPreparer
 from trainer_hooks.state.entries.optimizers import OptimizerEntry, parameters_of
 from trainer_hooks.state.entries.origin import Origin
 from trainer_hooks.state.interface import EpochPreamble, Notify, Place, SnapshotSource, StateError
+from trainer_hooks.state.restore.former_keys import with_current_keys
 from trainer_hooks.state.restore.rank_mapping import RankMapping
 from trainer_hooks.state.restore.reader import Reader, SnapshotFile
 from trainer_hooks.state.restore.saved import SavedSnapshot
@@ -46,6 +47,7 @@ class StateRestorer:
         self._require_same_entries()
         self._require_fitting_optimizers()
         loads = list(self._prepare_loads())
+        self._resume_schedules(notify)
         self._reader.fill(self._files_by_preference())
         for entry, load in loads:
             with _offering_fresh(entry):
@@ -83,10 +85,11 @@ class StateRestorer:
             with _offering_fresh(entry):
                 if kind is None:
                     raise StateError(f"{entry.name} is in the script but not in the checkpoint")
-                if self._as_saved(entry).kind != kind:
+                # Release 0.1.0 saved only the wrapper's kind.
+                if kind not in (entry.real_kind, self._as_saved(entry).kind):
                     raise StateError(
-                        f"{entry.name} is of kind {entry.kind} in the script but {kind} in the "
-                        "checkpoint"
+                        f"{entry.name} is of kind {entry.real_kind} in the script but {kind} in "
+                        "the checkpoint"
                     )
 
     def _require_fitting_optimizers(self) -> None:
@@ -108,19 +111,32 @@ class StateRestorer:
                         )
 
     def _saved_kind(self, entry: Entry) -> str | None:
-        return self._saved.structure(self._mapping.source(entry.name)).kinds.get(entry.name)
+        structure = self._saved.structure(self._mapping.source(entry.name))
+        return structure.real_kinds.get(entry.name) or structure.kinds.get(entry.name)
 
     def _as_saved(self, entry: Entry) -> Entry:
-        """Returns the entry to load into. Format 1 saved an optimizer's wrapper as an object."""
-        wrapper = entry.wrapper if isinstance(entry, OptimizerEntry) else None
-        return wrapper if wrapper and self._saved_kind(entry) == wrapper.kind else entry
+        """Returns the entry to load into, as older releases did not look into every wrapper."""
+        former = entry.former if isinstance(entry, OptimizerEntry) else None
+        is_former = former and self._saved_kind(entry) == former.kind != entry.real_kind
+        return former if former and is_former else entry
+
+    def _resume_schedules(self, notify: Notify) -> None:
+        """Call it before loading, so that a schedule's function is as it was when it was built."""
+        schedules = self._origin.schedules
+        sizes = self._saved.layout.world_size, self._place.world_size
+        for entry in filter(self._is_restored, self._inventory.schedulers):
+            origin = self._saved.structure(self._mapping.source(entry.name)).origin
+            now, then = schedules[entry.name], origin.schedules.get(entry.name)
+            tell: Notify = notify if self._place.rank == 0 else lambda kind, text: None
+            schedules[entry.name] = entry.resume(now, then, sizes, tell)
 
     def _prepare_loads(self) -> Iterator[tuple[Entry, Load]]:
+        renamed = self._preparer.former_keys()
         for entry in filter(self._is_restored, self._inventory.in_load_order):
             if isinstance(entry, DictEntry):
                 entry.added = self._changes.added_keys(entry.name)
             source = self._mapping.source(entry.name)
-            node = self._saved.structure(source).entries[entry.name]
+            node = with_current_keys(self._saved.structure(source).entries[entry.name], renamed)
             with _offering_fresh(entry):
                 targets = self._targets(entry, source)
                 load = self._preparer.prepare_load(self._as_saved(entry), node, targets)

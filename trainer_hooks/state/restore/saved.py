@@ -24,6 +24,7 @@ class Structure(NamedTuple):
     position: LoopPosition
     preamble: EpochPreamble
     origin: Origin
+    real_kinds: dict[str, str]  # of the entries that were wrapped
 
 
 class SavedSnapshot:
@@ -61,7 +62,8 @@ class SavedSnapshot:
             origin = msgspec.convert(own["origin"], Origin)
             preamble = msgspec.convert(own["opening"], EpochPreamble)
             position, random = LoopPosition(*own["position"]), own["random"]
-            return Structure(own["kinds"], own["entries"], random, position, preamble, origin)
+            kinds, real = own["kinds"], own.get("real_kinds", {})
+            return Structure(kinds, own["entries"], random, position, preamble, origin, real)
         # Version 1 has one structure for all that is not PerRank.
         common = _checked(self.shared_file(0).structure(STRUCTURE_KEY))
         if common["version"] > 1:
@@ -72,7 +74,7 @@ class SavedSnapshot:
         kinds = {
             n: k.removeprefix("PerRank(").removesuffix(")") for n, k in common["kinds"].items()
         }
-        return Structure(kinds, entries, random, LoopPosition(), EpochPreamble(), Origin())
+        return Structure(kinds, entries, random, LoopPosition(), EpochPreamble(), Origin(), {})
 
     def differing_keys(self, entry: str, ranks: tuple[int, ...]) -> Iterator[str]:
         """Yields the keys of an entry that two ranks saved differently, reading as it goes."""
