@@ -34,7 +34,7 @@ def supervise(
     """
     for name, value in (("snapshot_every", snapshot_every), ("persist_every", persist_every)):
         if value is not None:
-            _check_count(name, value, least=1)
+            check_count(name, value, least=1)
     return Run(state, snapshot_every, persist_every, rescue, allow_nonfinite)
 
 
@@ -140,7 +140,7 @@ class Run:
         and after its `steps()` takes effect once, whatever fails.
         """
         self._require_entered("epochs()")
-        _check_count("the number of epochs", total, least=0)
+        check_count("the number of epochs", total, least=0)
         return self._epoch_loop(total, get_frame(1))
 
     def _epoch_loop(self, total: int, caller: FrameType) -> Iterator[int]:
@@ -225,7 +225,7 @@ class Run:
             return _Limit(None, epoch + 1, self._loader(f"{user} without a count"), epoch)
         for name, value in (("the number of steps", total), ("epochs", epochs)):
             if value is not None:
-                _check_count(name, value, least=0)
+                check_count(name, value, least=0)
         return _Limit(total, epochs, None if epochs is None else self._loader("epochs="))
 
     def _begin_loop(self, caller: FrameType, limit: _Limit) -> None:
@@ -297,6 +297,13 @@ class Run:
         with self._supervisor.phase(str(name)):
             yield
 
+    @contextmanager
+    def replay(self, name: str) -> Iterator[None]:
+        """Undoes what the block does to the state, which has had that before the restore."""
+        self._require_entered("replay()")
+        with self._loops.replaying(name):
+            yield
+
     def stop(self) -> None:
         """Ends the loop on all ranks at one boundary: this step's, or the next one's."""
         self._supervisor.stop()
@@ -319,6 +326,6 @@ class Run:
         )
 
 
-def _check_count(name: str, value: object, least: int) -> None:
+def check_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from trainer_hooks.data_source import DataSource, is_data_source
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.loader import ElasticLoader
+from trainer_hooks.state.interface import Notify
 
 STATE_FORMAT = 1
 
@@ -47,6 +48,15 @@ class TrainingData:
     @property
     def epoch(self) -> int:
         return self.source.epoch
+
+    def announce(self, notify: Notify) -> None:
+        """Says what the global batch is, unless the script has set it."""
+        if self._is_implied:
+            notify(
+                "deferred",
+                f"the global batch is {self.global_batch} samples, as the job first implied, and "
+                "stays so at any size; global_batch= sets another",
+            )
 
     def micro_batches(self) -> Iterable[tuple[Any, float]]:
         return self.source.micro_batches()

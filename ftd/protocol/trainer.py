@@ -32,6 +32,7 @@ class Contact(Struct, frozen=True):
     launch: str = ""  # equal for runs that began with the same arguments
     started_at: float = 0
     first_world_size: int = 0  # of the job's first generation that trained
+    restores: bool = False  # `supervise` will load a snapshot
 
 
 class TrainerMessage(Struct, frozen=True, tag=True):

@@ -35,7 +35,8 @@ from trainer_hooks import internals
 
 
 def test_no_other_module_uses_a_private_name():
-    assert private_uses(Path(internals.__file__).parent, Path("internals.py")) == []
+    package = Path(internals.__file__).parent
+    assert private_uses(package, *package.rglob("internals.py")) == []
 
 
 @pytest.fixture

@@ -118,6 +118,13 @@ class LoopTracker:
         if self.position.loop >= self._resumed_loop:
             self._resumed = None
 
+    @contextmanager
+    def replaying(self, name: str) -> Iterator[None]:
+        restored = self._back_up()
+        yield
+        if restored and (twice := restored.roll_back()):
+            self._notify("inexact", f"what {name} does to {listed(twice)} is repeated by a restart")
+
     def step_ends(self) -> None:
         if self.position.visit:
             self._move(visit=0)

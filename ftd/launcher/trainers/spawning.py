@@ -63,6 +63,7 @@ def _contacts(context: LauncherContext, generation: Generation) -> list[Contact]
             launch=context.view.value.state.launch.arguments,
             started_at=time.time(),
             first_world_size=context.view.value.state.first_world_size,
+            restores=generation.restore is not None,
         )
         for local_rank, rank in enumerate(generation.ranks()[context.me.nonce])
     ]

@@ -1,0 +1,112 @@
+"""`ElasticTrainer` in real jobs, each compared with one undisturbed process."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.e2e.cluster import Cluster
+from tests.frameworks.transformers import job
+from tests.frameworks.transformers.support import assert_same_outcome
+
+pytestmark = pytest.mark.filterwarnings("ignore:training unsupervised")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    cluster.script = Path(job.__file__)
+    yield cluster
+    cluster.close()
+
+
+def finish(cluster, settings):
+    """Lets the job run out, and checks it against a replay. Returns what it ended with."""
+    (cluster.folder / "pace").unlink(missing_ok=True)
+    assert set(cluster.exit_codes().values()) == {0}, cluster.logs()
+    final = torch.load(cluster.folder / "final.pt")
+    settings = settings | {"global_batch": final["global_batch"]}
+    assert_same_outcome(final, job.train(cluster.folder / "replay", settings)[1])
+    by_step = defaultdict(lambda: defaultdict(list))
+    for event in cluster.events("batch"):
+        by_step[event["step"]][event["generation"]] += event["ids"]
+    seen = [i for step in range(final["step"]) for i in by_step[step][max(by_step[step])]]
+    for start in range(0, len(seen), job.SAMPLES):
+        epoch = seen[start : start + job.SAMPLES]
+        assert len(set(epoch)) == len(epoch), "an epoch saw a sample twice"
+    return final
+
+
+def first_host(cluster, generation):
+    return cluster.events("started", generation=generation, rank=0)[0]["host"]
+
+
+COMMON = {"per_device_eval_batch_size": 1, "include_num_input_tokens_seen": "no"}
+
+
+def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
+    args = {"num_train_epochs": 60, "eval_strategy": "steps", "eval_steps": 70, **COMMON}
+    settings = {"args": args, "snapshot_every": 1000}
+    cluster.configure("--nnodes", "1:3", arguments=[json.dumps(settings)])
+    (cluster.folder / "pace").touch()
+    cluster.start(*"abc")
+    generation = cluster.trains("abc", steps=7)
+    dead = first_host(cluster, generation)
+    drained, other = sorted(set("abc") - {dead})
+
+    cluster.kill(dead)
+    generation = cluster.trains([drained, other], after=generation, steps=3)
+    assert cluster.steps_lost(generation) <= 1
+    cluster.ftd("drain", drained, via=other)
+    generation = cluster.trains([other], after=generation, steps=3)
+    assert cluster.steps_lost(generation) == 0
+    cluster.ftd("undrain", drained, via=other)
+    generation = cluster.trains([drained, other], after=generation, steps=3)
+    assert cluster.steps_lost(generation) == 0
+
+    final = finish(cluster, settings)
+    first = next(g for g in cluster.records("generation") if g["training"])
+    assert final["global_batch"] == 2 * 2 * len(first["members"])
+    history = cluster.ftd("history", cluster.job).stdout
+    assert history.count(f"the global batch is {final['global_batch']} samples") == 1
+    assert history.count("the callback Witness changes its unsaved_steps") == 1
+    assert "differ" not in history
+
+
+def test_what_follows_a_step_takes_effect_once_wherever_rank_0_dies(cluster):
+    """With LoRA, a stream and early stopping."""
+    args = {"max_steps": 60, "eval_strategy": "epoch", "save_strategy": "epoch", **COMMON}
+    args |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    settings = {"args": args, "lora": True, "streamed": True, "patience": 3, "snapshot_every": 1000}
+    orders = ["evaluate-7", "step-10", "epoch_end-14", "save-21", "evaluate-28", "train_end-28"]
+    for order in orders:
+        (cluster.folder / f"die-{order}").touch()
+    options = ["--nproc-per-node", 2, "--max-restarts", 10]
+    cluster.configure(*options, arguments=[json.dumps(settings)])
+    cluster.start("a")
+    assert finish(cluster, settings)["step"] == 28
+    assert not list(cluster.folder.glob("die-*"))
+    assert [e["step"] for e in cluster.events("restored", rank=0)] == [0, 7, 10, 14, 21, 28, 28]
+    assert "a callback ended training at step 28" in cluster.output("a")
+
+
+def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
+    args = {"num_train_epochs": 40, "eval_strategy": "steps", "eval_steps": 5, **COMMON}
+    settings = {"args": args, "global_batch": 10}
+    sharded = settings | {"args": args | {"fsdp": True}, "snapshot_every": 2}
+    cluster.configure("--nnodes", "2:3", arguments=[json.dumps(sharded)])
+    (cluster.folder / "pace").touch()
+    cluster.start(*"abc")
+    generation = cluster.trains("abc", steps=8)
+    dead = first_host(cluster, generation)
+    cluster.kill(dead)
+    generation = cluster.trains(set("abc") - {dead}, after=generation, steps=3)
+    assert cluster.events("restored", generation=generation)[0]["step"] > 0
+
+    final = finish(cluster, settings)
+    assert cluster.records("saving")[-1]["layout"]["sharded"]
+    tuned = AutoModelForCausalLM.from_pretrained(cluster.folder / "tuned").state_dict()
+    assert all(tuned[key].equal(weight) for key, weight in final["weights"].items())

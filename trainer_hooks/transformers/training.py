@@ -1,0 +1,213 @@
+"""One call of `train()`: the trainer's set-up, the restore, and the loop of steps and epochs.
+
+What follows a step (logging, evaluation, saving, the end of an epoch) runs after the next boundary,
+from flags that are in the state. A fault in an hour's evaluation then costs no step, and the
+evaluation's effects happen once.
+"""
+
+import math
+import sys
+import time
+from contextlib import nullcontext
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+from transformers.trainer_utils import TrainOutput
+
+from trainer_hooks.links.contact import find_contact
+from trainer_hooks.run import Run, supervise
+from trainer_hooks.state import StateError
+from trainer_hooks.transformers.callbacks import CallbackStates, adapt_to_restarts
+from trainer_hooks.transformers.data import TrainerData
+from trainer_hooks.transformers.internals import TrainerInternals
+from trainer_hooks.transformers.progress import TrainerProgress
+from trainer_hooks.transformers.step import Stepper, tell
+
+
+class Training:
+    """Takes the place of `Trainer`'s own loop, whose arithmetic assumes a fixed number of ranks."""
+
+    def __init__(
+        self, trainer: Any, checkpoint: str | None, trial: Any, ignored_keys: list[str] | None
+    ) -> None:
+        self.notices: list[str] = []  # to give once there is a launcher to tell
+        self._trainer, self._checkpoint = trainer, checkpoint
+        self._trial, self._ignored_keys = trial, ignored_keys
+        if find_contact():
+            adapt_to_restarts(trainer, self.notices)
+        self._data = data = TrainerData(trainer, self.notices)
+        self._stock = TrainerInternals(trainer)
+        self._model = self._stock.prepare(*self._length(), data.loader, checkpoint, trial)
+        self._model.zero_grad()
+        self._progress, self._callbacks = TrainerProgress(trainer), CallbackStates(trainer)
+        self._counters = self._progress.counters
+        self._stepper = Stepper(trainer, self._model, data, self._progress)
+
+    def _length(self) -> tuple[int, int]:
+        """Returns the job's steps and epochs."""
+        args, epoch_steps = self._trainer.args, math.ceil(self._data.epoch_length or 0)
+        if args.max_steps > 0:
+            epochs = math.ceil(args.max_steps / epoch_steps) if epoch_steps else sys.maxsize
+            return args.max_steps, epochs
+        if not epoch_steps:
+            raise StateError("the training data has no length; set max_steps in TrainingArguments")
+        return math.ceil(args.num_train_epochs * epoch_steps), math.ceil(args.num_train_epochs)
+
+    def _state(self, extra: dict[str, Any]) -> dict[str, Any]:
+        trainer = self._trainer
+        state = {
+            "model": self._model,
+            "optimizer": trainer.optimizer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "loader": self._data,
+            "trainer": self._progress,
+            "callbacks": self._callbacks,
+        }
+        if trainer.accelerator.scaler is not None:
+            state["scaler"] = trainer.accelerator.scaler
+        if taken := sorted(state.keys() & extra.keys()):
+            raise StateError(f"extra_state() names {taken[0]}, which is taken; use another name")
+        return state | extra
+
+    def run(self, extra_state: dict[str, Any], options: dict[str, Any]) -> TrainOutput:
+        trainer = self._trainer
+        with supervise(self._state(extra_state), **options) as run:
+            trainer.run = run
+            self._begin(run)
+            while run.begin_step(run.step if self._is_done else None):
+                self._follow_step(run)
+                if self._is_done:
+                    break
+                self._step(run)
+                run.end_step()
+            else:
+                self._follow_step(run)
+            self._progress.share_logs()
+        # Outside the block, so that the checkpoint keeps the last weights and not the best.
+        samples = trainer.state.max_steps * (self._data.global_batch or 0)
+        loss, start = self._counters.unlogged_loss, self._stepper.started_at
+        return self._stock.finish(loss, self._trial, samples, start)
+
+    @property
+    def _is_done(self) -> bool:
+        state, control = self._trainer.state, self._trainer.control
+        if self._trainer.args.max_steps <= 0 and self._data.epoch >= state.num_train_epochs:
+            return True
+        return bool(control.should_training_stop or state.global_step >= state.max_steps)
+
+    def _begin(self, run: Run) -> None:
+        """Starts the callbacks. After a restore that only sets them up, and changes no state."""
+        trainer, is_restored = self._trainer, self._progress.is_restored
+        for text in self.notices:
+            run.notify("deferred", text)
+        trainer.global_batch = self._data.global_batch
+        self._data.announce(run.notify)
+        if self._checkpoint:
+            self._catch_up_with_checkpoint(run)
+        if is_restored and self._callbacks.has_stopped_early:
+            run.notify(
+                "deferred",
+                f"a callback ended training at step {trainer.state.global_step}, so no more is "
+                "trained; --fresh callbacks goes on",
+            )
+        self._stepper.started_at = time.time() - self._counters.runtime_s
+        with run.replay("on_train_begin or on_epoch_begin") if is_restored else nullcontext():
+            self._refit_schedule()
+            tell(trainer, "on_train_begin")
+            if self._counters.is_in_epoch:
+                tell(trainer, "on_epoch_begin")
+        self._callbacks.watch_unsaved()
+
+    def _refit_schedule(self) -> None:
+        """Corrects the number of steps, if the checkpoint has brought another global batch."""
+        trainer, state, scheduler = self._trainer, self._trainer.state, self._trainer.lr_scheduler
+        steps, epochs = self._length()
+        state.num_train_epochs = epochs
+        if steps == state.max_steps:
+            return
+        state.max_steps = steps
+        state.compute_steps(trainer.args, steps)
+        # Other schedulers have their length in their state.
+        if self._stock.builds_scheduler and isinstance(scheduler, LambdaLR):
+            trainer.lr_scheduler = None
+            trainer.create_scheduler(num_training_steps=steps)
+            scheduler.lr_lambdas = trainer.lr_scheduler.lr_lambdas
+            trainer.lr_scheduler = scheduler
+
+    def _catch_up_with_checkpoint(self, run: Run) -> None:
+        """Moves the data to where a checkpoint of Transformers' own was."""
+        trainer, data, counters = self._trainer, self._data, self._counters
+        steps = trainer.state.global_step
+        if trainer.args.ignore_data_skip:
+            counters.epoch, steps = steps // math.ceil(data.epoch_length or sys.maxsize), 0
+            if counters.epoch:
+                data.skip_to(counters.epoch)
+        with run.phase("skipping data"):
+            for _ in range(steps):
+                data.advance()
+                counters.epoch_steps = (counters.epoch_steps + 1) * (data.epoch == counters.epoch)
+                counters.epoch = data.epoch
+        self._stock.load_generators(self._checkpoint)
+        if counters.epoch_steps:
+            run.notify(
+                "inexact",
+                f"training goes on from {self._checkpoint}, within an epoch; unless ElasticTrainer "
+                "saved that, the order of samples differs, and the rest of the epoch repeats some",
+            )
+
+    def _step(self, run: Run) -> None:
+        trainer, counters = self._trainer, self._counters
+        if not counters.is_in_epoch:
+            counters.is_in_epoch = True
+            with run.phase("epoch start"):
+                tell(trainer, "on_epoch_begin")
+        self._stepper.step(run.micro_batches(self._data))
+        counters.epoch_steps += 1
+        state = trainer.state
+        state.global_step += 1
+        whole = self._data.epoch_length or state.max_steps
+        state.epoch = counters.epoch + min(1.0, counters.epoch_steps / whole)
+        tell(trainer, "on_step_end")
+        # It makes the CPU wait for the device, so only if a log can follow.
+        if trainer.control.should_log or trainer.args.logging_strategy == "epoch":
+            counters.grad_norm = float(self._stepper.grad_norm)
+
+    def _follow_step(self, run: Run) -> None:
+        """Does what is due after the last step, or before the first."""
+        trainer, counters, data = self._trainer, self._counters, self._data
+        if not counters.has_begun:
+            counters.has_begun = True
+            if trainer.args.eval_on_start:
+                with run.phase("eval"):
+                    self._stock.evaluate_at_start(self._trial, self._ignored_keys)
+        self._log_evaluate_and_save(run)
+        is_cut_short = trainer.control.should_epoch_stop
+        if counters.is_in_epoch and (data.epoch > counters.epoch or is_cut_short or self._is_done):
+            counters.is_in_epoch = False
+            with run.phase("epoch end"):
+                tell(trainer, "on_epoch_end")
+            self._log_evaluate_and_save(run)
+            if is_cut_short and data.epoch == counters.epoch:
+                data.skip_to(counters.epoch + 1)
+        if data.epoch != counters.epoch:
+            counters.epoch, counters.epoch_steps = data.epoch, 0
+        self._callbacks.warn_of_unsaved(run.notify)
+
+    def _log_evaluate_and_save(self, run: Run) -> None:
+        counters, control = self._counters, self._trainer.control
+        name = "eval" if control.should_evaluate else "save" if control.should_save else ""
+        if not (name or control.should_log):
+            return
+        with run.phase(name) if name else nullcontext():
+            self._stock.log_evaluate_and_save(
+                counters.unlogged_loss,
+                grad_norm=counters.grad_norm,
+                model=self._model,
+                trial=self._trial,
+                epoch=counters.epoch,
+                ignore_keys_for_eval=self._ignored_keys,
+                start_time=self._stepper.started_at,
+                learning_rate=counters.learning_rate,
+            )
+        if not self._stock.unlogged_steps:
+            counters.unlogged_loss, counters.grad_norm = 0.0, None
