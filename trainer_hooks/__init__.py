@@ -6,6 +6,7 @@ The parts, of which each imports only those below it:
     loop/        what happens at each step boundary
     links/       the sockets to the daemon and the launcher
     loader       `ElasticLoader`, built from data/
+    stream       `ElasticStream`, built from data/ too
     monitoring/  timing steps, and sampling a rank that has stalled
     state/       taking, rescuing and restoring snapshots
     backward     hooks around the backward pass
@@ -20,8 +21,17 @@ from trainer_hooks.links import contact as _contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.run import Run
 from trainer_hooks.state import PerRank, StateError
+from trainer_hooks.stream import ElasticStream
 
-__all__ = ["DataSource", "ElasticLoader", "PerRank", "Run", "StateError", "supervise"]
+__all__ = [
+    "DataSource",
+    "ElasticLoader",
+    "ElasticStream",
+    "PerRank",
+    "Run",
+    "StateError",
+    "supervise",
+]
 
 if TYPE_CHECKING:
     from trainer_hooks.run import supervise

@@ -1,7 +1,8 @@
 """What `Run` needs of an entry of the state that feeds its steps."""
 
-from collections.abc import Iterable
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 MEMBERS = ("micro_batches", "advance", "epoch", "skip_to", "close")
 
@@ -28,6 +29,14 @@ class DataSource(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Any) -> None: ...
+
+
+class Supervision(NamedTuple):
+    """What a supervised `Run` hands to the `report_to` method of a source that has one."""
+
+    notify: Callable[[str], None]  # says a thing on the console and in the history
+    phase: Callable[[str], AbstractContextManager[None]]  # marks long work that is not a hang
+    excused: Callable[[], AbstractContextManager[None]]  # marks work that is not slowness
 
 
 def missing_members(obj: object) -> list[str]:

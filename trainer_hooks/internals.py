@@ -17,6 +17,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 from operator import attrgetter, call
@@ -164,6 +165,26 @@ def stop_workers(batches: Iterator[Any] | None) -> None:
     """
     if shut_down := getattr(batches, "_shutdown_workers", None):
         shut_down()
+
+
+@contextmanager
+def outside_worker() -> Iterator[None]:
+    """Makes `get_worker_info()` return None meanwhile. It has no setter."""
+    module: Any = sys.modules[torch.utils.data.get_worker_info.__module__]
+    info, module._worker_info = module._worker_info, None
+    try:
+        yield
+    finally:
+        module._worker_info = info
+
+
+def dataset_stages(dataset: Any) -> list[Any]:
+    """Returns the stages of a `datasets.IterableDataset`, which has no way to list them."""
+    stages = [dataset._ex_iterable] if hasattr(dataset, "_ex_iterable") else []
+    for stage in stages:
+        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+        stages += getattr(stage, "ex_iterables", [])
+    return stages
 
 
 # Fabric. What `setup` returns is of private classes, in either of two packages.

@@ -1,32 +1,29 @@
 """A data loader whose steps hold the same samples at every world size."""
 
 import itertools
-import math
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainer_hooks.data import weights
+from trainer_hooks.data.arguments import (
+    check_count,
+    checked_options,
+    integer,
+    positive,
+    process_group,
+)
+from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.prefetch import BatchAddress, Prefetcher
 from trainer_hooks.data.sampling import BatchSchedule, Position, Share
+from trainer_hooks.data.weights import Count
 
 # Raise this with any change to the state's meaning or to the order in `sampling`.
 STATE_FORMAT = 1
-
-# How many later micro-batches are searched for one that has tokens.
-_STAND_IN_SEARCH = 64
-
-_REPLACED_OPTIONS = {
-    "batch_size": "pass global_batch= (samples a step, over all ranks) and micro_batch= instead",
-    "sampler": "it shuffles and shards by itself; to select or repeat samples, pass a Subset",
-    "batch_sampler": "it forms the batches itself; pass global_batch= and micro_batch= instead",
-    "generator": "pass seed= instead",
-}
 
 
 @dataclass(frozen=True)
@@ -71,15 +68,15 @@ class ElasticLoader:
         *,
         shuffle: bool = True,
         drop_last: bool = False,
-        count: Callable[[Any], SupportsFloat] | None = None,
+        count: Count | None = None,
         group: dist.ProcessGroup | DeviceMesh | None = None,
         **options: Any,
     ) -> None:
         schedule = BatchSchedule(
             length=_checked_length(dataset),
-            global_batch=_positive("global_batch", global_batch),
-            micro_batch=None if micro_batch is None else _positive("micro_batch", micro_batch),
-            seed=_integer("seed", seed),
+            global_batch=positive("global_batch", global_batch),
+            micro_batch=None if micro_batch is None else positive("micro_batch", micro_batch),
+            seed=integer("seed", seed),
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
         )
@@ -88,16 +85,16 @@ class ElasticLoader:
                 f"drop_last=True would drop all {schedule.length} samples, as global_batch is "
                 f"{global_batch}: lower global_batch or pass drop_last=False"
             )
-        if count is not None and not callable(count):
-            raise TypeError(
-                f"count must be a function from a micro-batch to its tokens, not {count!r}"
-            )
+        check_count(count)
         self.dataset = dataset
         self._schedule = schedule
         self._count = count
-        self._group = _process_group(group)
+        self._peers = Peers(process_group(group))
         self._prefetcher = Prefetcher(
-            dataset, schedule, _checked_options(options), whole_steps=count is not None
+            dataset,
+            schedule,
+            checked_options("ElasticLoader", options),
+            whole_steps=count is not None,
         )
         self._position = Position(epoch=0, cursor=0)
         self._step_tokens: float | None = None
@@ -120,14 +117,10 @@ class ElasticLoader:
 
         With `count`, a step's first call is a collective over the group.
         """
-        share = self._share()
-        samples = self._schedule.step_size(self._position)
-        # DDP and FSDP divide the summed gradient by the number of ranks; the weight undoes that.
-        weights = [
-            0.0 if padding else (stop - start) * share.ranks / samples
-            for start, stop, padding in self._schedule.pieces(self._position, share)
-        ]
-        batches = MicroBatches(self._prefetcher, share, self._position, weights)
+        share, position = self._peers.share, self._position
+        pieces, samples = self._schedule.pieces(position, share), self._schedule.step_size(position)
+        by_samples = weights.sample_weights(pieces, samples, share.ranks)
+        batches = MicroBatches(self._prefetcher, share, position, by_samples)
         return batches if self._count is None else self._weigh_by_tokens(batches)
 
     def advance(self) -> None:
@@ -176,37 +169,24 @@ class ElasticLoader:
     def _move_to(self, position: Position) -> None:
         self._position, self._step_tokens = position, None
 
-    def _share(self) -> Share:
-        if not dist.is_initialized():
-            return Share(rank=0, ranks=1)
-        return Share(dist.get_rank(self._group), dist.get_world_size(self._group))
-
     def _weigh_by_tokens(self, batches: MicroBatches) -> list[tuple[Any, float]]:
         """Loads all of the step's micro-batches, and weights each by its share of the tokens."""
-        ranks = batches.share.ranks
-        counted = [(batch, self._tokens(batch), weight > 0) for batch, weight in batches]
+        assert self._count is not None
+        counted = weights.counted(self._count, batches)
         if self._step_tokens is None:
-            own = sum(tokens for _, tokens, real in counted if real)
-            self._step_tokens = own if ranks == 1 else _sum_over(self._group, own)
-        # A mean over no tokens is NaN, and so is NaN times 0: run another batch in its place.
-        stand_ins = [batch for batch, tokens, _ in counted if tokens]
-        stand_ins = stand_ins or self._later_batch_with_tokens(batches.share)
-        return [
-            (
-                batch if tokens or not stand_ins else stand_ins[0],
-                tokens * ranks / self._step_tokens if tokens and real else 0.0,
-            )
-            for batch, tokens, real in counted
-        ]
+            [self._step_tokens] = self._peers.sum([weights.real_tokens(counted)])
+        stand_ins = weights.with_tokens(counted) or self._later_batch_with_tokens(batches.share)
+        return weights.token_weighted(counted, self._step_tokens, batches.share.ranks, stand_ins)
 
     def _later_batch_with_tokens(self, share: Share) -> list[Any]:
         """Returns the next batch that has tokens, in a list that is empty if none is near.
 
         It looks ahead and not back, so that a resumed run finds the same one.
         """
-        for address in itertools.islice(self._later_addresses(share), _STAND_IN_SEARCH):
+        assert self._count is not None
+        for address in itertools.islice(self._later_addresses(share), weights.STAND_IN_SEARCH):
             batch = self._prefetcher.take(address)
-            if self._tokens(batch):
+            if weights.count_tokens(self._count, batch):
                 return [batch]
         return []
 
@@ -217,37 +197,6 @@ class ElasticLoader:
             for number in range(len(self._schedule.pieces(position, share))):
                 yield BatchAddress(share, position, number)
 
-    def _tokens(self, batch: Any) -> float:
-        assert self._count is not None
-        tokens = float(self._count(batch))
-        if not 0 <= tokens < math.inf:
-            raise ValueError(f"count returned {tokens}: it must return a number of tokens, or 0")
-        return tokens
-
-
-def _sum_over(group: dist.ProcessGroup | None, value: float) -> float:
-    # The configuration reads like "cpu:gloo,cuda:nccl". Using the CPU spares a wait for the GPU.
-    devices = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    device = "cpu" if "cpu" in devices else devices[0]
-    total = torch.tensor(value, dtype=torch.float64, device=device)
-    dist.all_reduce(total, group=group)
-    return total.item()
-
-
-def _process_group(group: object) -> dist.ProcessGroup | None:
-    if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(
-                f"group is a mesh of {group.ndim} dimensions: pass its data-parallel one, such as "
-                'mesh["dp"], or leave group out if every rank takes different samples'
-            )
-        return group.get_group()
-    if group is None or isinstance(group, dist.ProcessGroup):
-        return group
-    raise TypeError(
-        f"group must be a process group or 1-D DeviceMesh that this rank is in, not {group!r}"
-    )
-
 
 def _checked_length(dataset: Any) -> int:
     kind = type(dataset)
@@ -257,32 +206,9 @@ def _checked_length(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset) or not (indexable and hasattr(kind, "__len__")):
         raise TypeError(
             f"ElasticLoader cannot resume or reshard an iterable dataset such as {kind.__name__}: "
-            "pass a map-style dataset, with __len__ and __getitem__"
+            "pass a map-style dataset, with __len__ and __getitem__, or use ElasticStream"
         )
     length = len(dataset)
     if length == 0:
         raise ValueError(f"the dataset ({kind.__name__}) is empty: pass one that has samples")
     return length
-
-
-def _checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    for name, fix in _REPLACED_OPTIONS.items():
-        if options.get(name) is not None:
-            raise ValueError(f"ElasticLoader takes no {name}: {fix}")
-    if not options.get("in_order", True):
-        raise ValueError("in_order=False would move samples between steps: leave it out")
-    return {name: value for name, value in options.items() if name not in _REPLACED_OPTIONS}
-
-
-def _integer(name: str, value: int) -> int:
-    try:
-        return int(operator.index(value))
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-
-
-def _positive(name: str, value: int) -> int:
-    number = _integer(name, value)
-    if number < 1:
-        raise ValueError(f"{name} must be at least 1, not {number}")
-    return number

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
-from trainer_hooks.data_source import DataSource, is_data_source, missing_members
+from trainer_hooks.data_source import DataSource, Supervision, is_data_source, missing_members
 from trainer_hooks.internals import get_frame, is_unwinding
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.links.notices import NoticeSender
@@ -110,6 +111,11 @@ class Run:
             raise
         is_saved = isinstance(self._supervisor, Supervised)
         self._loops = LoopTracker(self._snapshotter, self.notify, is_saved)
+        if isinstance(self._supervisor, Supervised):
+            notify, excused = partial(self.notify, "inexact"), self._supervisor.excused
+            for loader in self._loaders:
+                if report_to := getattr(type(loader), "report_to", None):
+                    report_to(loader, Supervision(notify, self.phase, excused))
         self._entered = True
         return self
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trainer_hooks.data_source import DataSource, is_data_source
+from trainer_hooks.data.streams.sources import is_iterable_dataset
+from trainer_hooks.data_source import DataSource, Supervision, is_data_source
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state.interface import Notify
+from trainer_hooks.stream import ElasticStream
 
 STATE_FORMAT = 1
 
@@ -70,6 +72,10 @@ class TrainingData:
     def close(self) -> None:
         self.source.close()
 
+    def report_to(self, supervision: Supervision) -> None:
+        if report_to := getattr(self.source, "report_to", None):
+            report_to(supervision)
+
     def state_dict(self) -> dict[str, Any]:
         position = self.source.state_dict()
         return {"format": STATE_FORMAT, "global_batch": self.global_batch, "position": position}
@@ -92,4 +98,8 @@ class TrainingData:
         return max(1, first_world * (group.size() if group is not None else world) // world)
 
     def _open(self, global_batch: int) -> DataSource:
-        return ElasticLoader(self._dataset, global_batch, **self._options)
+        if not is_iterable_dataset(self._dataset):
+            return ElasticLoader(self._dataset, global_batch, **self._options)
+        # No framework shuffles an iterable dataset.
+        options: dict[str, Any] = {"micro_batch": None, **self._options, "shuffle": False}
+        return ElasticStream(self._dataset, global_batch=global_batch, **options)

@@ -47,6 +47,15 @@ def group(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
+def test_a_worker_can_pass_for_the_trainer():
+    def collate(samples):
+        with internals.outside_worker():
+            inside = torch.utils.data.get_worker_info()
+        return inside, torch.utils.data.get_worker_info().id
+
+    assert list(DataLoader([0], num_workers=1, collate_fn=collate)) == [(None, 0)]
+
+
 def test_a_version_rises_with_a_change_in_place_and_not_with_a_read():
     tensor = torch.zeros(3)
     before = internals.version(tensor), internals.versions([tensor])

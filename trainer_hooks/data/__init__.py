@@ -1,1 +1,1 @@
-"""What `ElasticLoader` is built from: the order of samples, and reading them ahead of training."""
+"""What `ElasticLoader` and `ElasticStream` are built from: orders of samples, and their reading."""

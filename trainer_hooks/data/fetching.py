@@ -1,16 +1,14 @@
 """Reads a micro-batch from a dataset, with randomness that depends only on what is read."""
 
-import hashlib
 import random
-import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
+from trainer_hooks.data.randomness import reseed, trainers_generators_preserved
 from trainer_hooks.data.sampling import BatchRequest
 
 
@@ -25,8 +23,7 @@ class SeededFetcher(Dataset[Any]):
         self._splits_bulk_reads: bool | None = None
 
     def __getitem__(self, request: BatchRequest) -> Any:
-        # A worker's generators are its own; the trainer's feed dropout and are checkpointed.
-        with _generators_preserved() if get_worker_info() is None else nullcontext():
+        with trainers_generators_preserved():
             epoch, indices = request
             if getattr(self.dataset, "__getitems__", None):
                 samples = self._read_bulk(epoch, indices)
@@ -63,28 +60,9 @@ class SeededFetcher(Dataset[Any]):
             yield index
 
     def _reseed(self, purpose: bytes, epoch: int, index: int) -> None:
-        key = b"%s %d %d %d" % (purpose, self._seed, epoch, index)
-        # All three are Mersenne Twisters: given one seed, they would yield related numbers.
-        for_torch, for_python, for_numpy = struct.unpack_from("<QQI", hashlib.blake2s(key).digest())
-        # `torch.manual_seed` would reseed every CUDA device too.
-        torch.default_generator.manual_seed(for_torch)
-        random.seed(for_python)
-        np.random.seed(for_numpy)
+        reseed(b"%s %d %d %d" % (purpose, self._seed, epoch, index))
 
 
 def _draw_from_each() -> tuple[float, float, float]:
     from_torch = torch.rand((), dtype=torch.float64, device="cpu").item()
     return from_torch, random.random(), np.random.random()
-
-
-@contextmanager
-def _generators_preserved() -> Iterator[None]:
-    torch_state = torch.default_generator.get_state()
-    python_state = random.getstate()
-    numpy_state = np.random.get_state(legacy=False)
-    try:
-        yield
-    finally:
-        torch.default_generator.set_state(torch_state)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -113,23 +113,8 @@ class BatchSchedule:
 
     def pieces(self, position: Position, share: Share) -> list[Piece]:
         """One rank's micro-batches of a step. Every rank gets the same number."""
-        samples = self.step_size(position)
         largest = self.micro_batch or _divide_up(self.global_batch, share.ranks)
-        fewest = _divide_up(samples, largest)
-        slots = _divide_up(fewest, share.ranks) * share.ranks
-        # BatchNorm rejects a single sample, so pad a slot rather than split a pair.
-        filled = min(slots, max(fewest, samples // 2))
-        size, larger = divmod(samples, filled)
-
-        def edge(slot: int) -> int:
-            return position.cursor + slot * size + min(slot, larger)
-
-        return [
-            Piece(edge(slot), edge(slot + 1), padding=False)
-            if slot < filled
-            else Piece(edge(0), edge(1), padding=True)
-            for slot in range(share.rank, slots, share.ranks)
-        ]
+        return cut_step(position.cursor, self.step_size(position), largest, share)
 
     def requests(self, position: Position, share: Share) -> Iterator[BatchRequest]:
         """One rank's micro-batches from `position` on, without end."""
@@ -149,6 +134,25 @@ class BatchSchedule:
         if self.shuffle:
             return shuffled(self.length, self.seed, epoch, start, stop)
         return list(range(start, stop))
+
+
+def cut_step(first: int, samples: int, largest: int, share: Share) -> list[Piece]:
+    """One rank's micro-batches, of at most `largest`, of the `samples` from `first` on."""
+    fewest = _divide_up(samples, largest)
+    slots = _divide_up(fewest, share.ranks) * share.ranks
+    # BatchNorm rejects a single sample, so pad a slot rather than split a pair.
+    filled = min(slots, max(fewest, samples // 2))
+    size, larger = divmod(samples, filled)
+
+    def edge(slot: int) -> int:
+        return first + slot * size + min(slot, larger)
+
+    return [
+        Piece(edge(slot), edge(slot + 1), padding=False)
+        if slot < filled
+        else Piece(edge(0), edge(1), padding=True)
+        for slot in range(share.rank, slots, share.ranks)
+    ]
 
 
 def _divide_up(dividend: int, divisor: int) -> int:

@@ -1,4 +1,4 @@
-"""Starts ElasticLoader's worker processes, so that they survive a scheduler's stop signal.
+"""Starts a loader's or a stream's worker processes, so that they survive a scheduler's stop signal.
 
 `ftd.protocol.signals` says why, and does the same for any DataLoader that forks under `ftd run`.
 This also covers workers that are spawned, and a script that runs unsupervised.
@@ -15,7 +15,6 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from ftd.protocol.signals import absorb_signals, survived_signals, trainer_stop_signals
-from trainer_hooks.data.fetching import SeededFetcher
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -50,7 +49,7 @@ class _WorkerSetup:
     def __call__(self, worker_id: int) -> None:
         absorb_signals(self.absorbed, self.trainer_pid)
         info = get_worker_info()
-        assert info is not None and isinstance(info.dataset, SeededFetcher)
+        assert info is not None and hasattr(info.dataset, "dataset")
         # User code reaches its dataset through this frozen record, to open files per worker.
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.user_setup is not None:

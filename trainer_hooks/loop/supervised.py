@@ -208,6 +208,15 @@ class Supervised:
             self._phases.pop()
             self._report_stage()
 
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """Leaves work that this rank does for others out of its own time."""
+        part = self._stopwatch.switch(EXCUSED)
+        try:
+            yield
+        finally:
+            self._stopwatch.resume(part)
+
     def _snapshot_if_due(self, step: int, ends_loop: bool = False) -> None:
         if need := self._schedule.need(step, self._daemon.orders, ends_loop, self._savable):
             self._snapshot(step, need)
