@@ -60,6 +60,7 @@ class Snapshotter:
             on_cuda=self.device is not None,
             before_update=self._before_update,
             before_capture=self.copier.fence,
+            can_rescue=lambda: self.can_rescue,
         )
         self.updates.on_step += [self._unsaved.stepped, self._planner.replicas.stepped]
 

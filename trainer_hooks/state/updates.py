@@ -18,9 +18,14 @@ from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.entries.optimizers import parameters_of
 from trainer_hooks.state.interface import Notify
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 class UpdateWatch(ExitStack):
     """Calls `before_update` ahead of each update, until it is closed.
+
+    Given a closure, torch's own optimizers change nothing until it first returns, so the update
+    begins only then. Any other may move the weights first, as SAM does.
 
     A graph's replay runs no Python, so it fires no optimizer's hook and bumps no version. Every
     replay therefore counts as an update, unless the graph was seen to be captured without one.
@@ -34,6 +39,7 @@ class UpdateWatch(ExitStack):
         on_cuda: bool,
         before_update: Callable[[], None],
         before_capture: Callable[[], None],
+        can_rescue: Callable[[], bool],
     ) -> None:
         super().__init__()
         self.on_step: list[Callable[[Optimizer], None]] = []  # called after any optimizer's step
@@ -47,6 +53,8 @@ class UpdateWatch(ExitStack):
         self._concerns = WeakKeyDictionary(
             {o: True for e in inventory.optimizers for o in e.layers}
         )
+        self._can_rescue = can_rescue
+        self._begin_step = uncompiled(self._step_begins)
         self._capturing: object = None
         self._captured, self._harmless = WeakSet[object](), WeakSet[object]()
         self._replayed = self._steps_eagerly = False
@@ -71,15 +79,43 @@ class UpdateWatch(ExitStack):
             self._concerns[optimizer] = not ours or not ours.isdisjoint(trained)
         return self._concerns[optimizer]
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments | None:
+        """Returns other arguments for `step`, if the update is to begin after its closure."""
         if is_dummy_step() or not self._is_ours(optimizer):
-            return
+            return None
         self._steps_eagerly = not (self._on_cuda and is_capturing())
-        if self._steps_eagerly:
-            self._begin_update()
-            self.unfinished = True
-        elif self._capturing is not None:
-            self._harmless.discard(self._capturing)
+        if not self._steps_eagerly:
+            if self._capturing is not None:
+                self._harmless.discard(self._capturing)
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if callable(closure) and _calls_closure_first(optimizer):
+            watched = self._followed_by_update(closure)
+            if len(args) > 1:
+                return (args[0], watched, *args[2:]), kwargs
+            return args, kwargs | {"closure": watched}
+        if callable(closure) and self._can_rescue():
+            self._notify(
+                "deferred",
+                f"{type(optimizer).__name__}.step() may change the weights before it calls its "
+                "closure, so a fault inside the closure goes back to the last snapshot",
+            )
+        self._step_begins()
+        return None
+
+    def _followed_by_update(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def watched() -> Any:
+            loss = closure()
+            self._begin_step()
+            return loss
+
+        return watched
+
+    def _step_begins(self) -> None:
+        self._begin_update()
+        self.unfinished = True
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if is_dummy_step():
@@ -117,3 +153,13 @@ class UpdateWatch(ExitStack):
         self._begin_update()
         self._replayed = True
         self.stepped |= not self._steps_eagerly
+
+
+def _calls_closure_first(optimizer: Optimizer) -> bool:
+    """Whether its `step` is torch's own. A subclass that overrides the method may do anything."""
+    step: Any = type(optimizer).step
+    # By the globals of each wrapper, since `functools.wraps` copies the name of the module.
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        if (step := getattr(step, "__wrapped__", None)) is None:
+            return True
+    return False

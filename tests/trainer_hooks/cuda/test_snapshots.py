@@ -81,6 +81,23 @@ def test_only_the_optimizer_waits_for_the_background_copy(hold, optimizer):
         assert_same(restored(cuda_state(optimizer), finish()), expected)
 
 
+def test_a_closure_runs_beside_the_background_copy_and_the_update_waits(hold):
+    state = warmed_up()
+    with after_a_step(state) as snapshotter:
+        expected = on_host(state)
+        release = hold(side := snapshotter.copier.staging.stream)
+        finish = begin(snapshotter)
+
+        def closure():
+            backward(state)
+            torch.cuda.current_stream().synchronize()
+            assert not side.record_event().query()
+            threading.Timer(0.2, release).start()
+
+        state["optimizer"].step(closure)
+        assert_same(restored(cuda_state(), finish()), expected)
+
+
 def test_a_snapshot_follows_the_work_that_is_queued(hold):
     state = warmed_up()
     with after_a_step(state) as snapshotter:

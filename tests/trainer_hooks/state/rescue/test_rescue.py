@@ -8,7 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -270,12 +270,81 @@ def test_an_optimizer_that_steps_inside_backward_vetoes(attach):
     assert snapshotter.freeze(0) is None
 
 
-def test_a_closure_that_raises_vetoes(attach):
-    snapshotter = attach(state := training_state(optim.LBFGS))
-    snapshotter.boundary(0)
+def fail_in_closure(state, call=1, by_keyword=False):
+    """Takes a step whose closure raises after the backward pass of its `call`th call."""
+    calls = []
+
+    def closure():
+        state["optimizer"].zero_grad()
+        loss = state["model"](torch.randn(6, 4)).square().mean()
+        loss.backward()
+        calls.append(1 / (len(calls) + 1 - call))
+        return loss
+
+    step = state["optimizer"].step
     with pytest.raises(ZeroDivisionError):
-        state["optimizer"].step(lambda: 1 / 0)
+        step(closure=closure) if by_keyword else step(closure)
+
+
+TORCH_OPTIMIZERS = [
+    kind
+    for kind in vars(optim).values()
+    if isinstance(kind, type) and optim.Optimizer in kind.__mro__[1:] and kind != optim.SparseAdam
+]
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("kind", [*TORCH_OPTIMIZERS, type("Subclass", (optim.Adam,), {})])
+def test_a_fault_in_the_first_call_of_a_closure_is_rescued(attach, kind, by_keyword):
+    snapshotter = attach(state := training_state(kind, nn.Linear(4, 2, bias=False)))
+    train(state, 2)
+    snapshotter.boundary(2)
+    expected = take(snapshotter)
+    fail_in_closure(state, by_keyword=by_keyword)
+    assert not snapshotter.updates.unfinished
+    assert write_rescued(snapshotter.freeze(0)).files == expected.files
+
+
+def test_a_fault_in_a_later_call_of_a_closure_vetoes(attach):
+    snapshotter = attach(state := training_state(partial(optim.LBFGS, max_iter=3)))
+    train(state)
+    snapshotter.boundary(1)
+    fail_in_closure(state, call=2)
+    assert snapshotter.updates.unfinished and snapshotter.freeze(0) is None
+
+
+class Perturbing(optim.SGD):
+    """Like SAM, it moves the weights first: here where neither a version nor a sample shows it."""
+
+    @wraps(optim.SGD.step)
+    def step(self, closure):
+        self.param_groups[0]["params"][0].data[-1, -1] += 1
+        return super().step(closure)
+
+
+def test_an_optimizer_that_may_move_weights_before_its_closure_vetoes_and_is_named(attach):
+    state, said = training_state(Perturbing, nn.Linear(4, 64)), []
+    snapshotter = attach(state, notify=lambda _, text: said.append(text))
+    snapshotter.boundary(0)
+    fail_in_closure(state)
     assert snapshotter.freeze(0) is None
+    assert "Perturbing.step() may change the weights before" in said[0]
+
+
+def test_a_trainer_that_is_frozen_inside_its_closure_never_updates(attach):
+    snapshotter = attach(state := training_state())
+    train(state)
+    snapshotter.boundary(1)
+    expected, rescues = take(snapshotter), []
+
+    def closure():
+        state["model"](torch.randn(6, 4)).sum().backward()
+        rescues.append(snapshotter.freeze(0))
+
+    thread = threading.Thread(target=state["optimizer"].step, args=[closure], daemon=True)
+    thread.start()
+    wait_until(lambda: is_parked(thread))
+    assert write_rescued(rescues[0]).files == expected.files
 
 
 def test_a_compiled_optimizer_step_is_seen(attach):
