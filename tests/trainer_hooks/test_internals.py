@@ -136,6 +136,14 @@ def test_each_kind_of_state_dict_hook_is_seen(method, when):
     assert not internals.has_state_dict_hooks(optimizer)
 
 
+def test_a_schedulers_count_is_one_more_than_its_steps():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    scheduler.step()
+    assert internals.scheduler_step_count(scheduler) == 2
+
+
 def test_a_scalers_clone_keeps_the_state_that_it_had():
     weight = nn.Parameter(torch.ones(1))
     scaler = torch.amp.GradScaler("cpu", growth_interval=2)

@@ -25,6 +25,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.parallel import DistributedDataParallel
 
 from ftd.protocol.snapshots import rank_file
+from tests.trainer_hooks.state.containers import Schedulers, mixed
 from tests.trainer_hooks.state.support import (
     Holder,
     assert_same,
@@ -136,6 +137,35 @@ def reshard(folder):
             state = restore(build(after, 1), saved(folder, before), place())
             assert_same(whole(state), reference)
             assert_at_step(advance(state, [2]), 3)
+
+
+def with_containers(style, seed, steps=()):
+    state = build(style, seed, mixed)
+    state["scheduler"] = Schedulers(state["optimizer"], lambda step: 1 / (1 + step))
+    return advance_containers(state, steps)
+
+
+def advance_containers(state, steps):
+    for step in steps:
+        advance(state, [step])["scheduler"].step()
+    return state
+
+
+def save_containers(folder):
+    source = gather(save(with_containers("fsdp_tp", 0, range(2)), place(), step=2))
+    if dist.get_rank() == 0:
+        (folder / "containers").write_bytes(pickle.dumps(source))
+    dist.barrier()
+
+
+def containers_reshard(folder):
+    state = restore(with_containers("fsdp", 1), saved(folder, "containers"), place())
+    pair = advance_containers(state, [2, 3]), with_containers("plain", 0, range(4))
+    trees = [{name: entry.state_dict() for name, entry in each.items()} for each in pair]
+    trees = torch.utils._pytree.tree_map_only(DTensor, full_tensor, trees)
+    for tree in trees:
+        tree["optimizer"] = {k: v for k, v in tree["optimizer"].items() if v is not None}
+    torch.testing.assert_close(*trees, rtol=0, atol=1e-9)
 
 
 def own_file_suffices(folder):

@@ -16,6 +16,7 @@ GROUPS = {
     4: [
         "save_each_style",
         "reshard",
+        "save_containers",
         "own_file_suffices",
         "replicas_are_saved_once",
         "only_needed_ranges_are_read",
@@ -24,6 +25,7 @@ GROUPS = {
     ],
     3: [
         "reshard",
+        "containers_reshard",
         "a_missing_shard_is_refused",
         "factored_state_reshards",
         "stock_dcp_reshards",
