@@ -33,6 +33,7 @@ class Contact(Struct, frozen=True):
     started_at: float = 0
     first_world_size: int = 0  # of the job's first generation that trained
     restores: bool = False  # `supervise` will load a snapshot
+    job: str = ""  # the job's UUID
 
 
 class TrainerMessage(Struct, frozen=True, tag=True):

@@ -64,6 +64,7 @@ def _contacts(context: LauncherContext, generation: Generation) -> list[Contact]
             started_at=time.time(),
             first_world_size=context.view.value.state.first_world_size,
             restores=generation.restore is not None,
+            job=context.view.value.state.job,
         )
         for local_rank, rank in enumerate(generation.ranks()[context.me.nonce])
     ]

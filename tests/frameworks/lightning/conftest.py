@@ -1,0 +1,25 @@
+import os
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.e2e.cluster import Cluster
+
+
+@pytest.fixture(autouse=True)
+def undisturbed_process():
+    """Lightning sets variables and torch's defaults, and has much advice."""
+    with patch.dict(os.environ), warnings.catch_warnings(action="ignore"):
+        yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    cluster = Cluster(tmp_path)
+    cluster.script = Path(__file__).with_name("job.py")
+    yield cluster
+    cluster.close()
