@@ -16,9 +16,9 @@ from ftd.launcher.processes.gpu_release import GpuRelease
 from ftd.launcher.rendezvous.open_job import OpenedJob
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.snapshots.key_digests import KeyDigestCache
-from ftd.launcher.torchrun.environment import job_environment
+from ftd.launcher.torchrun.environment import job_environment, trainer_variables
 from ftd.launcher.torchrun.logs import Logs
-from ftd.protocol.forkserver import Prepare
+from ftd.protocol.forkserver import Preloads, Prepare
 from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.records import Member
@@ -48,7 +48,9 @@ class LauncherContext:
         self.daemon = DaemonLink(options.socket, me.name, self.say)
         self.peers = PeerLinks(me, job.key, job.ledger, self.buffers, self.daemon.tell, self.say)
         script, open_files = options.script, _raise_open_file_limit(options)
-        plan = Prepare(script.kind, script.command(0)[0], options.warm, open_files)
+        target, *arguments = script.command(0)
+        preloads = Preloads(options.preload, tuple(arguments), trainer_variables(options.placement))
+        plan = Prepare(script.kind, target, options.warm, open_files, preloads)
         self.fork_server = ForkServerClient(job_environment(me, options), plan, self.say)
         self.gpu_release = GpuRelease(self.facts, self.say)
 

@@ -87,6 +87,7 @@ class LaunchOptions:
     signals: tuple[str, ...]  # that ask this host to leave
     shutdown_timeout: float | None
     replica_ip: str | None = None  # this host's, on the network that `--replica-network` names
+    preload: tuple[str, ...] = ()  # modules for the fork server to import
 
     @property
     def launch(self) -> Launch:

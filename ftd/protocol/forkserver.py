@@ -1,7 +1,8 @@
 """Messages between a launcher and its fork server.
 
 The launcher sends Prepare and gets Ready. For each generation it then sends Spawn, gets Started and
-Exited for each trainer, and sends Kill until Killed lists nothing.
+Exited for each trainer, and sends Kill until Killed lists nothing. A server whose preloaded modules
+have turned out wrong sends Spent, and starts trainers cold until the launcher has replaced it.
 """
 
 from typing import Literal
@@ -22,6 +23,39 @@ class TrainerSpec(Struct, frozen=True):
     cpus: tuple[int, ...] = ()
 
 
+class Import(Struct, frozen=True, tag=True):
+    """`import module`, or `from module import name`."""
+
+    module: str
+    name: str = ""
+
+    @property
+    def target(self) -> str:
+        return f"{self.module}.{self.name}" if self.name else self.module
+
+
+class Setting(Struct, frozen=True, tag=True):
+    """The script sets an environment variable."""
+
+    name: str
+    value: str | None  # None if it is not known in advance
+
+
+Step = Import | Setting
+
+
+class Preloads(Struct, frozen=True):
+    """What a fork server imports besides torch, and what the servers before it have found out."""
+
+    named: tuple[str, ...] = ()  # by --preload
+    arguments: tuple[bytes, ...] = ()  # the script's
+    varying: tuple[str, ...] = ()  # the variables that the launcher sets for each trainer
+    steps: tuple[Step, ...] | None = None  # None until a server has read the script's source
+    declined: dict[str, str] = {}  # why, by module
+    guessed: tuple[str, ...] = ()  # variables whose values were taken from a trainer
+    setbacks: int = 0
+
+
 class ForkServerMessage(Struct, frozen=True, tag=True):
     pass
 
@@ -33,6 +67,7 @@ class Prepare(ForkServerMessage, frozen=True):
     target: bytes
     warm: bool
     open_files: int  # the limit that the launcher was started with
+    preloads: Preloads = Preloads()
 
 
 class ColdFallback(ForkServerMessage, frozen=True, tag="Cold"):
@@ -42,9 +77,23 @@ class ColdFallback(ForkServerMessage, frozen=True, tag="Cold"):
 
 
 class Ready(ForkServerMessage, frozen=True, tag="Warm"):
-    """torch has been imported, unless there is an error."""
+    """torch and the other modules have been imported, unless there is an error."""
 
     error: str = ""
+
+
+class Importing(ForkServerMessage, frozen=True):
+    """Names the module to blame if the server dies or hangs now."""
+
+    module: str
+
+
+class Notice(ForkServerMessage, frozen=True):
+    text: str
+
+
+class Spent(ForkServerMessage, frozen=True):
+    successor: Preloads
 
 
 class Spawn(ForkServerMessage, frozen=True):

@@ -83,6 +83,7 @@ _TRAINERS = (
     _switch("no-python", "SCRIPT is a program"),
     _switch("run-path", "run SCRIPT with runpy.run_path, and record its errors"),
     _switch("no-warm", "start each trainer in a new interpreter"),
+    Option("preload", values.module, "MODULE", "import it once, not at each start", repeats=True),
     Option("role", values.node_name, "NAME", "ROLE_NAME, and the prefix of teed lines"),
     _switch("virtual-local-rank", "each trainer sees one GPU, and has LOCAL_RANK 0"),
     Option(
@@ -126,7 +127,7 @@ OPTIONS = {option.name: option for group in _GROUPS.values() for option in group
 
 
 # The others are torchrun's, and only they take abbreviations, so a new option here breaks none.
-_OWN = {"node-name", "replica-network", "socket", "no-warm", "label-output"} | {
+_OWN = {"node-name", "replica-network", "socket", "no-warm", "preload", "label-output"} | {
     option.name for option in _JOB if option.name not in ("nnodes", "rdzv-id", "max-restarts")
 }
 TORCHRUN = tuple(option for name, option in OPTIONS.items() if name not in _OWN)

@@ -75,6 +75,7 @@ def plan(args: argparse.Namespace, held: ExitStack) -> tuple[LaunchOptions, list
         signals=args.signals_to_handle or values.HANDLED_SIGNALS,
         shutdown_timeout=_shutdown_timeout(args),
         replica_ip=_replica_ip(args.replica_network),
+        preload=_preload(args, script, notices),
     )
     return options, notices
 
@@ -159,6 +160,14 @@ def _script(args: argparse.Namespace, notices: list[str]) -> UserScript:
         notices.append(f"trainers start cold, so restarts are slower: {why}")
     flags = ("-u", "-m") if args.module else ("-u",)
     return UserScript("program", (*flags, *words), _program(python, "PYTHON_EXEC"))
+
+
+def _preload(args: argparse.Namespace, script: UserScript, notices: list[str]) -> tuple[str, ...]:
+    if args.preload and (args.no_warm or script.kind == "program"):
+        why = "--no-warm is given" if args.no_warm else "trainers are not forked from ftd's Python"
+        notices.append(f"--preload is ignored, as {why}")
+        return ()
+    return tuple(dict.fromkeys(args.preload or ()))
 
 
 def _program(name: str, source: str) -> str:

@@ -121,6 +121,16 @@ def pairs(text: str) -> dict[str, str]:
     return found
 
 
+def module(text: str) -> str:
+    if not all(part.isidentifier() for part in text.split(".")) or text.endswith(
+        (".py", "__main__")
+    ):
+        raise argparse.ArgumentTypeError(
+            f"give one module's name, as `import` takes it, and not {text!r}"
+        )
+    return text
+
+
 def state_key(text: str) -> str:
     if not text.isprintable() or not text.strip():
         raise argparse.ArgumentTypeError(

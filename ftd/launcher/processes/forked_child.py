@@ -9,11 +9,14 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from ftd.launcher.processes import internals
 from ftd.launcher.processes.bootstrap import cold_command, first_path, run_script
+from ftd.launcher.processes.extras.handover import Handover
 from ftd.launcher.processes.preload import PreloadedModules
+from ftd.protocol.console import say
 from ftd.protocol.forkserver import ScriptKind, TrainerSpec
 from ftd.protocol.open_files import flush_files
 
@@ -48,13 +51,15 @@ class ForkedChild:
             os.write(2, os.fsencode(f"ftd: cannot run {command[0]}: {error.strerror}\n"))
         os._exit(CANNOT_RUN)
 
-    def run_warm(self, preloaded: PreloadedModules, report_cold: Callable[[str], None]) -> None:
+    def run_warm(
+        self, preloaded: PreloadedModules, extras: Handover, report_cold: Callable[[str], None]
+    ) -> None:
         """Runs the script on the preloaded modules, unless a fresh import would differ."""
         path = first_path(self._kind, self._command[0]) + sys.path
         if difference := preloaded.difference("numpy", path) or preloaded.difference("torch", ()):
             report_cold(difference)
             self.run_cold()
-        self._start_again_on_difference(preloaded, report_cold)
+        self._start_again_on_difference(preloaded, extras, report_cold)
         _reset_inherited_state(preloaded)
         # The parent froze `__main__`, and what is frozen is never finalized.
         atexit.register(gc.unfreeze)
@@ -62,37 +67,46 @@ class ForkedChild:
         run_script(self._kind, self._command, self._logs_errors)
 
     def _start_again_on_difference(
-        self, preloaded: PreloadedModules, report_cold: Callable[[str], None]
+        self, preloaded: PreloadedModules, extras: Handover, report_cold: Callable[[str], None]
     ) -> None:
-        """Arranges to start over cold if things have changed when the script imports torch.
+        """Arranges to start over cold if things have changed when the script imports a module.
 
         This catches what the scan of the source cannot, such as a variable that comes from a file.
         """
         pid, folder, cpus = os.getpid(), os.getcwd(), os.sched_getaffinity(0)
-        streams = {}
+        streams, is_exiting = {}, False
         for descriptor in (1, 2):
             with suppress(OSError):
                 streams[descriptor] = os.dup(descriptor)
 
-        def start_again(difference: str) -> None:
-            if os.getpid() == pid:
-                report_cold(
-                    f"{difference}; the script starts over now, so its first lines run twice"
-                )
-                with suppress(OSError):
-                    for descriptor, original in streams.items():
-                        os.dup2(original, descriptor)
-                    os.sched_setaffinity(0, cpus)
-                    os.chdir(folder)
-                self.run_cold()
+        def start_again(report: Callable[[str], None], difference: str) -> None:
+            if os.getpid() != pid or is_exiting:
+                return
+            if preloaded.module("torch.distributed").is_initialized():
+                # The other ranks would not meet this one a second time.
+                say(f"{difference}, which was preloaded; this trainer ends, to start without it")
+                flush_files()
+                os._exit(1)
+            report(f"{difference}; the script starts over now, so its first lines run twice")
+            with suppress(OSError):
+                for descriptor, original in streams.items():
+                    os.dup2(original, descriptor)
+                os.sched_setaffinity(0, cpus)
+                os.chdir(folder)
+            self.run_cold()
 
-        def stop_watching() -> None:
-            preloaded.on_difference = None
-            while streams:
+        def close_streams() -> None:
+            while streams and extras.is_done and not preloaded.hidden_libraries():
                 with suppress(OSError):
                     os.close(streams.popitem()[1])
 
-        preloaded.on_difference, preloaded.on_revealed = start_again, stop_watching
+        def stop_watching() -> None:
+            nonlocal is_exiting
+            is_exiting = True
+
+        preloaded.on_difference = partial(start_again, report_cold)
+        preloaded.on_revealed = extras.on_revealed = close_streams
+        extras.start(partial(start_again, lambda _: None))  # the fork server reports these
         atexit.register(stop_watching)  # torch's own exit handlers import it
 
 

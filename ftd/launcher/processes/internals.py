@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from types import TracebackType
 from typing import Any, Literal
@@ -28,6 +28,9 @@ TORCH_LAZY_IMPORTS = (
 # The function at the bottom of a whole stack, under `python FILE` and under `python -m`. py-spy
 # does not say whether it read a stack to its end.
 OUTERMOST_FUNCTIONS = ("<module>", "_run_module_as_main")
+
+# Where Python gets the system's random bytes. `random` binds its own name to the function.
+ENTROPY = (("os", "urandom"), ("random", "_urandom"))
 
 # The tracker is Python's or joblib's, for names that the script may have chosen. The manager is
 # torch's, for random names, and lingers for 2 s.
@@ -89,26 +92,90 @@ def existing_loggers() -> list[Any]:
     return [x for x in logging.root.manager.loggerDict.values() if isinstance(x, logging.Logger)]
 
 
+def recording_environ_reads(names: set[str]) -> AbstractContextManager[None]:
+    """Adds to `names` each environment variable that Python code asks for by name."""
+    return watching_environ(names.add, lambda: None, lambda name, value: None)
+
+
 @contextmanager
-def recording_environ_reads(names: set[str]) -> Iterator[None]:
-    """Adds to `names` each environment variable that Python code asks for by name.
+def watching_environ(
+    on_read: Callable[[str], None],
+    on_sweep: Callable[[], None],
+    on_write: Callable[[str, str | None], None],
+) -> Iterator[None]:
+    """Reports each read of a variable by name, each pass over all of them, and each change.
 
-    Such reads raise no audit event, so this patches the class of `os.environ`. Only the caller's
-    frame tells a read by name from a copy of the whole environment.
+    Reads raise no audit event, so this patches the class of `os.environ`. A copy looks up the very
+    strings that its pass gave it, which tells it from a read by name.
     """
-    environ_class: Any = type(os.environ)
-    lookup = environ_class.__getitem__
+    kind: Any = type(os.environ)
+    old = {
+        name: vars(kind)[name] for name in ("__getitem__", "__iter__", "__setitem__", "__delitem__")
+    }
+    swept: dict[int, object] = {}
 
-    def recorded(self: object, name: str) -> object:
-        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
-            names.add(name)
-        return lookup(self, name)
+    def read(self: object, name: str) -> object:
+        if id(name) not in swept:
+            on_read(os.fsdecode(name))
+        return old["__getitem__"](self, name)
 
-    environ_class.__getitem__ = recorded
+    def sweep(self: object) -> Iterator[object]:
+        on_sweep()
+        names = [*old["__iter__"](self)]
+        swept.update((id(name), name) for name in names)
+        return iter(names)
+
+    def write(self: object, name: str, value: str) -> None:
+        old["__setitem__"](self, name, value)
+        on_write(os.fsdecode(name), os.fsdecode(value))
+
+    def delete(self: object, name: str) -> None:
+        old["__delitem__"](self, name)
+        on_write(os.fsdecode(name), None)
+
+    for name, method in zip(old, (read, sweep, write, delete), strict=True):
+        setattr(kind, name, method)
     try:
         yield
     finally:
-        environ_class.__getitem__ = lookup
+        for name, method in old.items():
+            setattr(kind, name, method)
+
+
+@contextmanager
+def around_module_loads(around: Callable[[Any], AbstractContextManager[None]]) -> Iterator[None]:
+    """Loads each module that this thread imports inside `around(spec)`.
+
+    The public way is to wrap each module's loader, which the module would then keep.
+    """
+    machinery: Any = import_module("importlib._bootstrap")
+    load, thread = machinery._load_unlocked, threading.get_ident()
+
+    def load_inside(spec: object) -> object:
+        if threading.get_ident() != thread:
+            return load(spec)
+        with around(spec):
+            return load(spec)
+
+    machinery._load_unlocked = load_inside
+    try:
+        yield
+    finally:
+        machinery._load_unlocked = load
+
+
+def is_finder_called_to_import() -> bool:
+    """In a finder's `find_spec`: False if the caller only asks whether the module exists."""
+    frame = sys._getframe(2).f_back
+    return frame is not None and frame.f_code.co_name == "_find_and_load_unlocked"
+
+
+def calling_file(skipped: str) -> str:
+    """The file of the nearest caller that is not in the file `skipped`."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename == skipped and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_filename
 
 
 def numa_cpus(mode: str, gpu: int) -> list[int]:

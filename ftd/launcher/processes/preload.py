@@ -34,6 +34,7 @@ class PreloadedModules:
         self._environment, self._path = dict(os.environ), list(sys.path)
         self._cpus = os.sched_getaffinity(0)
         self._hidden: dict[str, dict[str, ModuleType]] = {}
+        self.names: set[str] = set()  # of all the modules that are ever hidden
         self._origins: dict[str, str] = {}  # the files of top-level modules
         self._loggers: list[logging.Logger] = []
 
@@ -59,12 +60,18 @@ class PreloadedModules:
                 self._origins[name] = spec.origin
             if library := _LIBRARY_OF.get(name.partition(".")[0]):
                 self._hidden.setdefault(library, {})[name] = sys.modules.pop(name)
-        self._loggers = internals.existing_loggers()
-        sys.meta_path.insert(0, self)
+                self.names.add(name)
+        self._loggers = self._loggers or internals.existing_loggers()
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def hidden_libraries(self) -> set[str]:
+        return set(self._hidden)
 
     def module(self, name: str) -> Any:
         """Returns a loaded module, or None, without putting it back in sys.modules."""
-        return self._hidden.get(name.partition(".")[0], sys.modules).get(name)
+        library = _LIBRARY_OF.get(name.partition(".")[0], "")
+        return self._hidden.get(library, sys.modules).get(name)
 
     def difference(self, library: str, path: Sequence[str]) -> str:
         """Says why importing the library now, from this path, would give another result, or ""."""
@@ -85,21 +92,20 @@ class PreloadedModules:
         return ""
 
     def _shadowing_names(self, folder: str) -> list[str]:
-        with suppress(OSError, TypeError):
-            names = {file.partition(".")[0] for file in os.listdir(folder or ".")}
-            return sorted(names & self._origins.keys())
-        return []
+        return sorted(names_in(folder) & self._origins.keys())
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         module = self._hidden.get(_LIBRARY_OF.get(name, ""), {}).get(name)
         if module is None or module.__spec__ is None:
             return None
         spec = copy.copy(module.__spec__)
-        spec.loader = _RevealingLoader(spec.loader, lambda: self._reveal(_LIBRARY_OF[name]))  # type: ignore[assignment]
+        spec.loader = RevealingLoader(spec.loader, lambda: self.reveal(_LIBRARY_OF[name]))  # type: ignore[assignment]
         return spec
 
-    def _reveal(self, wanted: str) -> None:
+    def reveal(self, wanted: str) -> None:
         """Checks for differences, then puts the library back in sys.modules. torch brings NumPy."""
+        if wanted not in self._hidden:
+            return
         for library in dict.fromkeys(["numpy", wanted]):
             if library not in self._hidden:
                 continue
@@ -116,7 +122,7 @@ class PreloadedModules:
             self.on_revealed()
 
 
-class _RevealingLoader:
+class RevealingLoader:
     """A loader that runs no code: `import` returns whatever `reveal` puts in sys.modules."""
 
     def __init__(self, loader: object, reveal: Callable[[], None]) -> None:
@@ -130,6 +136,13 @@ class _RevealingLoader:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
+
+
+def names_in(folder: str) -> set[str]:
+    """The modules that an entry of sys.path may hold."""
+    with suppress(OSError, TypeError):
+        return {file.partition(".")[0] for file in os.listdir(folder or ".")}
+    return set()
 
 
 def has_started_cuda() -> bool:

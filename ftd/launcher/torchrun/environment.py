@@ -5,6 +5,7 @@ import os
 import msgspec
 
 from ftd.launcher.options import LaunchOptions, Placement
+from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
 from ftd.network import interfaces, is_loopback
 from ftd.protocol.records import Generation, Member
 from ftd.protocol.signals import SIGNALS_VARIABLE
@@ -34,6 +35,17 @@ def job_environment(me: Member, options: LaunchOptions) -> dict[str, str]:
         SIGNALS_VARIABLE: ",".join(options.signals),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
+
+
+def trainer_variables(placement: Placement) -> tuple[str, ...]:
+    """The variables that may differ from one trainer to the next."""
+    return (
+        *("RANK", "ROLE_RANK", "LOCAL_RANK", "GROUP_RANK"),
+        *("WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+        *("TORCHELASTIC_RESTART_COUNT", "FTD_GENERATION", CONTACT_VARIABLE),
+        *(TIMER_FILE_VARIABLE, ERROR_FILE_VARIABLE),
+        *["CUDA_VISIBLE_DEVICES"] * bool(placement.devices),
+    )
 
 
 def trainer_environment(
