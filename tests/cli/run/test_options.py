@@ -182,3 +182,14 @@ def test_jobs_without_an_id_are_told_apart_by_their_commands(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "12")
     others.append(name("--rdzv-endpoint 127.0.0.1:7 train.py a"))
     assert len({first, *others}) == 5
+
+
+def test_preload_repeats_and_says_when_it_is_ignored(capsys):
+    assert planned("--preload a.b --preload c --preload c -m train")[0].preload == ("a.b", "c")
+    for line in ("--no-warm -m train", "--no-python true"):
+        options, notices = planned(f"--preload a {line}")
+        assert options.preload == () and notices[-1].startswith("--preload is ignored, as")
+    for wrong in ("a,b", "model.py", "src/model", ""):
+        with pytest.raises(SystemExit):
+            parse("--preload", wrong, "train.py")
+        assert "give one module's name" in capsys.readouterr().err

@@ -86,9 +86,12 @@ class Handover:
     def _install(self) -> None:
         self._logged.update(os.environ)
         sys.meta_path.insert(0, self)
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+        os.register_at_fork(after_in_child=self._renew_lock)
         for name in ("putenv", "unsetenv"):  # which os.environ calls
             setattr(os, name, partial(self._on_write, getattr(os, name)))
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
         if (batch := self._batch_of.get(name)) is None:
