@@ -83,6 +83,7 @@ class ElasticStream:
         self._place = self._order.start_of(0)
         self._pipeline: Pipeline | None = None
         self._pairs: list[tuple[Any, float]] | None = None  # of the current step
+        self._has_failed = False
         self._voice = Voice(self._peers)
 
     @property
@@ -103,7 +104,7 @@ class ElasticStream:
 
         A step's first call is a collective over the group.
         """
-        if self._pipeline is not None and self._pipeline.share != self._peers.share:
+        if self._has_failed or (self._pipeline and self._pipeline.share != self._peers.share):
             self.close()
         if self._pairs is None:
             try:
@@ -113,8 +114,9 @@ class ElasticStream:
                     pairs = self._current_step().pairs()
                 self._pairs = pairs if self._count is None else self._weigh_by_tokens(pairs)
             except BaseException:
-                # A worker may be dead, or a stream half read: a retry starts afresh.
-                self.close()
+                # A worker may be dead, or a stream half read: a retry starts afresh. Stopping
+                # the workers now would hold up the report of a peer's death.
+                self._has_failed = True
                 raise
         return list(self._pairs)
 
@@ -135,6 +137,7 @@ class ElasticStream:
     def close(self) -> None:
         """Stop the workers and close the streams. Reading again resumes them."""
         pipeline, self._pipeline, self._pairs = self._pipeline, None, None
+        self._has_failed = False
         if pipeline is not None:
             pipeline.close()
 

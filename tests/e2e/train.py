@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from trainer_hooks import ElasticLoader, supervise
+from trainer_hooks import ElasticLoader, ElasticStream, supervise
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
@@ -28,6 +28,7 @@ parser.add_argument("--rescue", action="store_true", help="which CUDA needs to b
 parser.add_argument("--device", type=torch.device, default="cpu", help="with DDP only")
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--stream", action="store_true", help="in place of the loader")
 parser.add_argument("--inject", default="", help="Python to run in each step")
 parser.add_argument("--setup", type=float, default=0, help="seconds that each start takes")
 parser.add_argument(
@@ -69,14 +70,12 @@ else:
     fully_shard(model, mesh=mesh["dp"])
     group = mesh["dp"]
 optimizer, scheduler = workload.optimizer_and_scheduler(model.parameters())
-loader = ElasticLoader(
-    workload.dataset(),
-    global_batch=workload.GLOBAL_BATCH,
-    micro_batch=workload.MICRO_BATCH,
-    seed=5,
-    group=group,
-    num_workers=args.workers,
-)
+options = {"global_batch": workload.GLOBAL_BATCH, "micro_batch": workload.MICRO_BATCH, "seed": 5}
+options |= {"group": group, "num_workers": args.workers}
+if args.stream:
+    loader = ElasticStream(workload.stream, workload.STREAMS, shuffle=4, **options)
+else:
+    loader = ElasticLoader(workload.dataset(), **options)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 with supervise(
     state,

@@ -6,6 +6,8 @@ from torch import nn
 SAMPLES = 101
 GLOBAL_BATCH = 13
 MICRO_BATCH = 3
+STREAM_EDGES = [0, 50, 53, 53, 80, SAMPLES]
+STREAMS = len(STREAM_EDGES) - 1
 
 
 def dataset():
@@ -13,6 +15,29 @@ def dataset():
     x = torch.randn(SAMPLES, 6, generator=generator, dtype=torch.float64)
     y = torch.randn(SAMPLES, 3, generator=generator, dtype=torch.float64)
     return torch.utils.data.TensorDataset(torch.arange(SAMPLES), x, y)
+
+
+class StatefulStream:
+    def __init__(self, start, stop):
+        self.next, self.stop = start, stop
+
+    def __iter__(self):
+        samples = dataset()
+        while self.next < self.stop:
+            self.next += 1
+            yield samples[self.next - 1]
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+def stream(index, count):
+    """An uneven part of the dataset. The last one has no state."""
+    part = StatefulStream(*STREAM_EDGES[index : index + 2])
+    return part if index < count - 1 else iter(part)
 
 
 def model():

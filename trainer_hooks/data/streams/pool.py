@@ -10,6 +10,7 @@ import queue
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from trainer_hooks.data.randomness import reseed, trainers_generators_preserved
 from trainer_hooks.data.streams.order import Order
 from trainer_hooks.data.streams.packing import unpack
 from trainer_hooks.data.streams.reading import Read, StreamReader
-from trainer_hooks.data.streams.sources import Source
+from trainer_hooks.data.streams.sources import Source, without_closing_pauses
 from trainer_hooks.data.workers import start_workers
 from trainer_hooks.internals import outside_worker, stop_workers
 
@@ -66,16 +67,14 @@ class _Results(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         in_worker = not isinstance(self._tasks, deque)
         reader = StreamReader(self._source, self._order, packs=in_worker)
-        for task in _until_orphaned(self._tasks) if in_worker else iter(self._tasks.popleft, None):
-            if isinstance(task, Collate):
-                yield self._collated(
-                    task.key, map(unpack, task.batches) if in_worker else task.batches
-                )
-                continue
-            # An iterable that split itself among workers would yield only a part of its stream.
-            with trainers_generators_preserved(), outside_worker():
-                result = reader.read(task) if isinstance(task, Read) else reader.first_digest()
-            yield result
+        tasks = _until_orphaned(self._tasks) if in_worker else iter(self._tasks.popleft, None)
+        with closing(reader):
+            for task in tasks:
+                if isinstance(task, Collate):
+                    batches = map(unpack, task.batches) if in_worker else task.batches
+                    yield self._collated(task.key, batches)
+                else:
+                    yield _read(reader, task)
 
     def _collated(self, key: bytes, batches: Any) -> list[Any]:
         if self._collate is default_collate:  # which draws no random numbers
@@ -83,6 +82,12 @@ class _Results(IterableDataset[Any]):
         with trainers_generators_preserved():
             reseed(key)
             return list(map(self._collate, batches))
+
+
+def _read(reader: StreamReader, task: Read | Peek) -> object:
+    # An iterable that split itself among workers would yield only a part of its stream.
+    with trainers_generators_preserved(), outside_worker(), without_closing_pauses():
+        return reader.read(task) if isinstance(task, Read) else reader.first_digest()
 
 
 def _until_orphaned(tasks: Any) -> Iterator[Task]:
@@ -126,7 +131,7 @@ class Worker:
         )
         self._send = tasks.put if loader.num_workers else tasks.append
         self._results = start_workers(loader) if loader.num_workers else iter(loader)
-        self.close = weakref.finalize(self, _stop, self._send, self._results, os.getpid())
+        self.close = weakref.finalize(self, _stop, tasks, self._results, os.getpid())
 
     def submit(self, task: Task) -> Pending:
         pending = Pending(self._receive)
@@ -144,9 +149,14 @@ def check_options(options: Mapping[str, Any]) -> None:
     DataLoader(Dataset(), batch_size=None, **options)
 
 
-def _stop(send: Callable[[None], None], results: Iterator[Any], trainer_pid: int) -> None:
-    if os.getpid() == trainer_pid:
-        send(None)
+def _stop(tasks: Any, results: Iterator[Any], trainer_pid: int) -> None:
+    if os.getpid() != trainer_pid:
+        return  # a worker that was forked later has a copy of the others
+    if isinstance(tasks, deque):
+        tasks.appendleft(None)
+        next(results, None)
+    else:
+        tasks.put(None)
         stop_workers(results)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trainer_hooks.data.randomness import reseed
 from trainer_hooks.data.streams.order import Mark, Order, block_size
 from trainer_hooks.data.streams.packing import digest, pack
-from trainer_hooks.data.streams.sources import Source
+from trainer_hooks.data.streams.sources import Source, without_closing_pauses
 
 # Skipping is broken off this often, so that no rank waits in a collective for all of it.
 SKIP_SLICE_S = 2.0
@@ -98,7 +98,7 @@ class StreamReader:
         if task.epoch != self._epoch:
             self._epoch, self._streams, self._positions = task.epoch, {}, {}
         for stream, mark in task.marks.items():
-            if stream not in self._streams:
+            if stream not in self._positions:
                 self._streams[stream] = self._blocks(task.epoch, stream, mark)
                 self._positions[stream] = 0
         reading = Reading()
@@ -111,7 +111,7 @@ class StreamReader:
                     self._positions[stream] = float("inf") if block.is_last else block.stop
                     reading.blocks.append((block, pack(samples) if self._packs else samples))
                     if block.is_last:
-                        self._streams[stream] = iter(())
+                        del self._streams[stream]
                 elif time.monotonic() > deadline:
                     reading.is_skipping = True
                     return reading
@@ -120,6 +120,13 @@ class StreamReader:
     def first_digest(self) -> bytes:
         """Reads the very first block apart from the open streams, and returns its digest."""
         return digest(_Cursor(self._source, self._order, 0, 0).read())
+
+    def close(self) -> None:
+        """Closes the streams. Only a trainer needs a pause before it exits, and one will do."""
+        with without_closing_pauses():
+            while len(self._streams) > (0 if self._packs else 1):
+                self._streams.popitem()
+        self._streams.clear()
 
     def _blocks(
         self, epoch: int, stream: int, mark: Mark

@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _WHOLE_STAGES = {
     "StepExamplesIterable": "a stride",
     "HorizontallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets(axis=1)",
 }
+_CLOSING_PAUSE = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
 _SHUFFLE_STAGE = "BufferShuffledExamplesIterable"
 
 
@@ -128,6 +129,21 @@ def is_hugging_face(source: object) -> bool:
     """Whether it is a `datasets.IterableDataset`. A script that has one has imported that."""
     module = sys.modules.get("datasets.iterable_dataset")
     return isinstance(source, getattr(module, "IterableDataset", ()))
+
+
+@contextmanager
+def without_closing_pauses() -> Iterator[None]:
+    """Keeps `datasets` from sleeping as each shuffled Parquet stream ends or is closed.
+
+    It does so for 5 s, for Arrow's threads to stop in case the process is about to exit.
+    """
+    config = vars(sys.modules["datasets.config"]) if "datasets.config" in sys.modules else {}
+    pause = config.get(_CLOSING_PAUSE, 0)
+    config[_CLOSING_PAUSE] = 0
+    try:
+        yield
+    finally:
+        config[_CLOSING_PAUSE] = pause
 
 
 def is_iterable_dataset(dataset: object) -> bool:
