@@ -12,7 +12,15 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from tests.trainer_hooks.data.streams import LENGTHS, Packer, Stateful, listed, uneven
+from tests.trainer_hooks.data.streams import (
+    LENGTHS,
+    Packer,
+    Stateful,
+    collate_large,
+    large,
+    listed,
+    uneven,
+)
 from trainer_hooks import ElasticStream
 from trainer_hooks.data.streams import reading
 from trainer_hooks.data_source import Supervision
@@ -32,7 +40,9 @@ CASES = {
     "one_stream": partial(ElasticStream, range(74), None, 12, 2),
     "packed": partial(ElasticStream, Packer, 2, 15, 3, shuffle=5),
     "tokens": partial(ElasticStream, Stateful, len(LENGTHS), 21, 2, count=count_tokens),
-    "workers": partial(ElasticStream, Stateful, len(LENGTHS), 21, 4, num_workers=1),
+    "workers": partial(
+        ElasticStream, large, len(LENGTHS), 21, 4, num_workers=1, collate_fn=collate_large
+    ),
 }
 
 

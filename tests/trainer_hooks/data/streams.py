@@ -26,6 +26,19 @@ def noisy(index, count):
         yield number, random.random() + np.random.random() + torch.rand(()).item()
 
 
+def large(index, count):
+    for number in uneven(index, count):
+        yield torch.full((100, 100), number).T, np.full(9000, number), b"%8d" % number * 5000
+
+
+def collate_large(samples):
+    """Returns the numbers of samples that have come whole."""
+    for tensor, array, text in samples:
+        assert tensor.shape == (100, 100) and (tensor == array[-1]).all()
+        assert text == b"%8d" % array[0] * 5000
+    return [int(array[0]) for _, array, _ in samples]
+
+
 class Stateful:
     """Notes each number that it reads in `reads`."""
 

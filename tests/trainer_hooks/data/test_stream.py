@@ -1,5 +1,6 @@
 """ElasticStream in one process."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +19,10 @@ from tests.trainer_hooks.data.streams import (
     LENGTHS,
     Packer,
     Stateful,
+    collate_large,
     endless,
     flat,
+    large,
     noisy,
     numbers,
     take_epochs,
@@ -129,9 +133,28 @@ def test_workers_change_neither_samples_nor_state(source, options):
 
 
 def test_spawned_workers_resume():
-    data = resumed(stream(Stateful), 5, num_workers=1, multiprocessing_context="spawn")
+    options = {"collate_fn": collate_large, "num_workers": 1, "multiprocessing_context": "spawn"}
+    data = resumed(stream(large, collate_fn=collate_large), 5, **options)
     assert take_epochs(data) == take_epochs(stream())[5:]
     data.close()
+
+
+def spooled_bytes():
+    files = (path for path in Path("/proc/self/fd").iterdir() if path.exists())
+    return [512 * f.stat().st_blocks for f in files if "ftd-samples" in os.readlink(f)]
+
+
+def test_large_samples_pass_between_workers_and_their_memory_is_freed():
+    options = {"global_batch": 20, "drop_last": True, "shuffle": 3}
+    data = stream(large, collate_fn=collate_large, num_workers=2, prefetch_factor=1, **options)
+    gc.collect()
+    others = len(spooled_bytes())
+    assert take_epochs(data, 6) == take_epochs(stream(**options), 6)
+    # What drop_last has dropped would be 100 samples, and what is read ahead is fewer.
+    assert 0 < sum(spooled_bytes()) < 100 * 192_000
+    data.close()
+    gc.collect()
+    assert len(spooled_bytes()) == others
 
 
 def test_another_batch_size_goes_on_from_the_first_unconsumed_sample():
@@ -315,20 +338,25 @@ def test_workers_are_set_up_and_collate():
     data.close()
 
 
-def test_a_workers_error_and_death_are_raised_and_a_retry_resumes():
+def test_a_workers_error_and_death_are_raised_and_a_retry_resumes(tmp_path):
     def failing(index, count):
         raise KeyError("no such shard")
 
+    data = stream(failing, num_workers=1)
     with pytest.raises(KeyError, match="no such shard"):
-        stream(failing, num_workers=1).micro_batches()
-    data, steps = stream(num_workers=1), []
-    steps.append(take_step(data))
-    with pytest.raises(RuntimeError, match="DataLoader worker"):
-        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
-        while True:
-            steps.append(take_step(data))
+        data.micro_batches()
     data.close()
-    assert steps + take_epochs(data) == take_epochs(stream())
+
+    def dying_once(index, count):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return uneven(index, count)
+
+    data = resumed(stream(), 5, dying_once, num_workers=1)
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        data.micro_batches()
+    assert take_epochs(data) == take_epochs(stream())[5:]
     data.close()
 
 

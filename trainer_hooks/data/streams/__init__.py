@@ -4,6 +4,7 @@ pipeline  plans each step with the other ranks, and has its samples read, moved 
 pool      runs a rank's tasks, in worker processes or in the trainer
 reading   reads streams block by block, and finds its way back to a position
 sources   opens a stream of a function, a `datasets` dataset or any other iterable
+spool     carries large samples between a rank's workers
 packing   samples, digests and states as bytes
 order     which samples make up a step, and which rank takes which
 """

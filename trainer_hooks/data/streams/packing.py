@@ -3,7 +3,7 @@
 import copyreg
 import io
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,16 +14,31 @@ from xxhash import xxh3_64_digest
 
 from trainer_hooks.state.encoding.values import Encoder, TensorRef, decode
 
+LARGE_BYTES = 32 << 10
 # A state that loses or repeats samples shows at once, or shifts all that follow.
 _FIRST_DIGESTED = 3
 
 
 def pack(samples: Iterable[Any]) -> list[bytes]:
     """Pickles each sample by itself, so that the trainer can pass it on unopened."""
+    return [head for head, _ in pack_parts(samples, large_apart=False)]
+
+
+def pack_parts(
+    samples: Iterable[Any], *, large_apart: bool
+) -> Iterator[tuple[bytes, list[memoryview]]]:
+    """Yields each sample's pickle, and the memory of any large arrays that it leaves out."""
     file = io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    apart: list[memoryview] = []
+
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if large_apart and len(memory := buffer.raw()) > LARGE_BYTES:
+            apart.append(memory)
+            return False
+        return True
+
+    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=is_in_band)
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
-    packed = []
     for sample in samples:
         try:
             pickler.dump(sample)
@@ -32,11 +47,11 @@ def pack(samples: Iterable[Any]) -> list[bytes]:
                 f"a sample cannot be sent to another process ({error}): have the stream yield "
                 "values that can be pickled"
             ) from None
-        packed.append(file.getvalue())
+        yield file.getvalue(), apart
+        apart = []
         file.seek(0)
         file.truncate()
         pickler.clear_memo()
-    return packed
 
 
 def unpack(samples: Iterable[bytes]) -> list[Any]:
@@ -49,10 +64,11 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         array = tensor.numpy()
     except (TypeError, RuntimeError):  # NumPy lacks its dtype, device or layout
         return tensor.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    return _rebuild_tensor, (array.shape, array.dtype.char, bytearray(array.data))
+    data = pickle.PickleBuffer(array.ravel())  # type: ignore[arg-type]
+    return _rebuild_tensor, (array.shape, array.dtype.char, data)
 
 
-def _rebuild_tensor(shape: tuple[int, ...], dtype: str, data: bytearray) -> torch.Tensor:
+def _rebuild_tensor(shape: tuple[int, ...], dtype: str, data: Any) -> torch.Tensor:
     return torch.from_numpy(np.ndarray(shape, dtype, data))
 
 
@@ -68,7 +84,7 @@ def digest(samples: list[Any]) -> bytes:
 def _digestible(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         try:
-            return xxh3_64_digest(value.numpy().tobytes())
+            return xxh3_64_digest(value.numpy().ravel().data)
         except (TypeError, RuntimeError):
             return xxh3_64_digest(_tensor_bytes(value.to_dense()))
     if isinstance(value, Mapping):

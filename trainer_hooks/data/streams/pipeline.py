@@ -18,9 +18,10 @@ from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.sampling import Piece, Share, cut_step
 from trainer_hooks.data.streams.order import Mark, Order, Place, block_size, transfers
 from trainer_hooks.data.streams.packing import pack, unpack
-from trainer_hooks.data.streams.pool import Collate, Peek, Pending, Worker
+from trainer_hooks.data.streams.pool import Collate, Crew, Peek, Pending, Worker
 from trainer_hooks.data.streams.reading import Block, Read, Reading
 from trainer_hooks.data.streams.sources import Source
+from trainer_hooks.data.streams.spool import Spool
 from trainer_hooks.data.weights import sample_weights
 from trainer_hooks.data_source import Supervision
 
@@ -78,21 +79,21 @@ class _OwnStream:
         self.unopened: Mark | None = mark
         self.asked = self.arrived = mark.start  # how far; infinite once its end has arrived
         self.untold: deque[Block] = deque()
-        self._samples: list[Any] = []
-        self._first = mark.start  # the position of `_samples[0]`
-        self._shuffled = 0  # how far `_samples` are in their final order
+        self.samples: list[Any] = []
+        self._first = mark.start  # the position of `samples[0]`
+        self._shuffled = 0  # how far `samples` are in their final order
         self._count = count
 
     def add(self, block: Block, samples: list[Any]) -> None:
         self.untold.append(block)
-        self._samples += samples
+        self.samples += samples
         self.arrived = block.stop
         if block.is_last:
             self.asked = self.arrived = _NO_LIMIT
 
-    def take(self, stop: int, order: Order, epoch: int) -> list[Any]:
-        """Returns the samples from the last call's `stop` to this one's."""
-        samples, first = self._samples, self._first
+    def take(self, stop: int, order: Order, epoch: int) -> tuple[list[Any], list[Any]]:
+        """Returns the next samples up to `stop`, and those that were consumed before a restart."""
+        samples, first = self.samples, self._first
         if order.window:
             self._shuffled = max(self._shuffled, order.still_needed(self._count))
             while self._shuffled < stop:
@@ -102,9 +103,10 @@ class _OwnStream:
                 samples[span] = map(window.__getitem__, permutation)
                 self._shuffled += order.window
         taken = samples[self._count - first : stop - first]
+        skipped = samples[: self._count - first]
         del samples[: stop - first]
         self._first = self._count = stop
-        return taken
+        return taken, skipped
 
 
 class _Epoch:
@@ -142,10 +144,9 @@ class Pipeline:
         self._depth = self._agree(place)
         for text in settings.source.remarks:
             voice.remark(text, text)
-        self._workers = [
-            Worker(settings.source, self._order, settings.options, number)
-            for number in range(self._processes or 1)
-        ]
+        self._spool = Spool() if self._processes else None
+        crew = Crew(settings.source, self._order, settings.options, self._spool)
+        self._workers = [Worker(crew, number) for number in range(self._processes or 1)]
 
     def step(self, ahead: int = 0) -> Step | None:
         """Returns the current step or a later one, or None if its epoch has too few samples."""
@@ -195,6 +196,8 @@ class Pipeline:
         collations, weights = self._deal(counts, size)
         after = self._move_on(counts, size)
         if available - size < least:
+            for own in epoch.own.values():
+                self._discard(own.samples)
             after = order.start_of(epoch.number + 1)
             self._epoch = _Epoch(order, after, self.share)
         self._steps.append(Step(collations, weights, after))
@@ -323,7 +326,9 @@ class Pipeline:
         samples: list[Any] = []
         for stream, own in epoch.own.items():
             if counts[stream] > epoch.counts[stream]:
-                samples += own.take(counts[stream], self._order, epoch.number)
+                taken, skipped = own.take(counts[stream], self._order, epoch.number)
+                samples += taken
+                self._discard(skipped)
         cut = self._cut(size)
         if ranks > 1:
             held = [sum(counts[r::ranks]) - sum(epoch.counts[r::ranks]) for r in range(ranks)]
@@ -331,7 +336,9 @@ class Pipeline:
             samples = self._even_out(samples, held, cut)
         rest = iter(samples)
         batches = [
-            self._copies(samples[: stop - start]) if padding else list(islice(rest, stop - start))
+            self._held(self._copied(samples[: stop - start]))
+            if padding
+            else list(islice(rest, stop - start))
             for start, stop, padding in cut[rank]
         ]
         collations = []
@@ -341,9 +348,19 @@ class Pipeline:
             collations.append(self._next_collator().submit(task))
         return collations, sample_weights(cut[rank], size, ranks)
 
-    def _copies(self, samples: list[Any]) -> list[Any]:
-        """Returns samples to pad with, which a collate function may change."""
-        return samples if self._processes else unpack(pack(samples))
+    def _copied(self, samples: list[Any]) -> list[bytes]:
+        """Returns copies of samples that this rank holds, as bytes that any rank can use."""
+        if self._spool is None:
+            return pack(samples)
+        return [s if isinstance(s, bytes) else pack(self._spool.peek([s]))[0] for s in samples]
+
+    def _held(self, copies: list[bytes]) -> list[Any]:
+        """Returns such copies in the form in which this rank holds samples."""
+        return copies if self._spool else unpack(copies)
+
+    def _discard(self, samples: list[Any]) -> None:
+        if self._spool:
+            self._spool.discard(samples)
 
     def _even_out(self, samples: list[Any], held: list[int], cut: list[list[Piece]]) -> list[Any]:
         """Sends away what this rank has too many of. Returns the samples that it trains on."""
@@ -352,18 +369,18 @@ class Pipeline:
         moves = transfers(held, wanted)
         if not moves and all(wanted):
             return samples
-        parcels: list[list[Any] | None] = [None] * ranks
-        if rank == held.index(max(held)):
+        parcels: list[list[bytes] | None] = [None] * ranks
+        if not all(wanted) and rank == held.index(max(held)):
             # A rank with no samples of its own needs some to pad with.
-            padding = samples[: cut[0][0].stop]
+            padding = self._copied(samples[: cut[0][0].stop])
             parcels = [None if wants else padding for wants in wanted]
         for giver, taker, number in moves:
             if giver == rank:
-                parcels[taker], samples = samples[-number:], samples[:-number]
-        if not self._processes:
-            parcels = [parcel and pack(parcel) for parcel in parcels]
-        got = list(chain.from_iterable(filter(None, self._peers.swap(parcels))))
-        return samples + (got if self._processes else unpack(got))
+                given, samples = samples[-number:], samples[:-number]
+                parcels[taker] = self._copied(given)
+                self._discard(given)
+        got = chain.from_iterable(filter(None, self._peers.swap(parcels)))
+        return samples + self._held(list(got))
 
     def _next_collator(self) -> Worker:
         """Returns each worker in turn, but only those that have no stream if there are some."""

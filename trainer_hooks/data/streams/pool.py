@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from trainer_hooks.data.randomness import reseed, trainers_generators_preserved
 from trainer_hooks.data.streams.order import Order
-from trainer_hooks.data.streams.packing import unpack
 from trainer_hooks.data.streams.reading import Read, StreamReader
 from trainer_hooks.data.streams.sources import Source, without_closing_pauses
+from trainer_hooks.data.streams.spool import Spool
 from trainer_hooks.data.workers import start_workers
 from trainer_hooks.internals import outside_worker, stop_workers
 
@@ -44,6 +44,15 @@ class Peek(NamedTuple):
 Task = Read | Collate | Peek
 
 
+class Crew(NamedTuple):
+    """What a rank's workers have in common."""
+
+    source: Source
+    order: Order
+    options: Mapping[str, Any]
+    spool: Spool | None  # if they are processes
+
+
 class Pending:
     """The result of a task, once its worker has returned it."""
 
@@ -60,18 +69,20 @@ class Pending:
 class _Results(IterableDataset[Any]):
     """Carries out the tasks of a queue, until it gives None."""
 
-    def __init__(self, source: Source, order: Order, collate: Any, tasks: Any) -> None:
-        self.dataset = source.source  # as `worker_init_fn` sees it
-        self._source, self._order, self._collate, self._tasks = source, order, collate, tasks
+    def __init__(self, crew: Crew, number: int, tasks: Any) -> None:
+        self.dataset = crew.source.source  # as `worker_init_fn` sees it
+        self._source, self._order, self._spool = crew.source, crew.order, crew.spool
+        self._collate = crew.options.get("collate_fn") or default_collate
+        self._number, self._tasks = number, tasks
 
     def __iter__(self) -> Iterator[Any]:
-        in_worker = not isinstance(self._tasks, deque)
-        reader = StreamReader(self._source, self._order, packs=in_worker)
-        tasks = _until_orphaned(self._tasks) if in_worker else iter(self._tasks.popleft, None)
-        with closing(reader):
+        if spool := self._spool:
+            spool.write_as(self._number)
+        tasks = _until_orphaned(self._tasks) if spool else iter(self._tasks.popleft, None)
+        with closing(StreamReader(self._source, self._order, spool)) as reader:
             for task in tasks:
                 if isinstance(task, Collate):
-                    batches = map(unpack, task.batches) if in_worker else task.batches
+                    batches = map(spool.take, task.batches) if spool else task.batches
                     yield self._collated(task.key, batches)
                 else:
                     yield _read(reader, task)
@@ -105,11 +116,8 @@ def _until_orphaned(tasks: Any) -> Iterator[Task]:
 class Worker:
     """Carries out tasks in order: in a process, or else in the trainer when a result is needed."""
 
-    def __init__(
-        self, source: Source, order: Order, options: Mapping[str, Any], number: int
-    ) -> None:
-        options = dict(options)
-        collate = options.pop("collate_fn", None) or default_collate
+    def __init__(self, crew: Crew, number: int) -> None:
+        options = {**crew.options, "collate_fn": _unchanged}
         self._waiting: deque[list[Any]] = deque()
         tasks: Any = deque()
         if options.get("num_workers"):
@@ -122,11 +130,10 @@ class Worker:
             if (setup := options.get("worker_init_fn")) is not None:
                 options["worker_init_fn"] = partial(_set_up, setup, number)
         loader = DataLoader(
-            _Results(source, order, collate, tasks),
+            _Results(crew, number, tasks),
             batch_size=None,
-            collate_fn=_unchanged,
             # Without its own, DataLoader draws its workers' seeds from the global generator.
-            generator=torch.Generator().manual_seed((order.seed + number) % 2**63),
+            generator=torch.Generator().manual_seed((crew.order.seed + number) % 2**63),
             **options,
         )
         self._send = tasks.put if loader.num_workers else tasks.append

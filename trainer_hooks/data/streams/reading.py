@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from trainer_hooks.data.randomness import reseed
 from trainer_hooks.data.streams.order import Mark, Order, block_size
-from trainer_hooks.data.streams.packing import digest, pack
+from trainer_hooks.data.streams.packing import digest
 from trainer_hooks.data.streams.sources import Source, without_closing_pauses
+from trainer_hooks.data.streams.spool import Spool
 
 # Skipping is broken off this often, so that no rank waits in a collective for all of it.
 SKIP_SLICE_S = 2.0
@@ -87,8 +88,9 @@ class _Cursor:
 class StreamReader:
     """Holds the open streams of one worker, or of a rank that has none."""
 
-    def __init__(self, source: Source, order: Order, *, packs: bool) -> None:
-        self._source, self._order, self._packs = source, order, packs
+    def __init__(self, source: Source, order: Order, spool: Spool | None) -> None:
+        """A worker has a `spool`, and returns its samples packed."""
+        self._source, self._order, self._spool = source, order, spool
         self._epoch = -1
         self._streams: dict[int, Iterator[tuple[Block, list[Any]] | None]] = {}
         self._positions: dict[int, float] = {}
@@ -109,7 +111,8 @@ class StreamReader:
                 if (found := next(self._streams[stream])) is not None:
                     block, samples = found
                     self._positions[stream] = float("inf") if block.is_last else block.stop
-                    reading.blocks.append((block, pack(samples) if self._packs else samples))
+                    packed = self._spool.pack(samples) if self._spool else samples
+                    reading.blocks.append((block, packed))
                     if block.is_last:
                         del self._streams[stream]
                 elif time.monotonic() > deadline:
@@ -124,7 +127,7 @@ class StreamReader:
     def close(self) -> None:
         """Closes the streams. Only a trainer needs a pause before it exits, and one will do."""
         with without_closing_pauses():
-            while len(self._streams) > (0 if self._packs else 1):
+            while len(self._streams) > (0 if self._spool else 1):
                 self._streams.popitem()
         self._streams.clear()
 
