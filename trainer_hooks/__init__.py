@@ -3,6 +3,7 @@
 The parts, of which each imports only those below it:
 
     run          `supervise`, and the loops of steps and epochs
+    heartbeats   `heartbeat`, for a script that keeps its own checkpoints
     loop/        what happens at each step boundary
     links/       the sockets to the daemon and the launcher
     loader       `ElasticLoader`, built from data/
@@ -15,6 +16,7 @@ The parts, of which each imports only those below it:
 
 from typing import TYPE_CHECKING
 
+from trainer_hooks import heartbeats as _heartbeats
 from trainer_hooks import run as _run
 from trainer_hooks.data_source import DataSource
 from trainer_hooks.links import contact as _contact
@@ -30,15 +32,20 @@ __all__ = [
     "PerRank",
     "Run",
     "StateError",
+    "heartbeat",
     "supervise",
 ]
 
 if TYPE_CHECKING:
+    from trainer_hooks.heartbeats import heartbeat
     from trainer_hooks.run import supervise
 else:
 
     def __getattr__(name: str) -> object:
         # The fork server has preloaded this package, so only this shows that the script uses it.
+        if name == "heartbeat":
+            _heartbeats.announce()
+            return _heartbeats.heartbeat
         if name != "supervise":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _contact.announce_hooks()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ftd.protocol.records import Cause, CauseKind, Ended, Generation, Record, Resumed, StackGroup
 
@@ -51,6 +52,8 @@ _PHRASES: dict[CauseKind, str] = {
     "changed": "{detail}",
     "inexact": "{detail}",
     "deferred": "{detail}",
+    "own_checkpoint": "{detail}",
+    "called_off": "the script was told to save for a change of hosts that was then called off",
 }
 # Notices that ask nothing of anybody.
 ROUTINE_NOTICES = ("differs", "deferred")
@@ -90,6 +93,11 @@ class Incidents:
         """Returns the incident that this record brings to a close."""
         body, closed = record.body, None
         if isinstance(body, Resumed):
+            if self._open is not None and body.resumed_at is not None:
+                incident, generation, _ = self._open
+                known = replace(generation, resumed_at=body.resumed_at)
+                incident.step, incident.steps_lost = known.start_step, known.steps_lost
+                incident.source, incident.counts_steps = source(known), True
             return self._close(body.after_s, resumed=True)
         if isinstance(body, Ended):
             return self._close(None)
@@ -128,22 +136,26 @@ def _incident(record: Record, generation: Generation) -> Incident:
         causes=generation.causes,
         hosts=tuple(member.name for member in generation.members),
         world_size=generation.world_size,
-        step=generation.start_step,
+        step=generation.reached if generation.own_progress else generation.start_step,
         source=source(generation),
-        steps_lost=max(generation.reached - generation.start_step, 0),
+        steps_lost=generation.steps_lost,
         counts_steps=counts_steps(generation),
     )
 
 
 def counts_steps(generation: Generation) -> bool:
-    """Whether ftd knows the script's step.
+    """Whether ftd knows the step that the generation starts at.
 
     If not, the script may have resumed from a checkpoint of its own, at any step.
     """
+    if source(generation) == "script":
+        return generation.resumed_at is not None
     return bool(generation.restore or generation.reached or generation.step_s)
 
 
 def source(generation: Generation) -> str:
+    if generation.own_progress or generation.resumed_at is not None:
+        return "script"
     if generation.restore is None:
         return "scratch"
     return "store" if generation.restore.layout is None else "memory"

@@ -16,6 +16,7 @@ from ftd.protocol.records import (
     Generation,
     JobState,
     Noticed,
+    OwnProgress,
     Pruned,
     Record,
     Resumed,
@@ -84,7 +85,8 @@ def _apply(state: JobState, body: Body, seq: int, time: float) -> JobState:
             return replace(state, resumed=True, restart_s=body.restart_s)
         case Noticed():
             noticed = (*state.noticed, *map(_checksum, body.causes))
-            return replace(state, noticed=noticed[-NOTICES_LISTED:])
+            own = state.own_progress if body.step is None else OwnProgress(body.step)
+            return replace(state, noticed=noticed[-NOTICES_LISTED:], own_progress=own)
         case Saving():
             _require(state.saving is None, "another upload is under way")
             _require(descends(state, body.snapshot), "the snapshot is of another lineage")
@@ -103,7 +105,8 @@ def _apply(state: JobState, body: Body, seq: int, time: float) -> JobState:
                 pruned=body.folders,
             )
         case Ended():
-            return replace(state, status=body.outcome)
+            own = None if body.outcome == "finished" else state.own_progress
+            return replace(state, status=body.outcome, own_progress=own)
 
 
 def _begin(state: JobState, body: Generation, seq: int) -> JobState:
@@ -148,6 +151,7 @@ def _begin(state: JobState, body: Generation, seq: int) -> JobState:
         compared=state.compared and not (body.opens and body.rolls_back),
         noticed=() if body.opens else state.noticed,
         first_world_size=state.first_world_size or body.world_size,
+        own_progress=body.own_progress or state.own_progress,
     )
 
 

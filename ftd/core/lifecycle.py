@@ -28,7 +28,7 @@ class Phase(Enum):
     FORMING = "Too few hosts are ready, so no trainers run."
     RUNNING = "The trainers start up and train."
     HOLDING = "Each rank reports its next step boundary, and waits there."
-    FLUSHING = "Each rank goes on to the highest of those boundaries, and takes a snapshot."
+    FLUSHING = "Each rank goes on to the highest of those boundaries, and saves there."
     BACKOFF = "A trainer has failed. The others get time to fail too, which shows who is to blame."
     QUITTING = "The trainers stop, with nothing left to save."
     RESCUING = "Surviving trainers save the last finished step if they can, and then stop."
@@ -70,7 +70,8 @@ class Transition(Enum):
     FLUSHED = (
         (Phase.HOLDING, Phase.FLUSHING, *_TENTATIVE),
         Phase.QUITTING,
-        "Every host holds the snapshot of the agreed step, so the change loses no work.",
+        "Every host holds the snapshot of the agreed step, so the change loses no work. Or every "
+        "rank has exited, or gone on, since `heartbeat()` returned True.",
     )
     NOT_STARTED = _LIVE, Phase.QUITTING, "A change finds a rank without hooks, or not yet training."
 

@@ -69,6 +69,7 @@ COOLDOWN_RESET_S = 3600.0  # without being dropped, until a cooldown stops doubl
 
 MARGIN = 3  # over what was measured
 QUIET_STEPS = 10
+OWN_SAVE_FLUSHES = 6
 # A host that returns and fails again costs two restarts, which the others are to earn first.
 RESTARTS_A_WAIT = 4
 
@@ -100,7 +101,7 @@ class ConditionTimer:
 class Pace(NamedTuple):
     """What the job has measured of itself, each 0 until it has, and the waits that follow."""
 
-    step_s: float = 0
+    step_s: float = 0  # or the time between heartbeats, if they come only every few steps
     longest_s: float = 0  # of any stage of the script that has ended
     snapshot_s: float = 0
     exit_s: float = 0  # from the order to stop until all trainers were gone
@@ -125,6 +126,11 @@ class Pace(NamedTuple):
     def flush(self) -> float:
         """How long a planned change waits for start-up to end and for a boundary."""
         return FLUSH_S + MARGIN * max(self.step_s, self.longest_s, self.restart_s)
+
+    @property
+    def own_save(self) -> float:
+        """How long a script that was told to save may work at it. A silent one gets `flush`."""
+        return OWN_SAVE_FLUSHES * self.flush
 
     def rescue(self, at_stake_s: float) -> float:
         """How long a survivor gets to finish its step, with `at_stake_s` of work to lose."""

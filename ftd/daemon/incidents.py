@@ -199,7 +199,8 @@ def _what_follows(incident: Incident) -> str:
     if not incident.world_size:
         return "waiting for hosts"
     verb = "continues" if incident.world_size == 1 else "continue"
-    return f"{plural(incident.world_size, 'rank')} {verb} from step {incident.step}"
+    start = "the script's checkpoint" if incident.source == "script" else f"step {incident.step}"
+    return f"{plural(incident.world_size, 'rank')} {verb} from {start}"
 
 
 def _truncated(cause: Cause) -> Cause:

@@ -80,7 +80,8 @@ class Console:
         if isinstance(body, Noticed):
             self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
             for cause in body.causes:
-                if cause.kind in ("differs", "drift"):  # `NoticeQueue` printed the trainers' own
+                # `NoticeQueue` has printed the trainers' own.
+                if cause.kind in ("differs", "drift", "own_checkpoint"):
                     self._say(incidents.as_notice(cause))
         self._compare_arguments(before)
         for checkpoint in view.state.checkpoints[-1:]:
@@ -110,7 +111,7 @@ class Console:
 
     def _announce_generation(self, generation: Generation) -> None:
         line = f"generation {generation.number}: {incidents.describe(generation.causes)}"
-        if lost := max(generation.reached - generation.start_step, 0):
+        if lost := generation.steps_lost:
             line += f"; {incidents.plural(lost, 'step')} lost"
         if generation.training:
             ranks = generation.ranks()

@@ -141,6 +141,7 @@ class JobStatus(Struct, frozen=True):
     steps_at_risk: int | None = None  # finished since the last checkpoint
     checkpoint_overdue: str = ""  # the warning, with its reason
     protection: str = ""  # the state's size, the cadence, and whether rescue is on
+    own_checkpoints: bool = False  # the script calls `heartbeat()`, and ftd saves nothing
 
 
 class Status(Struct, frozen=True, tag=True):

@@ -18,7 +18,8 @@ KnownCause = Literal[
     "distrusted", "benched", "drained", "signalled", "interrupted", "quit", "hung", "stuck",
     "hung_again", "straggler", "degraded", "unhealthy", "slow", "kept", "uneven", "left",
     "skipped", "needed", "outage", "overdue", "stalled", "diverged", "corrupted", "drift",
-    "differs", "unshared", "unrescued", "changed", "inexact", "deferred",
+    "differs", "unshared", "unrescued", "changed", "inexact", "deferred", "own_checkpoint",
+    "called_off",
 ]  # fmt: skip
 # The type checker holds ftd to those, but a newer release's kinds must still decode.
 if TYPE_CHECKING:
@@ -170,6 +171,13 @@ class DetectorState(Struct, frozen=True, rename=WIRE_NAMES):
     newcomers: tuple[str, ...] = ()  # earlier joiners, with which the job has yet to finish a step
 
 
+class OwnProgress(Struct, frozen=True):
+    """How far a script that keeps its own checkpoints has got, by its calls of `heartbeat()`."""
+
+    step: int
+    saved: bool = False  # it was told to save at that step, and exited
+
+
 class Created(Struct, frozen=True, tag="created"):
     job: str
     name: str
@@ -197,10 +205,22 @@ class Generation(Struct, frozen=True, tag="generation", rename=WIRE_NAMES):
     unsaved_s: float = 0  # the age of the job's unsaved work
     exit_s: float = 0  # what the last trainers took to stop
     launch: Launch | None = None  # with `opens`
+    own_progress: OwnProgress | None = None  # before this generation
+    # Where such a script resumes. Only its first heartbeat tells, so this is never stored here:
+    # the coordinator fills it in from the reports, and readers of the ledger from `Resumed`.
+    resumed_at: int | None = None
 
     @property
     def start_step(self) -> int:
+        if self.resumed_at is not None:
+            return self.resumed_at
         return self.restore.snapshot.step if self.restore else 0
+
+    @property
+    def steps_lost(self) -> int:
+        """Steps of the previous generation that are done again, as far as that is known."""
+        is_unknown = self.own_progress is not None and self.resumed_at is None
+        return 0 if is_unknown else max(self.reached - self.start_step, 0)
 
     @property
     def world_size(self) -> int:
@@ -221,6 +241,7 @@ class Resumed(Struct, frozen=True, tag="resumed"):
 
     after_s: float
     restart_s: float = 0  # that, and what the last trainers took to stop
+    resumed_at: int | None = None  # the first step of a script that keeps its own checkpoints
 
 
 class Saving(Struct, frozen=True, tag="saving"):
@@ -252,6 +273,7 @@ class Noticed(Struct, frozen=True, tag="noticed"):
     """Warnings, and verdicts that ejected nobody."""
 
     causes: tuple[Cause, ...]
+    step: int | None = None  # of a script that keeps its own checkpoints, so no commit tells it
 
 
 class Ended(Struct, frozen=True, tag="ended"):
@@ -294,6 +316,7 @@ class JobState(Struct, frozen=True):
     compared: bool = False  # the ranks of some saved snapshot have been
     noticed: tuple[int, ...] = ()  # checksums of this run's last notices
     first_world_size: int = 0  # of the first generation that trained
+    own_progress: OwnProgress | None = None  # as last recorded, in any run since the job finished
 
 
 class Record(Struct, frozen=True):

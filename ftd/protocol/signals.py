@@ -93,6 +93,7 @@ class _ForkState(threading.local):
 
 
 _fork = _ForkState()
+_survived_later: set[signal.Signals] = set()
 # Run in every forked child, before any signal can reach it.
 after_fork_in_child: list[Callable[[], None]] = []
 
@@ -103,12 +104,21 @@ def shield_loader_workers() -> None:
     os.register_at_fork(before=_before_fork, after_in_parent=_in_trainer, after_in_child=_in_child)
 
 
+def shield_loader_workers_early() -> None:
+    """Shields workers from every stop signal, for a trainer that will survive them only later.
+
+    `for batch in loader: heartbeat(step)` forks its workers before the first heartbeat.
+    """
+    shield_loader_workers()
+    _survived_later.update(trainer_stop_signals())
+
+
 def _before_fork() -> None:
     handled = survived_signals(trainer_stop_signals())
-    _fork.absorbed = handled if is_dataloader_forking() else frozenset()
+    _fork.absorbed = handled | _survived_later if is_dataloader_forking() else frozenset()
     _fork.trainer_pid = os.getpid()
     # The inherited mask covers the child from birth.
-    _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+    _fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled | _fork.absorbed)
 
 
 def _in_trainer() -> None:

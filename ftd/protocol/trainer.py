@@ -4,6 +4,9 @@ A trainer begins with Attach and gets a RestorePoint. It sends Read and gets Rea
 and then sends Restored. For each snapshot it sends Lease, gets Leased, fills the slot, and sends
 Sealed. In a rescue it gets Freeze, sends an Offer, and gets a Rescue for each share to copy. Denied
 answers any request that fails.
+
+A script that calls `heartbeat()` has nothing to restore or to snapshot. It sends ToldToSave before
+that call returns True, and WentOn if it then trains on.
 """
 
 from msgspec import Struct
@@ -44,10 +47,11 @@ class Attach(TrainerMessage, frozen=True):
     protocol: int
     generation: int
     local_rank: int
+    heartbeat: bool = False  # the script keeps its own checkpoints
 
 
 class Imported(TrainerMessage, frozen=True):
-    """The script has imported `supervise`. Sent on a connection of its own in place of Attach."""
+    """The script has imported the hooks. Sent on a connection of its own in place of Attach."""
 
     generation: int
 
@@ -169,8 +173,23 @@ class Vetoed(TrainerMessage, frozen=True):
     """The trainer has made no valid copy, and gives the slot back."""
 
 
+class ToldToSave(TrainerMessage, frozen=True):
+    """The trainer's exit will not be the job's end. The launcher sends it back once it knows."""
+
+    step: int
+
+
+class WentOn(TrainerMessage, frozen=True):
+    """The script trains on after ToldToSave, and is to be stopped like one without hooks."""
+
+
 class Quit(TrainerMessage, frozen=True):
     """Tells the trainer to flush its files, as it is about to be killed. Also answers Crashed."""
 
+    within_s: float = 0.5
 
-FromTrainer = Raised | Read | Restored | Notice | Protected | Lease | Sealed | Offer | Vetoed
+
+FromTrainer = (
+    Raised | Read | Restored | Notice | Protected | Lease | Sealed | Offer | Vetoed
+    | ToldToSave | WentOn
+)  # fmt: skip

@@ -27,6 +27,8 @@ _CATEGORY_OF = {
     **dict.fromkeys(("straggler", "degraded", "benched", "hung_again", "corrupted"), "ejection"),
     **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage", "needed"), "alert"),
     **dict.fromkeys(("drift", "changed", "inexact", "unrescued", *ROUTINE_NOTICES), "alert"),
+    "own_checkpoint": "alert",
+    "called_off": "planned",
 }
 
 
@@ -73,6 +75,7 @@ def _change(incident: Incident, has_steps: bool) -> ReportItem:
         point = RESTORED_FROM.get(incident.source)
         afterwards = f"continued with {count_of(incident.world_size, 'rank')}"
         where = f" from step {incident.step:,}, {point}" if point else " from scratch"
+        where *= incident.source != "script" or incident.counts_steps
     afterwards = f"Generation {incident.generation} {afterwards}{where if has_steps else ''}."
     # What a script without the hooks lost depends on its own checkpoints.
     cost = (incident.steps_lost, incident.seconds_lost) if has_steps else (None, None)

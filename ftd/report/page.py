@@ -118,6 +118,7 @@ def _figures(
         step = progress[-1].step if (progress := last.progress()) else last.start_step
         saved = timeline.state.checkpoints
         durable = f"checkpoint at {saved[-1].snapshot.step:,}" if saved else "no checkpoint"
+        durable = "the script keeps its own checkpoints" if last.own_checkpoints else durable
         label = "Last known step" if last.ended_by == "open" else "Step"
         yield figure(label, f"{step:,.0f}", durable)
         trained = seconds.get("training", 0)

@@ -49,6 +49,7 @@ class GenerationSummary(Struct):
     step_s: float = 0
     saves: list[Point] = []
     kept: float = -math.inf  # the job's present state descends from its steps up to this one
+    own_checkpoints: bool = False  # its script resumes by itself
 
     def progress(self) -> list[Point]:
         """Returns its known steps, from the start of the first to the end of the last."""
@@ -129,13 +130,17 @@ class Timeline:
         match record.body:
             case records.Generation() as generation:
                 self._begin(generation, current, now)
-            case records.Resumed(after_s) if current:
+            case records.Resumed(after_s, resumed_at=resumed_at) if current:
                 current.first_step_at = current.start + after_s
+                if resumed_at is not None:
+                    current.start_step, current.own_checkpoints = resumed_at, True
             case records.Saving(snapshot) if current and snapshot.generation == current.number:
                 current.saves.append(Point(now, snapshot.step))
             case records.Committed(snapshot, nonfinite=nonfinite):
                 self.checkpoints.append(CheckpointMark(now, snapshot.step, not nonfinite))
-            case records.Noticed(causes):
+            case records.Noticed(causes, step):
+                if current and step is not None:
+                    current.saves.append(Point(now, step))
                 for cause in causes:
                     key = record.state.generation, _subject(cause), cause.kind
                     self.alerts.setdefault(key, (now, cause))
@@ -164,6 +169,8 @@ class Timeline:
         if before and generation.opens is None:
             before.end, before.ended_by, before.step_s = now, "change", generation.step_s
             before.last = Point(max(now - generation.idle_s, before.start), generation.reached)
+            if generation.own_progress and before.first_step_at is None:
+                before.start_step = generation.reached
         elif before and before.ended_by == "open":
             before.end, before.ended_by = self.last_record_at, "takeover"
             self._set_hosts({}, before.end)
@@ -173,10 +180,11 @@ class Timeline:
             number=generation.number,
             start=now,
             world_size=generation.world_size,
-            start_step=generation.start_step,
+            start_step=generation.reached if generation.own_progress else generation.start_step,
             restored=generation.restore.snapshot if generation.restore else None,
             is_first=generation.opens is not None or untrained,
             is_leaving=all(member.name in signalled for member in generation.members),
+            own_checkpoints=generation.own_progress is not None,
         )
         self.generations.append(summary)
         idle: Activity = "starting" if summary.is_first else "waiting"
@@ -209,6 +217,11 @@ class Timeline:
             if wanted and generation.number == wanted[1]:
                 generation.kept, point = wanted[0], generation.restored
                 wanted = (point.step, point.generation) if point else None
+        # A script that resumes by itself drops whatever lies beyond the step that it resumes at.
+        kept = math.inf
+        for generation in reversed(self.generations):
+            if generation.own_checkpoints:
+                generation.kept, kept = kept, min(kept, generation.start_step)
 
     @property
     def reports_steps(self) -> bool:
@@ -242,4 +255,5 @@ def _subject(cause: Cause) -> str:
 
     A host's standing alert is repeated in other words, but each notice on the state is a new one.
     """
-    return cause.detail if cause.kind in ("changed", "inexact", "differs", "drift") else cause.host
+    is_notice = cause.kind in ("changed", "inexact", "differs", "drift", "own_checkpoint")
+    return cause.detail if is_notice else cause.host

@@ -5,7 +5,11 @@ import time
 from ftd.protocol.records import Ended
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
-RESTORED_FROM = {"memory": "restored from memory", "store": "restored from the store"}
+RESTORED_FROM = {
+    "memory": "restored from memory",
+    "store": "restored from the store",
+    "script": "where the script began by itself",
+}
 
 
 def outcome(ended: Ended) -> str:

@@ -97,7 +97,7 @@ class Cluster(Deployment):
             lambda: (
                 (self.state.generation, self.step) != before
                 and self.generation
-                and self.step > self.generation.start_step
+                and self.step > self.worlds[self.generation.number].start
                 and sorted(self.members) == wanted
             ),
             within,
@@ -142,8 +142,9 @@ class Cluster(Deployment):
     @property
     def steps_lost(self) -> int:
         """Steps that had to be done again, by the trainers' count and not the ledger's."""
-        pairs = pairwise(self.worlds.values())
-        return sum(old.reached - new.generation.start_step for old, new in pairs)
+        # A script that resumes by itself has a step only in a generation that trains.
+        pairs = pairwise(w for w in self.worlds.values() if w.trainers or not self.script.own)
+        return sum(old.reached - new.start for old, new in pairs)
 
     def bodies(self, kind: Any) -> list[Any]:
         return [record.body for record in self.records if isinstance(record.body, kind)]

@@ -25,6 +25,7 @@ from ftd.protocol.records import Cause, Member, Settings
 from ftd.sim.buffers import SimBuffers
 from ftd.sim.daemon import SimDaemon
 from ftd.sim.environment import Environment
+from ftd.sim.heartbeats import HeartbeatTrainers
 from ftd.sim.machine import Machine
 from ftd.sim.script import Script
 from ftd.sim.store_client import StoreClient
@@ -212,7 +213,7 @@ class Host(Machine):
 
     def _exit(self, exit: Exit, was_coordinating: bool) -> None:
         self.exit, state = exit, self.view.state
-        if exit.code == FINISHED and self.cluster.script.hooked:
+        if exit.code == FINISHED and self.cluster.script.hooked and not self.cluster.script.own:
             last = self.cluster.worlds[state.generation].reached
             saved = state.checkpoints and state.checkpoints[-1].snapshot.step == last
             require(saved, HISTORY, f"{self.name} exits 0 with step {last} not committed")
@@ -265,13 +266,15 @@ class Host(Machine):
                 failure=None,
                 exited=(),
                 stage=None,
+                own_save=None,
                 expects_hooks=facts.expects_hooks or (run and self.cluster.script.hooked),
             )
             if run:
                 self._start_trainers(self.cluster.worlds[orders.generation])
 
     def _start_trainers(self, world: World) -> None:
-        self.trainers = SimTrainers(self, self.buffers, world)
+        kind = HeartbeatTrainers if self.cluster.script.own else SimTrainers
+        self.trainers = kind(self, self.buffers, world)
         self.trainers.orders = (self.job and self.job.trainer_orders) or TrainerOrders()
         told, recorded = self.view.generation, world.generation
         points = [g and g.restore and g.restore.snapshot for g in (told, recorded)]

@@ -84,8 +84,10 @@ class Invariants:
         """Requires that a planned change at which every host flushed loses no step."""
         flushed = sum(trainers.flushed for trainers in previous.trainers.values())
         planned = all(cause.kind in PLANNED_CAUSES for cause in generation.causes)
-        if planned and not previous.hurried and flushed == len(previous.ranks):
-            lost = previous.reached - generation.start_step
+        own = self._cluster.script.own
+        can_save = own is None or own.obeys
+        if planned and can_save and not previous.hurried and flushed == len(previous.ranks):
+            lost = previous.reached - (own.step if own else generation.start_step)
             require(lost <= 0, HISTORY, f"generation {generation.number} lost {lost} steps")
 
     def _check_evictions(self, previous: World, generation: Generation) -> None:

@@ -21,6 +21,20 @@ class Ranks(Protocol):
 
 
 @dataclass
+class OwnCheckpoints:
+    """How a script that calls `heartbeat()` saves and resumes."""
+
+    step: int = 0  # of its newest checkpoint
+    every: int | None = None  # steps between those that it saves unasked
+    stride: int = 1  # steps between heartbeats
+    save_s: float = 0.5
+    save_works: bool = True  # whether its save shows as work
+    together: bool = True  # all ranks save, and end with a collective; otherwise only the first
+    obeys: bool = True  # saves and exits when it is told to
+    resumes: bool = True
+
+
+@dataclass
 class Script:
     """Constants hold for every host. A callback answers for one host, at its present step."""
 
@@ -33,6 +47,7 @@ class Script:
     per_rank: bool = False
     rescue: bool = True
     hooked: bool = True  # whether it uses `trainer_hooks`
+    own: OwnCheckpoints | None = None  # if it calls `heartbeat()` in place of `supervise()`
     nonfinite_from: float = NEVER  # the first step whose state has a NaN
     epilogue_s: float = 0.05  # from leaving the block to the exit
     jitter: float = 0  # of a step's time, as the deviation of its logarithm

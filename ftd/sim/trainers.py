@@ -318,7 +318,7 @@ class SimTrainers:
             self.own_s *= self._cluster.random.lognormvariate(0, script.jitter)
         extra_s, phase = script.extra_s(self), script.phase(self)
         self.is_working = script.works and extra_s > 0
-        stage = "step" if self.step > self.generation.start_step else "first"
+        stage = "step" if self.step > self.world.start else "first"
         self.report(stage="phase" if phase else stage, phase=phase, begun=self._hold.boundary)
         self.later(self.own_s + extra_s, self._compute)
 
@@ -354,7 +354,7 @@ class SimTrainers:
         self._count_step()
         self._stepped_at = self._cluster.now
         self.report(
-            urgent=self.step == self.generation.start_step + 1,
+            urgent=self.step == self.world.start + 1,
             step_s=self.world.step_s,
             phase="",
             stall_samples=(),

@@ -42,6 +42,7 @@ class World:
         self.cluster, self.generation, self._buffers_of = cluster, generation, buffers_of
         self.trainers: dict[str, Participant] = {}  # by nonce
         self.reached, self.stepped_at = generation.start_step, -NEVER
+        self.start = generation.start_step  # a script that resumes by itself changes it
         self.step_s = 0.0  # of the slowest host, in the last step
         self.hurried = False  # a drain would not wait for a boundary, so it was no planned change
         self.ranks, self.size = generation.ranks(), generation.world_size

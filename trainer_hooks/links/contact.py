@@ -17,7 +17,7 @@ def find_contact() -> Contact | None:
 
 
 def announce_hooks() -> None:
-    """Tells the launcher that the script will call `supervise`, so planned changes wait for it."""
+    """Tells the launcher that the script will use the hooks, so planned changes wait for it."""
     if contact := find_contact():
         address = f"\0{contact.launcher_socket}"
         with suppress(Disconnected), closing(BlockingChannel.connect(address)) as channel:

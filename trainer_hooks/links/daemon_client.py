@@ -20,7 +20,7 @@ from trainer_hooks.monitoring.stall_sampler import StallSampler
 REPORT_EVERY_S = 0.1
 FIRST_ORDERS_S = 2.0
 REPEAT_S = 1.0
-_EACH_STEP = ("step", "step_s", "snapshot_s", "begun", "taken")
+_EACH_STEP = ("step", "step_s", "snapshot_s", "begun", "taken", "stride")
 
 
 class DaemonClient:
@@ -63,6 +63,10 @@ class DaemonClient:
     def is_daemon_too_old(self) -> bool:
         return self._ordered and self.orders.known_differences is None
 
+    @property
+    def is_daemon_too_old_for_heartbeats(self) -> bool:
+        return self._ordered and not self.orders.serves_heartbeats
+
     def report(self, *, urgent: bool = False, **changes: Any) -> None:
         """Updates fields of the progress. An `urgent` change wakes the side thread to send it."""
         with self._changed:
@@ -91,6 +95,13 @@ class DaemonClient:
             self._progress = replace(self._progress, begun=self._hold.boundary)
             return action
 
+    def beat(self, step: int) -> BoundaryAction:
+        """Like `arrive`, for a call of `heartbeat()`."""
+        with self._changed:
+            while (action := self._hold.beat(step, time.monotonic())) is None:
+                self._changed.wait(0.5)
+            return action
+
     def _obey(self, orders: TrainerOrders) -> None:
         with self._changed:
             if self._hold.obey(orders.barrier) and orders.barrier:
@@ -114,7 +125,9 @@ class DaemonClient:
         A host's ranks step together, so local rank 0 reports each step for all of them.
         """
         sent = self._sent
-        if sent is None or self._contact.local_rank == 0 or not sent.snapshot_s:
+        if sent is None or self._contact.local_rank == 0:
+            return True
+        if not sent.snapshot_s and sent.resumed_at is None:
             return True
         steady = replace(progress, **{name: getattr(sent, name) for name in _EACH_STEP})
         # Repeated now and then, as the daemon must learn of a snapshot that this rank missed.

@@ -45,7 +45,7 @@ class LauncherClient:
         contact: Contact,
         snapshotter: Snapshotter,
         notify: Notify,
-        on_quit: Callable[[], None],
+        on_quit: Callable[[float], None],
         is_stuck: Callable[[float], bool],
     ) -> None:
         """`is_stuck` says, given the seconds waited, if the step will not reach its boundary."""
@@ -147,7 +147,7 @@ class LauncherClient:
             raise self._problem
 
     def close(self) -> None:
-        self._on_quit = lambda: None
+        self._on_quit = lambda within_s: None
         self._channel.close()
         self._listener.join(timeout=60)
         with self._changed:
@@ -194,8 +194,8 @@ class LauncherClient:
                 self._channel.send(
                     Sealed(leased.slot, snapshot, contents) if contents else Vetoed()
                 )
-            case Quit():
-                self._on_quit()
+            case Quit(within_s):
+                self._on_quit(within_s)
 
     def _map(self, leased: Leased) -> Buffer:
         """Maps a leased buffer unless it is mapped, and unmaps those that the launcher freed."""

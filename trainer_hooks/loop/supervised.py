@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import median_low
 from typing import Any
 
@@ -22,13 +23,14 @@ from ftd.protocol.failures import describe
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.facts import FailureKind, Protection
 from ftd.protocol.job.progress import STAGES, Progress, Stage
-from ftd.protocol.open_files import flush_files
+from ftd.protocol.open_files import flush_outputs
 from ftd.protocol.snapshots import SnapshotId
 from ftd.protocol.trainer import Attach, Contact, Protected, Raised, Restored, RestorePoint
 from trainer_hooks.links.daemon_client import DaemonClient
 from trainer_hooks.links.launcher_client import LauncherClient
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.links.restore_source import LauncherSource, Refusal, expect
+from trainer_hooks.loop.claims import claim
 from trainer_hooks.loop.gradients import GradientTracker
 from trainer_hooks.loop.signal_shield import SignalShield
 from trainer_hooks.monitoring.collective_timer import CollectiveTimer
@@ -79,6 +81,7 @@ class Supervised:
         """Connects, restores the state, and starts monitoring. Returns the step to start at."""
         if Supervised._entered:
             raise RuntimeError("a script has one supervise() block; call steps() in it again")
+        claim("supervise")
         Supervised._entered = True
         contact, snapshotter = self._contact, self._snapshotter
         self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
@@ -321,14 +324,15 @@ class Supervised:
             return False
         return True
 
-    def _quit(self) -> None:
+    def _quit(self, within_s: float) -> None:
         """Obeys the order to quit, on the listener thread.
 
         After a flush the process exits without returning to user code. An exception that was held
         back is raised.
         """
         self._daemon.send_now()
-        flush_files()
+        in_error = self._launcher.in_error
+        flush_outputs(within_s, closing=not in_error, notify=partial(self._notices, "inexact"))
         if self._launcher.in_error:
             self._launcher.released.set()
         else:

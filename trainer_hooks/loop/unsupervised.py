@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainer_hooks.loop.claims import claim, release
 from trainer_hooks.state import Snapshotter
 
 
@@ -21,6 +22,7 @@ class Unsupervised:
         self._group: dist.ProcessGroup | None = None
 
     def enter(self) -> int:
+        claim("supervise")
         if os.environ.get("RANK", "0") == "0":
             warnings.warn(
                 "training unsupervised: nothing is saved or restored; start it with `ftd run`",
@@ -61,3 +63,4 @@ class Unsupervised:
 
     def leave(self, step: int, error: BaseException | None) -> None:
         self._group = None
+        release()

@@ -1,6 +1,6 @@
 """Tells a stopwatch when a rank runs backward, and when it waits for the others.
 
-torch has no hook for either, so its functions are wrapped while a `supervise` block lasts. One that
+torch has no hook for either, so its functions are wrapped while the hooks time the steps. One that
 a release lacks is skipped: its wait then counts as work on the ranks that wait, which can hide a
 straggler but not invent one. All else that is asked of torch is behind the stopwatch's circuit
 breaker.

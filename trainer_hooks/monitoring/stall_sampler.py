@@ -70,7 +70,7 @@ class StallSampler:
         if (progress.step, progress.stage) != self._position or progress.left:
             self._position, self._signs = (progress.step, progress.stage), None
             self._runs.clear()
-            self._next_sample_at = now + max(STALLED_S, STALLED_STEPS * progress.step_s)
+            self._next_sample_at = now + max(STALLED_S, STALLED_STEPS * progress.interval_s)
             self._next_prompt_check_at = now + PROMPT_CHECK_S
             is_marked = progress.stall_samples or progress.at_prompt
             return {"stall_samples": (), "at_prompt": False} if is_marked else {}

@@ -28,7 +28,8 @@ def add_job_arguments(parser: argparse.ArgumentParser, timeout_s: float) -> None
 
 def request_of_job(args: argparse.Namespace, kind: RequestKind) -> JobReply:
     path, job = _find(args.socket, args.job, args.uid)
-    if kind == "checkpoint" and job.step is None and job.snapshot_step is None:
+    is_stateless = job.step is None and job.snapshot_step is None and not job.own_checkpoints
+    if kind == "checkpoint" and is_stateless:
         raise OneLineError(
             f"job {job.name} has no state to save: its script does not use trainer_hooks, "
             "or has not entered supervise() yet"

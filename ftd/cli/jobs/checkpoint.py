@@ -6,6 +6,7 @@ from pathlib import Path
 from ftd.cli.common.arguments import add_stored_job_argument
 from ftd.cli.common.job_requests import add_job_arguments, request_of_job
 from ftd.cli.common.output import say
+from ftd.errors import OneLineError
 from ftd.text import sentence
 
 _ACTIONS = {
@@ -43,6 +44,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     if args.action == "now":
         job = request_of_job(args, "checkpoint").status
+        if job.own_checkpoints:
+            raise OneLineError(
+                f"job {job.name} keeps its own checkpoints, so ftd cannot take one: its script "
+                "saves and exits when heartbeat() says so, as on `ftd stop` or `ftd drain`"
+            )
         say(f"job {job.name} has a checkpoint of step {job.checkpoint_step} in {job.location}")
         return
 

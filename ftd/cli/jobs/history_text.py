@@ -54,10 +54,22 @@ async def _read(store: Store, seqs: range) -> list[list[Record] | Gap]:
             continue
         if not isinstance(last, list):
             parts.append(last := [])
+        if isinstance(record.body, Resumed) and record.body.resumed_at is not None:
+            _set_first_step(last, record.body.resumed_at)
+        if isinstance(record.body, Noticed) and not record.body.causes:
+            continue
         if isinstance(record.body, Generation | Resumed | Noticed | Ended):
             state = replace(record.state, checkpoints=(), passed_over=(), ancestors=())
             last.append(replace(record, state=state))
     return parts
+
+
+def _set_first_step(records: list[Record], step: int) -> None:
+    """Completes the newest generation with the step at which its script resumed by itself."""
+    for index in reversed(range(len(records))):
+        if isinstance(body := records[index].body, Generation):
+            records[index] = replace(records[index], body=replace(body, resumed_at=step))
+            return
 
 
 def _lines(head: Record, parts: Sequence[list[Record] | Gap]) -> Iterator[Line]:
@@ -109,11 +121,20 @@ def _items(records: Sequence[Record]) -> Iterator[_HistoryItem]:
             )
 
 
+def _step(generation: Generation) -> int:
+    """Returns the step that it starts at, or the last one reached if its script has not said."""
+    is_unknown = generation.own_progress is not None and generation.resumed_at is None
+    return generation.reached if is_unknown else generation.start_step
+
+
 def _next_generation(generation: Generation) -> str:
     if not generation.training:
-        return f"waiting for hosts at step {generation.start_step}"
+        return f"waiting for hosts at step {_step(generation)}"
     hosts = listed([member.name for member in generation.members])
     ranks = f"training with {plural(generation.world_size, 'rank')} on {hosts}"
+    if source(generation) == "script":
+        known = f" from step {generation.start_step}, {RESTORED_FROM['script']}"
+        return ranks + known * counts_steps(generation)
     if generation.restore is None:
         is_first = any(cause.kind == "formed" for cause in generation.causes)
         return f"{ranks} from scratch" if is_first or counts_steps(generation) else ranks
@@ -155,7 +176,7 @@ def _generation_json(generation: Generation, time: float) -> dict[str, Any]:
         "time": time,
         "training": generation.training,
         "world_size": generation.world_size,
-        "step": generation.start_step,
+        "step": _step(generation),
         "source": source(generation),
         "causes": generation.causes,
         "members": [{"name": m.name, "ranks": list(ranks[m.nonce])} for m in generation.members],

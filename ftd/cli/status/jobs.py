@@ -85,6 +85,9 @@ def _pace(job: JobStatus) -> Iterator[Line]:
 
 
 def _state(job: JobStatus, now: float) -> Iterator[Line]:
+    if job.own_checkpoints:
+        yield field("checkpoint", "the script's own; heartbeat() tells it when to save")
+        return
     if job.step is None and job.snapshot_step is None and job.checkpoint_step is None:
         yield field("checkpoint", "NONE: the script is starting, or does not use trainer_hooks")
         return

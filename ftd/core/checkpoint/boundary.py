@@ -66,6 +66,21 @@ class BarrierHold:
             self.boundary = step + 1
         return action
 
+    def beat(self, step: int, now: float) -> BoundaryAction | None:
+        """Like `arrive`, for `heartbeat()`, whose steps may skip numbers.
+
+        The flush is at the first step from the agreed one on. A rank that has missed it goes on, as
+        it would save alone at any later step.
+        """
+        at = self._barrier.at if self._barrier else None
+        if at is not None and self.boundary <= at <= step:
+            self.boundary = step
+            return BoundaryAction.FLUSH
+        action = self._action(step, False, now) if at is None else BoundaryAction.GO
+        if action is BoundaryAction.GO:
+            self.boundary = step + 1
+        return action
+
     def _action(self, step: int, flushed: bool, now: float) -> BoundaryAction | None:
         barrier = self._barrier
         if barrier is not None and barrier.at is not None:

@@ -27,6 +27,7 @@ from ftd.core.coordinator.leaving import Finishers, stop_signal
 from ftd.core.coordinator.ledger_writer import LedgerWriter
 from ftd.core.coordinator.next_generation import needs_new_standby, next_generation
 from ftd.core.coordinator.operator_requests import OperatorRequests
+from ftd.core.coordinator.own_checkpoints import own_checkpoint_notices
 from ftd.core.coordinator.partition_guard import PartitionGuard
 from ftd.core.coordinator.planned_changes import PlannedChanges
 from ftd.core.coordinator.roll_caller import RollCaller
@@ -82,6 +83,7 @@ class Coordinator:
             self._me, generation, self.lifecycle, self._liveness, self._local, self._detectors, now
         )
         self._finishers = Finishers(generation)
+        self._noticed: set[str] = set()
         self._join_timer = ConditionTimer()
         self._rescue_s = self._exit_s = 0.0
         self._lost_touch = self._saving = False
@@ -182,6 +184,7 @@ class Coordinator:
         lifecycle = self.lifecycle
         self._finishers.update(roll)
         self._failures.update(roll, now)
+        self._follow_own_checkpoints(roll, now)
         fatal = self._fatal_error(roll, now)
         if lifecycle.is_stopping:
             lifecycle.advance(lifecycle.transition, now)
@@ -203,6 +206,19 @@ class Coordinator:
             return None
         self._exit_s = self._exit_s or self._roll_caller.exits.slowest_s
         return fatal or self._next_generation(roll, now)
+
+    def _follow_own_checkpoints(self, roll: RollCall, now: float) -> None:
+        """Follows the save of a script that calls `heartbeat()`, and records what is amiss."""
+        if not roll.own_checkpoints:
+            return
+        own_save = self._changes.own_save
+        own_save.update(roll, now)
+        if own_save.duration:
+            self._detectors.hang_watch.adopt([own_save.duration])
+        for topic, notice in own_checkpoint_notices(roll):
+            if topic not in self._noticed:
+                self._noticed.add(topic)
+                self.ledger_writer.notify(notice)
 
     def _choose_transition(self, roll: RollCall, now: float) -> Transition:
         """Returns the most urgent thing that the roll shows. Faults come before planned changes."""
@@ -261,7 +277,8 @@ class Coordinator:
 
     def _missing(self, roll: RollCall) -> list[Member]:
         """The lost members that still had work to do."""
-        return [member for member in roll.lost if member not in self._finishers]
+        saved = self._changes.own_save.done
+        return [m for m in roll.lost if m not in self._finishers and m not in saved]
 
     def _leaving(self, roll: RollCall) -> list[Report]:
         """The members that are drained, signalled or ejected, and still have work to do."""
@@ -270,7 +287,9 @@ class Coordinator:
     def _next_generation(self, roll: RollCall, now: float) -> Generation | Ended:
         carried = self._consistency.carry_over(self._detectors.carry_over(roll))
         hang, late = self._detectors.hang, self._failures.late
-        record = next_generation(roll, carried, hang, late, self._consistency.causes)
+        own_save = self._changes.own_save
+        found = (*self._consistency.causes, *own_save.causes)
+        record = next_generation(roll, carried, hang, late, found, own_save.saved_step(roll))
         if isinstance(record, Ended):
             return record
         exit_s = self._exit_s if self.lifecycle.is_stopping else self._generation.exit_s

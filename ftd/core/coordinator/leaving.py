@@ -65,7 +65,8 @@ class Finishers:
         added.
         """
         newest = [checkpoint.snapshot for checkpoint in roll.view.state.checkpoints[-1:]]
-        if roll.hooked and not any(s.final and s.generation == self._number for s in newest):
+        has_snapshots = roll.hooked and not roll.own_checkpoints
+        if has_snapshots and not any(s.final and s.generation == self._number for s in newest):
             return
         for report in roll.present:
             if report.facts.is_done(self._number):

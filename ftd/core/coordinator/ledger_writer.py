@@ -13,7 +13,7 @@ from ftd.core.ledger import is_committed, is_noticed
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.timing import ConditionTimer
 from ftd.protocol.job.launcher import Append, Appended
-from ftd.protocol.records import Cause, Ended, Generation, Noticed, Resumed, View
+from ftd.protocol.records import Cause, Ended, Generation, Noticed, OwnProgress, Resumed, View
 from ftd.protocol.snapshots import SnapshotId
 
 LAST_SAVE_OF_FAILED_JOB_S = 60.0  # of errors; an upload that goes well gets --store-timeout
@@ -37,6 +37,8 @@ class LedgerWriter:
         self._appending = False
         self._append_at = now
         self._store_error: tuple[str, float] | None = None  # with when errors began
+        self._own_progress: OwnProgress | None = None  # as the ledger has it
+        self._unrecorded_steps = ConditionTimer()
         self.begin()
 
     def begin(self) -> None:
@@ -119,14 +121,16 @@ class LedgerWriter:
         if isinstance(closing, Generation):
             return Append(seq, closing)
         if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
-            return Append(seq, Resumed(after_s, after_s + roll.generation.exit_s))
+            restart_s = after_s + roll.generation.exit_s
+            return Append(seq, Resumed(after_s, restart_s, self._local.resumed_at))
         self._ending.update(closing is not None, now)
         if self._warning:
             return Append(seq, Noticed((self._warning,)))
         if saving is None and (notices := self._unrecorded(roll)):
             return Append(seq, Noticed(notices))
         if closing is None:
-            return saving or (Append(seq, self.notice) if self.notice else None)
+            notice = self.notice or self._own_step(roll, now)
+            return saving or (Append(seq, notice) if notice else None)
         closing = replace(closing, reached=roll.reached, idle_s=roll.idle_s)
         # The end does wait for the upload, as nothing is saved after it.
         unsaved = wanted is not None and not is_committed(view.state, wanted.snapshot)
@@ -140,6 +144,18 @@ class LedgerWriter:
             reason = f"the last checkpoint could not be saved: {self.uploads.problem}"
             return Append(seq, closing if failed else Ended("failed", reason))
         return saving
+
+    def _own_step(self, roll: RollCall, now: float) -> Noticed | None:
+        """Returns the record of a script's step, as often as another job would commit one."""
+        recorded = roll.view.state.own_progress
+        is_new = self._local.resumed_at is not None and roll.view.state.resumed
+        is_new &= recorded is None or recorded.step != roll.reached
+        if recorded != self._own_progress:
+            self._own_progress = recorded
+            self._unrecorded_steps.reset()
+        self._unrecorded_steps.update(is_new, now)
+        is_due = self._unrecorded_steps.elapsed(now) > roll.settings.persist_interval
+        return Noticed((), roll.reached) if is_due else None
 
     def _worth_saving(
         self,

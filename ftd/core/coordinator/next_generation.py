@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ftd.core.checkpoint.inventory import choose_restore
+from ftd.core.coordinator.own_checkpoints import own_progress
 from ftd.core.coordinator.restart_policy import RestartDecision, decide_restart
 from ftd.core.detection.failure_blame import find_fault
 from ftd.core.detection.overdue import saved_step
@@ -24,11 +25,13 @@ def next_generation(
     hang: Cause | None,
     late: Collection[str],
     found: Sequence[Cause],
+    saved_at: int | None,
 ) -> Generation | Ended:
     """Returns the next generation, or the job's end if a restart would not help.
 
     `late` names the hosts whose trainers failed well after the first. `found` is what the
-    consistency check has against going on from the newest state.
+    consistency check has against going on from the newest state, or why a script's own save was cut
+    off. `saved_at` is the step of that save, if it ran to its end.
     """
     generation = roll.generation
     decision = decide_restart(roll, find_fault(roll, hang, late))
@@ -67,27 +70,34 @@ def next_generation(
     elif members:
         causes += [Cause("joined", m.name) for m in members if m.nonce not in ranks]
     ports = {r.member.nonce: r.facts.master_port for r in (*roll.present, *roll.spares)}
-    useful_s = (start - generation.start_step) * roll.step_s
-    wasted_s = roll.starting_s + roll.idle_s + max(roll.reached - start, 0) * roll.step_s
+    own = own_progress(roll, saved_at)
+    reached = own.step if own else max(roll.reached, start)
+    if own:  # what it loses now shows only when it resumes, so each loss is counted one late
+        lost = generation.steps_lost * roll.view.state.resumed
+        kept = roll.reached - generation.start_step - lost
+    else:
+        lost, kept = reached - start, start - generation.start_step
+    wasted_s = roll.starting_s + roll.idle_s + lost * roll.step_s
     names = {member.name for member in members}
     still_out = tuple(ejection for ejection in carried.ejected if ejection.host not in names)
     return Generation(
         number=generation.number + 1,
         members=tuple(chosen),
         training=bool(members),
-        causes=tuple(causes) or (Cause("interrupted"),),
+        causes=tuple(causes) or (Cause("called_off" if roll.own_saves else "interrupted"),),
         restore=restore,
         master_port=ports[chosen[0].nonce],
         rolls_back=rolls_back,
         # Steps lost with a host are new ground again.
         restart_counts=replace(decision.counts, high_water=start) if roll.lost else decision.counts,
         stop_at=_stop_at(roll, restore),
-        reached=max(roll.reached, start),
+        reached=reached,
         step_s=roll.step_s,
         idle_s=roll.idle_s,
         detector_state=replace(carried, ejected=still_out),
-        useful_s=max(generation.useful_s + useful_s, 0),
+        useful_s=max(generation.useful_s + kept * roll.step_s, 0),
         wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,
+        own_progress=own,
     )
 
 

@@ -52,6 +52,8 @@ class OperatorRequests:
                 return None
             groups = gathered_stacks(roll.present, self.inspection)
             return RequestReply(request.id, tuple(groups[:MAX_GROUPS]))
+        if roll.own_checkpoints:  # the host that asked says why there is no checkpoint
+            return RequestReply(request.id)
         if is_committed(roll.view.state, SnapshotId(step, -1)):
             # The host that asked tells of the checkpoint, so it must have seen the record.
             askers = (r for r in (*roll.present, *roll.spares) if r.request == request)

@@ -1,12 +1,14 @@
 """Stops working trainers for a host that leaves or joins, without losing a step.
 
 A step barrier brings all ranks to one boundary, where they flush a snapshot. Only when every host
-holds that snapshot are the trainers told to quit.
+holds that snapshot are the trainers told to quit. A script that calls `heartbeat()` saves by itself
+at that boundary, and is waited for instead.
 """
 
 from collections.abc import Sequence
 
 from ftd.core.coordinator.leaving import boundary_patience, start_up_patience
+from ftd.core.coordinator.own_checkpoints import OwnSaveWait
 from ftd.core.coordinator.step_barrier import BarrierDriver
 from ftd.core.lifecycle import Transition
 from ftd.core.membership.roll_call import RollCall
@@ -21,6 +23,7 @@ class PlannedChanges:
 
     def __init__(self, me: str, arrivals: Arrivals, now: float) -> None:
         self.note = ""
+        self.own_save = OwnSaveWait()
         self._arrivals = arrivals
         self._barrier_driver = BarrierDriver(me, now)
         self._starting = ConditionTimer()  # a change waits for the script's start-up
@@ -34,17 +37,21 @@ class PlannedChanges:
     @property
     def awaits_members(self) -> bool:
         """Whether a change is held up until every member has answered."""
-        return self._leaving.running or self._flushed.running
+        return self._leaving.running or self._flushed.running or self.own_save.step is not None
 
     def paused(self) -> None:
         for timer in (self._starting, self._leaving, self._flushed):
             timer.reset()
+        self.own_save.paused()
 
     def update(
         self, roll: RollCall, leaving: Sequence[Report], wants_snapshot: bool, now: float
     ) -> Transition | None:
         """Returns the transition that stops the trainers, or None while they go on."""
         members, number = roll.generation.members, roll.generation.number
+        is_agreed = self.barrier is not None and self.barrier.at is not None
+        if self.own_save.step is not None or (roll.own_checkpoints and is_agreed):
+            return self._await_own_save(roll, leaving, now)
         changing = self._is_growing(roll, now) or bool(leaving)
         if self._awaits_start_up(roll, leaving, changing, now):
             changing, leaving = False, ()
@@ -73,6 +80,25 @@ class PlannedChanges:
         else:
             is_late = self._leaving.elapsed(now) > boundary_patience(leaving, roll.pace.flush)
         return Transition.NO_BOUNDARY if is_late else None
+
+    def _await_own_save(
+        self, roll: RollCall, leaving: Sequence[Report], now: float
+    ) -> Transition | None:
+        """Keeps the barrier up until the script has saved, even if the change is called off.
+
+        Some rank may have been told to save already, and would wait for the others for ever.
+        """
+        self._leaving.update(bool(leaving), now)
+        if (step := self.own_save.step) is None:
+            is_late = self._leaving.elapsed(now) > boundary_patience(leaving, roll.pace.flush)
+            return Transition.NO_BOUNDARY if is_late else None
+        self.note = f"waiting for the script to save at step {step} and exit"
+        if self.barrier is None or self.barrier.at is None:
+            self._barrier_driver.insist(step, now)
+            return None
+        if self.own_save.is_over(roll):
+            return Transition.FLUSHED
+        return Transition.NO_BOUNDARY if self.own_save.gives_up(roll, leaving, now) else None
 
     def _is_growing(self, roll: RollCall, now: float) -> bool:
         """Whether spares would make the job larger, and no more are about to arrive."""

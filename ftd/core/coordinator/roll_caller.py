@@ -61,8 +61,13 @@ class RollCaller:
             and not self._liveness.is_gone(report.member, now)
         ]
         steps = [report.progress.step for report in present if report.progress]
+        attached = any(report.facts.attached for report in present)
+        generation = self._generation = _as_resumed(generation, present)
+        own_checkpoints = generation.resumed_at is not None or bool(
+            generation.own_progress and not any(steps)
+        )
         reached = max([generation.start_step, *steps])
-        hooked = counts_steps(generation) or any(report.facts.attached for report in present)
+        hooked = counts_steps(generation) or attached or own_checkpoints
         step_s, idle_s = self._local.step_s or generation.step_s, self._local.idle_for(now)
         if hooked:
             # The typical step wavers, and a benched host's wait must not start again for that.
@@ -99,6 +104,7 @@ class RollCaller:
             trained_s=trained_s,
             pace=pace,
             suspects=evidence,
+            own_checkpoints=own_checkpoints,
         )
 
     def _sort_members(
@@ -157,3 +163,12 @@ class RollCaller:
         out = suspects.benched(known)
         self.benched = {r.member.nonce for r in spares if r.member.name in out and not r.leave}
         return known
+
+
+def _as_resumed(generation: Generation, present: list[Report]) -> Generation:
+    """Returns the generation with the step at which its script has resumed by itself, if it has."""
+    if generation.resumed_at is None:
+        for report in present:
+            if report.progress and report.progress.resumed_at is not None:
+                return replace(generation, resumed_at=report.progress.resumed_at)
+    return generation

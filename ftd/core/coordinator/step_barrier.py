@@ -19,6 +19,13 @@ class BarrierDriver:
         self._me = me
         self._since = self._retry_at = now
 
+    def insist(self, step: int, now: float) -> None:
+        """Leads to a barrier at `step`, where ranks are saving on an earlier coordinator's word."""
+        if self.barrier is None:
+            self.barrier = StepBarrier(f"{self._me}@{now:.6f}")
+        elif self.barrier.at is None:
+            self.barrier = StepBarrier(self.barrier.id, step)
+
     def update(
         self, wanted: bool, hosts: Sequence[Progress | None], timeout_s: float, now: float
     ) -> None:

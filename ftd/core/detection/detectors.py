@@ -158,6 +158,7 @@ class Detectors:
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
         """Declares the hang once its limit has passed and the stacks are in."""
+        self.hang_watch.start_at(roll.generation.start_step)
         left_s = self.hang_watch.update(roll.present, roll.pace, now)
         if left_s > min(INSPECT_EARLY_S, self.hang_watch.limits.quiet_s / 4):
             self._watch_first_start(roll, now)

@@ -145,7 +145,7 @@ def _left_early(roll: RollCall) -> Cause | None:
 
 def _early_exit(reports: Sequence[Report], hang: Cause | None) -> Cause | None:
     """Finds a rank that exited with code 0, and so left the others without their peer."""
-    gone = [r for r in reports if r.facts.exited]
+    gone = [r for r in reports if r.facts.exited and not r.facts.own_save]
     if not gone:
         return None
     first = min(gone, key=lambda report: report.progress.step if report.progress else -1)

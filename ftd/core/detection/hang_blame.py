@@ -84,7 +84,10 @@ def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> 
 def name_stall(roll: RollCall, inspection: str, quiet_s: float) -> Cause:
     """Returns the notice for a first start-up that stands still."""
     groups = gathered_stacks(roll.present, inspection)[:MAX_GROUPS]
-    detail = f"has shown no sign of work for {quiet_s:.0f} s, and has not entered supervise()"
+    detail = (
+        f"has shown no sign of work for {quiet_s:.0f} s, and has not entered supervise() "
+        "or called heartbeat()"
+    )
     if groups and (place := own_frame(groups[0].frames)):
         detail += f": rank {rank_span(groups[0].ranks)} is at {place}"
     return Cause("stalled", detail=f"{detail}; ftd keeps waiting", stacks=tuple(groups))

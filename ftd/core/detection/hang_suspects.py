@@ -68,7 +68,7 @@ def _silent(ranks: set[int]) -> Verdict:
     return Verdict(
         ranks,
         f"rank {rank_span(sorted(ranks))} runs none of its threads: it holds the GIL, "
-        "is stopped, or has not entered supervise()",
+        "is stopped, or has not entered supervise() or called heartbeat()",
     )
 
 

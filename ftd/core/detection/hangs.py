@@ -74,7 +74,8 @@ class HangWatch:
         self._starting = {} if state.resumed else {s: StageDuration(s, 0, 0) for s in _STARTING}
         self.stage: Stage = "start"
         self.limits = HangLimits(float("inf"), float("inf"))
-        self._floor = self._reached = generation.start_step  # the slowest and the fastest host
+        self._start = generation.start_step
+        self._floor = self._reached = self._start  # the slowest and the fastest host
         self._work = 0
         self._counts_steps, self._first_start_s = generation.step_s > 0, 0.0
         self.outlasted = False  # what was last taken for a hang has come again, and has ended
@@ -92,6 +93,11 @@ class HangWatch:
         """Takes in durations, and keeps the longest of each stage."""
         for duration in durations:
             self._durations[duration.stage] = _longer(duration, self._durations.get(duration.stage))
+
+    def start_at(self, step: int) -> None:
+        """Takes the step at which a script has resumed by itself."""
+        if step != self._start:
+            self._start = self._floor = self._reached = step
 
     def restart(self, now: float) -> None:
         """Starts timing anew. Time that went unobserved is no hang, and teaches no limit."""
@@ -144,14 +150,14 @@ class HangWatch:
             self._starting[self.stage] = _longer(duration, self._starting[self.stage])
         elif self.stage not in _STARTING:
             self.adopt([duration])
-        if floor > self._generation.start_step and self._starting:
+        if floor > self._start and self._starting:
             first, usual = (
                 self._starting["first"],
                 self._durations.get("first", StageDuration("first", 0, 0)),
             )
             self.adopt(self._starting.values())
             # The step that was taken for a hang has ended after all, and its like will come again.
-            if self._generation.start_step == self._generation.detector_state.hang_step:
+            if self._start == self._generation.detector_state.hang_step:
                 self.adopt(
                     [StageDuration("step", max(first.quiet_s - usual.quiet_s, 0), first.total_s)]
                 )

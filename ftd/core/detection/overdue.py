@@ -60,7 +60,8 @@ class UnsavedWork:
 
     def update(self, view: View, now: float) -> None:
         self._saved = saved_step(view)
-        self.steps = max(self._local.step - self._saved, 0)
+        # What a script saves by itself is unknown, and never due.
+        self.steps = max(self._local.step - self._saved, 0) * (self._local.resumed_at is None)
         if self.memo and self.memo.step != self._saved:
             self.memo = None
         if self.steps and self.memo is None:

@@ -22,12 +22,13 @@ class LocalTrainers:
 
     def __init__(self, nproc: int, now: float) -> None:
         self._nproc = nproc
-        self.step_s = self.snapshot_s = 0.0
+        self.step_s = self.snapshot_s = self._interval_s = 0.0
         self.persist_every: int | None = None
         self.begin(-1, 0, now)
 
-    def begin(self, generation: int, start_step: int, now: float) -> None:
-        self.generation = generation
+    def begin(self, generation: int, start_step: int, now: float, first_rank: int = 0) -> None:
+        self.generation, self._first_rank = generation, first_rank
+        self.resumed_at: int | None = None  # by a script that keeps its own checkpoints
         self._ranks: dict[int, Progress] = {}
         self.step = start_step
         self._advanced_at = now
@@ -42,8 +43,11 @@ class LocalTrainers:
         self._ranks[local_rank] = progress
         self._summed_for = None
         self.step_s = progress.step_s or self.step_s
+        self._interval_s = progress.interval_s or self._interval_s
         self.snapshot_s = progress.snapshot_s or self.snapshot_s
         self.persist_every = progress.persist_every
+        if self.resumed_at is None and progress.resumed_at is not None:
+            self.step = self.resumed_at = progress.resumed_at
         if progress.step > self.step:
             if self.first_step_after is None:
                 self.first_step_after = now - self._advanced_at
@@ -51,12 +55,12 @@ class LocalTrainers:
 
     @property
     def starting_s(self) -> float:
-        return max((self.first_step_after or 0) - self.step_s, 0)
+        return max((self.first_step_after or 0) - self._interval_s, 0)
 
     def pace(self, view: View) -> Pace:
         last = view.generation
         return Pace(
-            step_s=self.step_s or (last.step_s if last else 0),
+            step_s=self._interval_s or (last.step_s if last else 0),
             longest_s=max(
                 (duration.total_s for duration in last.detector_state.durations), default=0
             )
@@ -71,7 +75,7 @@ class LocalTrainers:
         return now - self._advanced_at
 
     def stalls_in(self, now: float) -> float:
-        return timing.STALL_S + timing.STALL_STEPS * self.step_s - self.idle_for(now)
+        return timing.STALL_S + timing.STALL_STEPS * self._interval_s - self.idle_for(now)
 
     def is_stalled(self, now: float) -> bool:
         """Whether the next step is late, or the first one has yet to finish."""
@@ -112,7 +116,7 @@ class LocalTrainers:
             left=any(p.left for p in ranks),
             barrier_id=barrier_id,
             barrier_at=barrier_at,
-            stage=most_patient([*(p.stage for p in ranks), *self._stages_unheard(facts)]),
+            stage=most_patient(self._stages(facts)),
             work=sum(p.work for p in ranks),
             stall_samples=tuple(sample for p in ranks for sample in p.stall_samples),
             timing=self._slowest(),
@@ -120,10 +124,14 @@ class LocalTrainers:
             taken=_taken_by_all(ranks),
             begun=max((p.begun for p in ranks if p.left_at is None), default=0),
             left_at=min((p.left_at for p in ranks if p.left_at), default=None),
+            resumed_at=self.resumed_at,
         )
 
-    def _stages_unheard(self, facts: HostFacts) -> list[Stage]:
-        return [facts.stage or "start"] * (len(self._ranks) < self._nproc)
+    def _stages(self, facts: HostFacts) -> list[Stage]:
+        """Returns the stages of the ranks that have not exited."""
+        exited = facts.exited if facts.generation == self.generation else ()
+        heard = [p.stage for at, p in self._ranks.items() if self._first_rank + at not in exited]
+        return heard + [facts.stage or "start"] * (len(self._ranks) < self._nproc)
 
     def _slowest(self) -> Timing | None:
         """Returns the slowest rank's timing, renewed once every rank has timed a new window."""

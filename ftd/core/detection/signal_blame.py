@@ -26,6 +26,14 @@ def exit_suggests_signal(code: int, stop_signals: Container[int], has_hooks: boo
     return died_of(code, stop_signals) or (code == 0 and not has_hooks)
 
 
+def may_follow_own_save(code: int) -> bool:
+    """Whether a rank that was told to save, and reported no error, may have saved all the same.
+
+    A script may choose any code, and gloo's threads at times abort an interpreter that is exiting.
+    """
+    return code >= 0 or code == -signal.SIGABRT
+
+
 def error_suggests_signal(failure: Failure) -> bool:
     return failure.summary.startswith(_ERRORS_OF_A_SIGNAL)
 

@@ -164,7 +164,8 @@ class Job:
             if "lost" in kinds or generation.number > self.local.generation + 1:
                 self._cooldown.strike(max(timing.COOLDOWN_S, self.view.state.restart_s), now)
         self._cooldown_cleared &= not self.is_member
-        self.local.begin(generation.number, generation.start_step, now)
+        ranks = generation.ranks()[self.me.nonce] if self.is_member else range(0)
+        self.local.begin(generation.number, generation.start_step, now, ranks.start)
         self.peers.enter(generation, now)
         self.directive = self.trainer_orders = None
         self._lost_touch = False
@@ -212,6 +213,7 @@ class Job:
                 directive.barrier,
                 directive.snapshot_at,
                 directive.retention.known_differences,
+                serves_heartbeats=True,
             )
             if trainer_orders != self.trainer_orders:
                 self.trainer_orders = trainer_orders
@@ -473,7 +475,9 @@ class Job:
             return Exit(FAILED, f"giving up on the store: {self._store_error}")
         is_open = head.state.status == "open"
         if self.facts.exiting:
-            self._exiting.update(True, now)
+            # The coordinator bounds a script's own save, which needs every rank to the end.
+            is_saving = self.facts.own_save is not None and self.orders.trainers == "run"
+            self._exiting.update(not is_saving, now)
             has_duties = is_open and self.is_member and not self._has_finished_early()
             if not self.is_needed and not has_duties:
                 code = DISMISSED if self.orders.dismissed else STOPPED

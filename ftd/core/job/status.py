@@ -1,5 +1,7 @@
 """A job as one host sees it, for `ftd status`."""
 
+from msgspec.structs import replace
+
 from ftd.core.checkpoint.protection import describe_protection
 from ftd.core.incidents import describe
 from ftd.core.job.job import Job
@@ -16,6 +18,9 @@ def job_status(job: Job) -> JobStatus:
     progress = job.local.progress if job.is_member else None
     complete = job.orders.retention.complete
     findings = job.directive.findings if job.directive else Findings()
+    own_checkpoints = job.local.resumed_at is not None or bool(
+        generation and generation.own_progress and not job.facts.attached
+    )
     slowest_host, slowest_rank, slowest_ratio = findings.slowest or ("", None, None)
     return JobStatus(
         name=state.name,
@@ -42,9 +47,10 @@ def job_status(job: Job) -> JobStatus:
         slowest_ratio=slowest_ratio,
         goodput=_goodput(job),
         alerts=findings.alerts,
-        steps_at_risk=job.unsaved.steps if job.is_member else None,
+        steps_at_risk=job.unsaved.steps if job.is_member and not own_checkpoints else None,
         protection=describe_protection(job.facts.protection, job.orders.retention, state.settings),
         checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
+        own_checkpoints=own_checkpoints,
     )
 
 
@@ -52,9 +58,12 @@ def _goodput(job: Job) -> float | None:
     generation, local = job.view.generation, job.local
     if generation is None or not job.is_member:
         return None
+    generation = replace(generation, resumed_at=local.resumed_at)
     steps = local.progress.step - generation.start_step if local.progress else 0
-    useful_s = generation.useful_s + max(steps, 0) * local.step_s
-    wasted_s = generation.wasted_s + local.starting_s
+    # The record of a script that resumes by itself could not yet count these as lost.
+    redone_s = generation.steps_lost * local.step_s if generation.own_progress else 0
+    useful_s = max(generation.useful_s - redone_s, 0) + max(steps, 0) * local.step_s
+    wasted_s = generation.wasted_s + local.starting_s + redone_s
     if local.first_step_after is None:
         wasted_s += local.idle_for(job.turned_at)
     return useful_s / (useful_s + wasted_s) if useful_s else None

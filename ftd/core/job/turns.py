@@ -20,7 +20,7 @@ from ftd.protocol.job.progress import Progress
 TURNS_PER_STEP = 3  # a snapshot takes as many to be called complete on every host
 LONGEST_STEP_S = timing.PAUSE_S  # slower jobs are paced alike, or a rest would look like a pause
 _EACH_STEP = {
-    **dict.fromkeys(("step", "step_s", "snapshot_s", "begun"), 0),
+    **dict.fromkeys(("step", "step_s", "snapshot_s", "begun", "stride"), 0),
     "timing": None,
     "taken": None,
     "stage": "step",

@@ -7,6 +7,7 @@ from ftd.core.checkpoint.inventory import SnapshotCopies
 from ftd.core.membership.selection import launch_order, pick
 from ftd.core.membership.suspects import Suspects, benched
 from ftd.core.timing import Pace
+from ftd.protocol.job.facts import OwnSave
 from ftd.protocol.job.peers import Report
 from ftd.protocol.records import Generation, Member, Settings, View
 from ftd.protocol.snapshots import SnapshotId
@@ -33,10 +34,17 @@ class RollCall:
     trained_s: float  # in this generation
     pace: Pace
     suspects: Suspects  # with this generation's training counted
+    own_checkpoints: bool  # the script calls `heartbeat()`, and saves and resumes by itself
 
     @property
     def settings(self) -> Settings:
         return self.view.state.settings
+
+    @property
+    def own_saves(self) -> dict[Member, OwnSave]:
+        """The members on which `heartbeat()` has returned True."""
+        current = (r for r in self.present if r.facts.generation == self.generation.number)
+        return {r.member: r.facts.own_save for r in current if r.facts.own_save}
 
     @property
     def is_complete(self) -> bool:

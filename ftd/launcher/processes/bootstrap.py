@@ -13,10 +13,11 @@ from importlib.machinery import SourceFileLoader
 
 from ftd.launcher.processes import internals
 from ftd.protocol.console import outlive_console
-from ftd.protocol.open_files import flush_files
+from ftd.protocol.open_files import flush_on_request, flush_outputs
 from ftd.protocol.signals import shield_loader_workers
 
 ACKNOWLEDGE_S = 5
+FLUSH_S = 1
 
 
 def interpreter(module: str) -> list[str]:
@@ -56,6 +57,7 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
     sys.path[:0] = first_path(kind, command[0])
     shield_loader_workers()
     outlive_console()
+    flush_on_request()
     try:
         if kind == "module":
             sys.argv[0] = "-m"  # until its packages have been imported
@@ -72,7 +74,8 @@ def run_script(kind: str, command: Sequence[str], logs_errors: bool) -> None:
         is_default = internals.is_default_excepthook(sys.excepthook)  # so it may be skipped
         if logs_errors and is_default:  # first, as a trainer that has reported is soon killed
             sys.excepthook(type(error), error, error.__traceback__)
-        flush_files()
+        if os.getpid() == pid:
+            flush_outputs(FLUSH_S, closing=False)
         reported = os.getpid() == pid and _report(error, environment)
         if not is_default or not (reported or logs_errors):
             sys.excepthook(type(error), error, error.__traceback__)

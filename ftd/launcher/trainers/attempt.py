@@ -1,7 +1,7 @@
 """One generation's trainers on this host, from their fork until the last one is reaped.
 
 A trainer that uses `trainer_hooks` attaches, and so has a `TrainerLink`. An attempt with no links
-is a script without hooks, or one that has yet to reach `supervise`.
+is a script without hooks, or one that has yet to reach `supervise` or `heartbeat`.
 """
 
 import os
@@ -27,16 +27,18 @@ from ftd.launcher.trainers.spawning import start_trainers
 from ftd.protocol.blocking import peer_credentials
 from ftd.protocol.channel import Channel
 from ftd.protocol.forkserver import Exited
+from ftd.protocol.job.facts import OwnSave
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.job.progress import Stage
+from ftd.protocol.open_files import PLANNED_FLUSH_S
 from ftd.protocol.records import Generation
 from ftd.protocol.signals import stop_signals
 from ftd.protocol.trainer import Quit
 from ftd.tasks import Notifier, alongside
 
-QUIT_S = 0.5  # for a trainer's side thread to flush its files
+QUIT_S = 0.5  # for a trainer's side thread to flush its files, after a fault
 CLEAN_UP_S = 1.0  # for a trainer's own `finally` blocks, after an error of its own
-CLEAN_UP_SHARE = 0.1  # or this share of what a restart costs, if that is longer
+CLEAN_UP_SHARE = 0.1  # of what a restart costs, for either of those if it is longer
 SHUTDOWN_TIMEOUT_S = 30.0  # torchrun's default
 COORDINATOR_S = 2.0  # for the stop that reaches all hosts' trainers together
 DYING_POLL_S = 0.5
@@ -71,6 +73,7 @@ class Attempt:
             nursery.start_soon(self._restorer.prefetch, self.ranks)
             nursery.start_soon(self._replicator.run)
             nursery.start_soon(self._watch_for_finish)
+            nursery.start_soon(self._watch_own_save)
             nursery.start_soon(self.failures.run)
             orders = await self._wait_for_stop_order()
             _trace("ordered")
@@ -81,13 +84,14 @@ class Attempt:
             await self.failures.wait_for_expected_signal()
             # After a fault there is no signal to pass on, as a collective save could only hang.
             signal_name = context.facts.value.exiting or orders.stop_signal
-            if signal_name and not self._links and orders.generation == number:
+            went_on = orders.trainers == "quit" and any(x.went_on for x in self._links.values())
+            if signal_name and (went_on or not self._links) and orders.generation == number:
                 await self._stop_gracefully(signal_name)
-            await self._ask_to_quit()
+            await self._ask_to_quit((orders.generation, orders.trainers) == (number, "quit"))
         await self._kill()
 
-    async def attach(self, channel: Channel, local_rank: int) -> None:
-        """Serves a trainer that has entered `supervise`, until its connection ends."""
+    async def attach(self, channel: Channel, local_rank: int, heartbeat: bool) -> None:
+        """Serves a trainer that uses `supervise` or `heartbeat`, until its connection ends."""
         context, count = self._context, len(self.ranks)
         if self._phase == "killing" or local_rank in self._links or not 0 <= local_rank < count:
             return
@@ -95,9 +99,9 @@ class Attempt:
             with suppress(psutil.Error, KeyError):
                 context.fork_server.trainers[local_rank].kill()
             return
-        restorer, replicator = self._restorer, self._replicator
+        restorer, replicator, failures = self._restorer, self._replicator, self.failures
         link = self._links[local_rank] = TrainerLink(
-            channel, local_rank, context, restorer, replicator, self.failures, self._changed
+            channel, local_rank, context, restorer, replicator, failures, self._changed, heartbeat
         )
         context.update_facts(attached=len(self._links) == count)
         started = context.fork_server.trainers.get(local_rank)
@@ -125,6 +129,10 @@ class Attempt:
         self._exited.add(local_rank)
         if link := self._links.get(local_rank):
             link.has_exited = True
+        if code and self._may_have_saved(exited):  # a failure would end the other ranks' saves
+            failure = signal_blame.exit_failure(self.ranks[local_rank], code)
+            context.say(f"rank {failure.rank} was told to save, and has ended: {failure.summary}")
+            code = 0
         if signal_blame.exit_suggests_signal(code, signals, has_hooks=bool(self._links)):
             self.failures.expect_signal()
         if code:
@@ -132,6 +140,13 @@ class Attempt:
         elif context.orders.value.trainers == "run":
             context.update_facts(exited=(*context.facts.value.exited, self.ranks[local_rank]))
         self._changed.fire()
+
+    def _may_have_saved(self, exited: Exited) -> bool:
+        """Whether the exit may be the one that `heartbeat()` asked for."""
+        link = self._links.get(exited.local_rank)
+        was_told = link is not None and link.told_at is not None and not link.went_on
+        has_raised = self.ranks[exited.local_rank] in self.failures.by_rank
+        return was_told and not has_raised and signal_blame.may_follow_own_save(exited.code)
 
     async def _watch_for_dying(self) -> None:
         while True:
@@ -155,7 +170,7 @@ class Attempt:
         rank, signals = self.ranks[exited.local_rank], stop_signals(self._context.options.signals)
         if link := self._links.get(exited.local_rank):
             link.can_rescue = False
-        if rank not in self.failures.by_rank:
+        if rank not in self.failures.by_rank and not self._may_have_saved(exited):
             if signal_blame.died_of(exited.code, signals):
                 self.failures.expect_signal()
             self._context.fork_server.before_exit(exited)
@@ -173,8 +188,21 @@ class Attempt:
             with trio.move_on_after(signal_blame.SIGNAL_AFTER_EXIT_S):
                 await context.facts.until(lambda facts: facts.exiting)
                 return  # the script may only have saved
-        if not self.failures.by_rank and context.orders.value.trainers == "run":
+        was_told = any(link.told_at is not None for link in links)
+        if not (self.failures.by_rank or was_told) and context.orders.value.trainers == "run":
             context.update_facts(trainers="done")
+
+    async def _watch_own_save(self) -> None:
+        """Reports when `heartbeat()` has returned True, and when every rank has acted on that."""
+        context, links = self._context, self._links.values()
+        await self._changed.until(lambda: any(link.told_at is not None for link in links))
+        step = min(link.told_at for link in links if link.told_at is not None)
+        context.update_facts(own_save=OwnSave(step))
+        await self._changed.until(lambda: all(link.has_exited or link.went_on for link in links))
+        if any(link.went_on for link in links):
+            context.update_facts(own_save=OwnSave(step, "ignored"))
+        elif not self.failures.by_rank and context.orders.value.trainers == "run":
+            context.update_facts(own_save=OwnSave(step, "saved"))
 
     async def _wait_for_stop_order(self) -> Orders:
         """Returns the orders once they no longer say to run this generation.
@@ -206,18 +234,28 @@ class Attempt:
         self._context.update_facts(saving=saving_here)
         return saving_here or self._context.orders.value.saving
 
-    async def _ask_to_quit(self) -> None:
+    async def _ask_to_quit(self, is_planned: bool) -> None:
         """Lets trainers with hooks flush their files, and those that raised run their clean-up."""
+        share_s = CLEAN_UP_SHARE * self._context.view.value.state.restart_s
+        quit_s = max(PLANNED_FLUSH_S if is_planned else QUIT_S, share_s)
         with trio.move_on_after(QUIT_S):
             for link in list(self._links.values()):
                 if link.restored and link.connected:
-                    await link.send(Quit())
+                    await link.send(Quit(quit_s))
+        with trio.move_on_after(quit_s - QUIT_S):
+            await self._changed.until(lambda: not self._flushing())
         await self._drain_links()
+        for rank in self._flushing() if is_planned else ():
+            self._context.say(f"rank {rank} is killed with its logs unflushed: it does not answer")
         failures = self.failures.by_rank.values()
         culprits = {f.rank - self.ranks.start for f in failures if f.kind != "follow_on"}
-        restart_s = self._context.view.value.state.restart_s
-        with trio.move_on_after(max(CLEAN_UP_S, CLEAN_UP_SHARE * restart_s)):
+        with trio.move_on_after(max(CLEAN_UP_S, share_s)):
             await self._changed.until(lambda: culprits <= self._exited)
+
+    def _flushing(self) -> list[int]:
+        links = self._links.values()
+        alive = (x for x in links if x.connected and x.restored and not x.has_exited)
+        return [self.ranks[link.local_rank] for link in alive]
 
     async def _drain_links(self) -> None:
         """Waits for a last snapshot that may still be in a socket, and for its digests."""

@@ -12,6 +12,7 @@ import trio
 
 from ftd.launcher.processes.descendants import cleaner_kind
 from ftd.launcher.trainers.own_saves import SaveWatcher
+from ftd.protocol.open_files import FLUSH_SIGNAL, PLANNED_FLUSH_S
 
 POLL_S = 0.02
 
@@ -34,11 +35,45 @@ class GracefulStop:
         handled = any(_handles(trainer, number) for trainer in self._trainers())
         await self.saves.wait_for_pause(seconds / 2 if handled else seconds, any_host_saving)
         with trio.move_on_at(deadline) as waiting:
+            await self._have_flushed(number)
             async with trio.open_nursery() as nursery:
                 for trainer in self._trainers():
                     nursery.start_soon(_signal_and_wait, trainer, number)
         if waiting.cancelled_caught:
             self._say(f"trainers outlasted the --shutdown-timeout of {seconds:g} s; killing them")
+
+    async def _have_flushed(self, number: signal.Signals) -> None:
+        """Lets the trainers that the signal would kill outright flush their loggers and files."""
+        asked = [trainer for trainer in self._trainers() if _dies_unflushed(trainer, number)]
+        for trainer in asked:
+            with suppress(psutil.Error):
+                trainer.send_signal(FLUSH_SIGNAL)
+        with trio.move_on_after(PLANNED_FLUSH_S):
+            while asked:
+                await trio.sleep(POLL_S)
+                asked = [trainer for trainer in asked if _still_runs(trainer)]
+        for trainer in asked:
+            self._say(f"process {trainer.pid} is stopped with its logs unflushed: it is blocked")
+
+
+def _dies_unflushed(trainer: psutil.Process, number: signal.Signals) -> bool:
+    """Whether it is a Python trainer with no use for the signal, or for SIGTERM in its place."""
+    with suppress(psutil.Error):
+        survives = (
+            _mask_has(mask, trainer, each)
+            for mask in ("SigCgt", "SigIgn")
+            for each in (number, signal.SIGTERM)
+        )
+        can_flush = _is_python(trainer) and _mask_has("SigCgt", trainer, FLUSH_SIGNAL)
+        return can_flush and not any(survives)
+    return False
+
+
+def _still_runs(trainer: psutil.Process) -> bool:
+    """A trainer stops itself once it has flushed."""
+    with suppress(psutil.Error):
+        return trainer.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _handles(trainer: psutil.Process, number: signal.Signals) -> bool:
@@ -63,6 +98,9 @@ async def _signal_and_wait(trainer: psutil.Process, number: signal.Signals) -> N
         # A new trainer ignores signals, as the fork server does, for its first moments.
         was_ignoring = _mask_has("SigIgn", trainer, signal.SIGTERM)
         to_group = _send(trainer, number)
+        if not _still_runs(trainer):
+            with suppress(psutil.Error):
+                trainer.resume()  # a stopped process leaves its signals pending
         while trainer.is_running():
             if was_ignoring and not _mask_has("SigIgn", trainer, signal.SIGTERM):
                 was_ignoring, to_group = False, _send(trainer, number)
@@ -93,7 +131,7 @@ def _send(trainer: psutil.Process, number: signal.Signals) -> bool:
     return True
 
 
-def _mask_has(mask: str, process: psutil.Process, number: signal.Signals) -> bool:
+def _mask_has(mask: str, process: psutil.Process, number: int) -> bool:
     """Whether the signal is in a mask of /proc/PID/status: SigCgt (caught) or SigIgn (ignored)."""
     with suppress(OSError):
         status = Path(f"/proc/{process.pid}/status").read_bytes()

@@ -103,6 +103,7 @@ class TrainerGroup:
             failure=None,
             exited=(),
             stage=None,
+            own_save=None,
         )
         try:
             if starts and generation:
@@ -133,7 +134,7 @@ class TrainerGroup:
         elif hello.protocol != PROTOCOL:
             await channel.send(Denied("fatal", "trainer_hooks and ftd are of different versions"))
         else:
-            await attempt.attach(channel, hello.local_rank)
+            await attempt.attach(channel, hello.local_rank, hello.heartbeat)
 
 
 def _hang_up_on_callers(listener: socket.socket) -> None:

@@ -34,11 +34,16 @@ class TrainerLink:
         replicator: Replicator,
         failures: FailureReporter,
         changed: Notifier,
+        heartbeat: bool = False,
     ) -> None:
+        """With `heartbeat`, the script restores and saves by itself."""
         self.local_rank = local_rank
         self.cancel_scope = trio.CancelScope()  # around `serve`
         self.connected = True
         self.restored = self.can_rescue = self.sealing = self.has_exited = False
+        self.told_at: int | None = None  # the step at which `heartbeat()` returned True
+        self.went_on = False  # training, after that
+        self._heartbeat = heartbeat
         self.slowest_snapshot_s = 0.0
         self.offer: wire.Offer | None = None
         self.rescuing: Slot | None = None
@@ -67,7 +72,9 @@ class TrainerLink:
         try:
             async with trio.open_nursery() as nursery:
                 try:
-                    await self.send(await self._restorer.point(), stage_file)
+                    nothing = wire.RestorePoint(0, None)
+                    point = nothing if self._heartbeat else await self._restorer.point()
+                    await self.send(point, stage_file)
                 except RestoreFailed as error:
                     await self.send(wire.Denied(error.kind, str(error)))
                 while True:
@@ -105,6 +112,11 @@ class TrainerLink:
                 self.offer = message
             case wire.Vetoed():
                 self.release_slots()
+            case wire.ToldToSave(step):
+                self.told_at = step
+                await self.send(message)
+            case wire.WentOn():
+                self.went_on = True
             case wire.Raised(kind):
                 if not is_hosts_signal(kind, bool(self._context.facts.value.exiting)):
                     self._failures.add_raised(self.local_rank, message)

@@ -87,6 +87,17 @@ class StackDump(Struct, frozen=True):
     groups: tuple[StackGroup, ...] = ()
 
 
+class OwnSave(Struct, frozen=True):
+    """`heartbeat()` has returned True to a rank of this host, at this step.
+
+    It is `saving` until every local rank has exited or has gone on training. If any went on, it is
+    `ignored`.
+    """
+
+    step: int
+    state: Literal["saving", "saved", "ignored"] = "saving"
+
+
 # `HostFacts.exiting` is this, or else a signal's name.
 STOP_COMMAND = "`ftd stop`"
 
@@ -99,7 +110,7 @@ class HostFacts(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     master_port: int = 0  # reserved for the next generation
     generation: int = -1  # that the next three fields and `exited` describe
     trainers: Literal["running", "stopped", "done"] = "stopped"
-    attached: bool = False  # every local trainer has entered `supervise`
+    attached: bool = False  # every local trainer has entered `supervise`, or called `heartbeat`
     failure: Failure | None = None
     holdings: tuple[Holding, ...] = ()
     upload: UploadProgress | None = None
@@ -109,13 +120,14 @@ class HostFacts(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     work: int = 0  # rises while watched trainers do I/O, or their children compute
     stacks: StackDump | None = None
     exited: tuple[int, ...] = ()  # ranks that have exited with 0, in order
-    expects_hooks: bool = False  # the script has imported `supervise`
+    expects_hooks: bool = False  # the script has imported `supervise` or `heartbeat`
     stage: Stage | None = None  # as its watched trainers last told it, which needs no side thread
     saving: bool = False  # a script without hooks is to stop, and is writing its own checkpoint
     audit: Audit | None = None  # that `audited` answers
     audited: tuple[KeyDigests, ...] = ()
     notices: tuple[Cause, ...] = ()  # the trainers', until the ledger shows them
     protection: Protection | None = None
+    own_save: OwnSave | None = None  # in `generation`
 
     @property
     def signal(self) -> str:

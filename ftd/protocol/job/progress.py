@@ -77,6 +77,13 @@ class Progress(Struct, frozen=True, rename=WIRE_NAMES):
     taken: tuple[SnapshotId, ...] | None = None  # the last few snapshots that no rank has missed
     begun: int = 0  # steps, by ranks that have not left the block of their own accord
     left_at: tuple[int, int] | None = None  # the step and rank of the first that has
+    resumed_at: int | None = None  # the step of the first call, if the script calls `heartbeat()`
+    stride: int = 1  # steps from one such call to the next
+
+    @property
+    def interval_s(self) -> float:
+        """The typical time until `step` next changes."""
+        return self.step_s * self.stride
 
 
 class TrainerOrders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
@@ -86,3 +93,4 @@ class TrainerOrders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     barrier: StepBarrier | None = None
     snapshot_at: int | None = None
     known_differences: KnownDifferences | None = None  # None from a daemon too old to compare ranks
+    serves_heartbeats: bool = False  # False from a daemon too old for `heartbeat()`
