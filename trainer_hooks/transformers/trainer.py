@@ -9,6 +9,7 @@ from transformers.trainer_utils import TrainOutput
 from trainer_hooks.links.contact import announce_hooks, find_contact
 from trainer_hooks.run import check_count
 from trainer_hooks.state import StateError
+from trainer_hooks.transformers.data import counting_alone
 from trainer_hooks.transformers.training import Training
 
 
@@ -58,6 +59,11 @@ class ElasticTrainer(Trainer):
         if resume_from_checkpoint and contact and contact.restores:
             resume_from_checkpoint, self._ignored_checkpoint = None, True
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Gives each batch the loss that one process would, so that no resize moves the metric."""
+        with counting_alone(self):
+            return super().prediction_step(*args, **kwargs)
 
     def _inner_training_loop(
         self,

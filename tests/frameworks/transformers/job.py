@@ -40,11 +40,15 @@ def loss_in_float64(outputs, labels, num_items_in_batch):
     return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
 
 
-def model(lora=False):
+def model(lora=False, is_tied=True):
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     size = {"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    network = GPT2LMHeadModel(GPT2Config(**size, **no_dropout, bos_token_id=0, eos_token_id=0))
+    network = GPT2LMHeadModel(
+        GPT2Config(
+            **size, **no_dropout, bos_token_id=0, eos_token_id=0, tie_word_embeddings=is_tied
+        )
+    )
     if lora:
         import peft
 
@@ -69,9 +73,9 @@ def arguments(folder, **changes):
     return TrainingArguments(**usual | changes)
 
 
-def build(kind, args, lora=False, streamed=False, **options):
+def build(kind, args, lora=False, streamed=False, is_tied=True, **options):
     usual = {
-        "model": model(lora),
+        "model": model(lora, is_tied),
         "train_dataset": Streamed() if streamed else [sample(i) for i in range(SAMPLES)],
         "eval_dataset": [sample(i) for i in range(SAMPLES, SAMPLES + 6)],
         "data_collator": collate,

@@ -44,11 +44,12 @@ def first_host(cluster, generation):
     return cluster.events("started", generation=generation, rank=0)[0]["host"]
 
 
-COMMON = {"per_device_eval_batch_size": 1, "include_num_input_tokens_seen": "no"}
+# With no attention mask, a micro-batch's padding would count as input.
+COMMON = {"per_device_eval_batch_size": 2, "include_num_input_tokens_seen": "no"}
 
 
 def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
-    args = {"num_train_epochs": 60, "eval_strategy": "steps", "eval_steps": 70, **COMMON}
+    args = {"num_train_epochs": 24, "eval_strategy": "steps", "eval_steps": 10, **COMMON}
     settings = {"args": args, "snapshot_every": 1000}
     cluster.configure("--nnodes", "1:3", arguments=[json.dumps(settings)])
     (cluster.folder / "pace").touch()
@@ -94,8 +95,8 @@ def test_what_follows_a_step_takes_effect_once_wherever_rank_0_dies(cluster):
 
 
 def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
-    args = {"num_train_epochs": 40, "eval_strategy": "steps", "eval_steps": 5, **COMMON}
-    settings = {"args": args, "global_batch": 10}
+    args = {"num_train_epochs": 8, "eval_strategy": "steps", "eval_steps": 5, **COMMON}
+    settings = {"args": args, "global_batch": 10, "is_tied": False}
     sharded = settings | {"args": args | {"fsdp": True}, "snapshot_every": 2}
     cluster.configure("--nnodes", "2:3", arguments=[json.dumps(sharded)])
     (cluster.folder / "pace").touch()

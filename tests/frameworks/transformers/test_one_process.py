@@ -108,7 +108,7 @@ def test_it_takes_a_ready_made_loader(tmp_path):
         collate_fn=job.collate,
         count=lambda batch: (batch["labels"] >= 0).sum(),
     )
-    settings = {"args": {"max_steps": 20, **IN_ORDER}}
+    settings = {"args": {"max_steps": 26, "logging_steps": 13, **IN_ORDER}}
     stock = job.train(tmp_path, settings, kind=Trainer)[1]
     assert_same_outcome(job.train(tmp_path, settings | {"train_dataset": loader})[1], stock)
 
