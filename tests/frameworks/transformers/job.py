@@ -40,15 +40,11 @@ def loss_in_float64(outputs, labels, num_items_in_batch):
     return F.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
 
 
-def model(lora=False, is_tied=True):
+def model(lora=False):
     torch.manual_seed(0)
     no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     size = {"vocab_size": VOCABULARY, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    network = GPT2LMHeadModel(
-        GPT2Config(
-            **size, **no_dropout, bos_token_id=0, eos_token_id=0, tie_word_embeddings=is_tied
-        )
-    )
+    network = GPT2LMHeadModel(GPT2Config(**size, **no_dropout, bos_token_id=0, eos_token_id=0))
     if lora:
         import peft
 
@@ -73,9 +69,9 @@ def arguments(folder, **changes):
     return TrainingArguments(**usual | changes)
 
 
-def build(kind, args, lora=False, streamed=False, is_tied=True, **options):
+def build(kind, args, lora=False, streamed=False, **options):
     usual = {
-        "model": model(lora, is_tied),
+        "model": model(lora),
         "train_dataset": Streamed() if streamed else [sample(i) for i in range(SAMPLES)],
         "eval_dataset": [sample(i) for i in range(SAMPLES, SAMPLES + 6)],
         "data_collator": collate,
@@ -209,6 +205,9 @@ class Witnessed(ElasticTrainer):
             state = self.accelerator.state
             state.distributed_type, self.is_fsdp_enabled = DistributedType.FSDP, True
             state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+            # On a GPU, the copy to the CPU is what waits for each gather.
+            gather = self.accelerator.get_state_dict
+            self.accelerator.get_state_dict = lambda m: {k: v + 0 for k, v in gather(m).items()}
 
     def floating_point_ops(self, inputs):
         """The trainer calls it for each micro-batch that is not padding."""

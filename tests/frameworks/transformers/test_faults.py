@@ -96,7 +96,7 @@ def test_what_follows_a_step_takes_effect_once_wherever_rank_0_dies(cluster):
 
 def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
     args = {"num_train_epochs": 8, "eval_strategy": "steps", "eval_steps": 5, **COMMON}
-    settings = {"args": args, "global_batch": 10, "is_tied": False}
+    settings = {"args": args, "global_batch": 10}
     sharded = settings | {"args": args | {"fsdp": True}, "snapshot_every": 2}
     cluster.configure("--nnodes", "2:3", arguments=[json.dumps(sharded)])
     (cluster.folder / "pace").touch()
