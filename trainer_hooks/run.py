@@ -92,6 +92,7 @@ class Run:
         self._step = 0
         self._entered = self._in_step = self._stopped = self._step_raised = False
         self._is_stepping = False  # in a loop of `begin_step()` calls
+        self._is_iterating = False  # in a loop over `steps()`
 
     @property
     def step(self) -> int:
@@ -191,6 +192,7 @@ class Run:
     def _loop(self, caller: FrameType, limit: _Limit) -> Iterator[int]:
         try:
             self._begin_loop(caller, limit)
+            self._is_iterating = True
             while self._begin_step(limit):
                 try:
                     yield self._step
@@ -201,6 +203,7 @@ class Run:
                     raise
                 self._finish_step()
         finally:
+            self._is_iterating = False
             self._supervisor.loop_left()
 
     def begin_step(self, total: int | None = None, *, epochs: int | None = None) -> bool:
@@ -210,8 +213,9 @@ class Run:
         between `end_step()` and this call is saved as part of the step before.
         """
         self._require_entered("begin_step()")
-        if self._in_step and self._is_stepping:
-            raise RuntimeError(f"step {self._step} has begun already; call end_step() first")
+        if self._in_step and (self._is_stepping or self._is_iterating):
+            fix = "call end_step() first" if self._is_stepping else "steps() begins its own"
+            raise RuntimeError(f"step {self._step} has begun already; {fix}")
         limit = self._limit("begin_step()", total, epochs)
         if not self._is_stepping:
             self._begin_loop(get_frame(1), limit)

@@ -72,7 +72,7 @@ class Training:
     def run(self, extra_state: dict[str, Any], options: dict[str, Any]) -> TrainOutput:
         trainer = self._trainer
         with supervise(self._state(extra_state), **options) as run:
-            trainer.run = run
+            trainer.ftd_run = run
             self._begin(run)
             while run.begin_step(run.step if self._is_done else None):
                 self._follow_step(run)

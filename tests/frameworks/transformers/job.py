@@ -200,14 +200,11 @@ class Witnessed(ElasticTrainer):
     def create_accelerator_and_postprocess(self):
         super().create_accelerator_and_postprocess()
         if self.args.fsdp:  # Accelerate takes its FSDP path only on GPUs, unless told so
-            from accelerate import DistributedType, FullyShardedDataParallelPlugin
+            from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 
-            state = self.accelerator.state
-            state.distributed_type, self.is_fsdp_enabled = DistributedType.FSDP, True
+            state, self.is_fsdp_enabled = self.accelerator.state, True
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
-            # On a GPU, the copy to the CPU is what waits for each gather.
-            gather = self.accelerator.get_state_dict
-            self.accelerator.get_state_dict = lambda m: {k: v + 0 for k, v in gather(m).items()}
 
     def floating_point_ops(self, inputs):
         """The trainer calls it for each micro-batch that is not padding."""

@@ -111,3 +111,18 @@ def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
     assert cluster.records("saving")[-1]["layout"]["sharded"]
     tuned = AutoModelForCausalLM.from_pretrained(cluster.folder / "tuned").state_dict()
     assert all(tuned[key].equal(weight) for key, weight in final["weights"].items())
+
+
+def test_run_again_with_other_arguments_it_keeps_its_global_batch_and_its_schedule(cluster):
+    settings = {"args": {"num_train_epochs": 2, **COMMON}}
+    (cluster.folder / "die-step-6").touch()
+    cluster.configure("--max-restarts", 0, "--nproc-per-node", 2, arguments=[json.dumps(settings)])
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 1}, cluster.logs()
+
+    changed = {"args": settings["args"] | {"per_device_train_batch_size": 3}, "resume": "gone"}
+    cluster.configure(arguments=[json.dumps(changed)])
+    cluster.start("a")
+    assert finish(cluster, settings)["global_batch"] == 8
+    assert cluster.events("restored")[-1]["step"] == 6
+    assert "resume_from_checkpoint is ignored" in cluster.output("a")
