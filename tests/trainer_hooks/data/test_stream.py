@@ -64,20 +64,8 @@ def test_the_order_takes_from_each_live_stream_in_turn():
 def test_the_order_and_the_state_are_those_of_format_1():
     data = stream(noisy, shuffle=8, seed=3, collate_fn=list)
     steps = [take_step(data) for _ in range(9)]
-    assert [number for number, _ in steps[-1]] == [
-        4016,
-        4029,
-        4030,
-        6021,
-        6027,
-        6026,
-        3020,
-        3021,
-        3025,
-        16,
-        17,
-        25,
-    ]
+    last = [number for number, _ in steps[-1]]
+    assert last == [4016, 4029, 4030, 6021, 6027, 6026, 3020, 3021, 3025, 16, 17, 25]
     assert steps[0][0] == (4001, 0.9024521609398773)
     assert data.state_dict()["block_digests"][0].hex() == "71cbc866e75805c9"
 
@@ -168,6 +156,16 @@ def test_a_stateful_stream_is_not_read_again_from_its_start():
     take_step(resumed(stream(Stateful), 20, partial(Stateful, reads=reads)))
     assert {number // 1000 for number in reads} == {3, 6}  # the others are used up
     assert min(number % 1000 for number in reads) > 55
+
+
+def test_each_step_reads_about_as_much():
+    reads, by_step = [], []
+    data = stream(lambda index, count: map(reads.append, range(10**6)), 64, 64, collate_fn=list)
+    for _ in range(400):
+        reads.clear()
+        take_step(data)
+        by_step.append(len(reads))
+    assert max(by_step[1:]) <= 3 * 64
 
 
 class WithStatefulIterator:

@@ -85,14 +85,12 @@ class Order:
         return shuffled(length, int.from_bytes(key), epoch, 0, length)
 
 
-def block_size(stream: int, start: int) -> int:
+def block_size(start: int) -> int:
     """Returns the size of a stream's block that begins at `start`.
 
     A block is seeded, marked and reported as one. Blocks grow, so that the first step comes soon
-    and the later ones are cheap. Their edges differ, so that streams do not all read at once.
+    and the later ones are cheap.
     """
-    if start == 0:
-        return _SMALLEST_BLOCK + stream % _SMALLEST_BLOCK
     return max(_SMALLEST_BLOCK, min(start // 8, _LARGEST_BLOCK))
 
 

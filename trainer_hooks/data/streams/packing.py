@@ -2,6 +2,7 @@
 
 import copyreg
 import io
+import math
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,25 +15,24 @@ from xxhash import xxh3_64_digest
 
 from trainer_hooks.state.encoding.values import Encoder, TensorRef, decode
 
-LARGE_BYTES = 32 << 10
+# Up to this size, a pipe is faster than a tensor's shared memory with its descriptor.
+_PIPED_BYTES = 1 << 20
 # A state that loses or repeats samples shows at once, or shifts all that follow.
 _FIRST_DIGESTED = 3
 
 
 def pack(samples: Iterable[Any]) -> list[bytes]:
     """Pickles each sample by itself, so that the trainer can pass it on unopened."""
-    return [head for head, _ in pack_parts(samples, large_apart=False)]
+    return [head for head, _ in pack_parts(samples, math.inf)]
 
 
-def pack_parts(
-    samples: Iterable[Any], *, large_apart: bool
-) -> Iterator[tuple[bytes, list[memoryview]]]:
-    """Yields each sample's pickle, and the memory of any large arrays that it leaves out."""
+def pack_parts(samples: Iterable[Any], largest: float) -> Iterator[tuple[bytes, list[memoryview]]]:
+    """Yields each sample's pickle, and the memory of any arrays over `largest` bytes, apart."""
     file = io.BytesIO()
     apart: list[memoryview] = []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if large_apart and len(memory := buffer.raw()) > LARGE_BYTES:
+        if len(memory := buffer.raw()) > largest:
             apart.append(memory)
             return False
         return True
@@ -58,12 +58,29 @@ def unpack(samples: Iterable[bytes]) -> list[Any]:
     return list(map(pickle.loads, samples))
 
 
+def by_value(batches: list[Any]) -> object:
+    """Returns what a worker should send for `batches` to arrive, by value unless they are large."""
+    [(head, apart)] = pack_parts([batches], _PIPED_BYTES)
+    return batches if apart else _Pickled(head)
+
+
+class _Pickled:
+    """Becomes the value as it is unpickled, so before DataLoader pins it."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """A tensor's own way is ten times slower, and sends the whole storage of a view."""
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError):  # NumPy lacks its dtype, device or layout
-        return tensor.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        own = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return own.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     data = pickle.PickleBuffer(array.ravel())  # type: ignore[arg-type]
     return _rebuild_tensor, (array.shape, array.dtype.char, data)
 

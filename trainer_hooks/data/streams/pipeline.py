@@ -201,13 +201,27 @@ class Pipeline:
             after = order.start_of(epoch.number + 1)
             self._epoch = _Epoch(order, after, self.share)
         self._steps.append(Step(collations, weights, after))
-        if self._processes:
-            epoch, size = self._epoch, self._settings.global_batch
-            ahead = epoch.cursor + (self._depth + 1) * size + least
-            self._ask(order.to_read(order.counts(ahead, epoch.lengths)))
+        # Only workers begin an epoch that the job may never reach.
+        if self._processes or self._epoch is epoch:
+            self._read_ahead(least)
         return True
 
     # Reading
+
+    def _read_ahead(self, least: int) -> None:
+        """Asks for what later steps need, and about as much at each step.
+
+        All streams come to a block's end together, so each is read ahead by its own part of one.
+        """
+        epoch, steps = self._epoch, self._depth + 1 if self._processes else 0
+        cursor = epoch.cursor + steps * self._settings.global_batch + least
+        wanted = self._order.to_read(self._order.counts(cursor, epoch.lengths))
+        block = block_size(max(wanted))
+        for place, stream in enumerate(epoch.own):
+            wanted[stream] += wanted[stream] and block * place // len(epoch.own)
+        self._ask(wanted)
+        if not self._processes and (reads := epoch.reads[self._workers[0]]):
+            reads[-1][1].result()
 
     def _learn(self, cursor: int) -> int:
         """Has the epoch read as far as `cursor`. Returns that, or the epoch's length if less."""
@@ -281,7 +295,7 @@ class Pipeline:
         for stream, own in epoch.own.items():
             if wanted[stream] > own.asked:
                 while own.asked < wanted[stream]:
-                    own.asked += block_size(stream, own.asked)
+                    own.asked += block_size(own.asked)
                 ends, marks = tasks[self._worker_of(stream)]
                 ends[stream] = own.asked
                 if own.unopened is not None:

@@ -7,10 +7,11 @@ stays with one process, and DataLoader's options, errors and pinning work as the
 import multiprocessing
 import os
 import queue
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from trainer_hooks.data.randomness import reseed, trainers_generators_preserved
 from trainer_hooks.data.streams.order import Order
+from trainer_hooks.data.streams.packing import by_value
 from trainer_hooks.data.streams.reading import Read, StreamReader
 from trainer_hooks.data.streams.sources import Source, without_closing_pauses
 from trainer_hooks.data.streams.spool import Spool
@@ -28,6 +30,7 @@ from trainer_hooks.internals import outside_worker, stop_workers
 # How many results a worker may have waiting. The pipeline's depth is the tighter bound.
 _RESULTS_AHEAD = 64
 _ORPHAN_CHECK_S = 1.0
+_SWITCH_S = 0.0005
 
 
 class Collate(NamedTuple):
@@ -78,14 +81,25 @@ class _Results(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         if spool := self._spool:
             spool.write_as(self._number)
+            # A thread sends the results, and would wait 5 ms for the GIL at each turn.
+            sys.setswitchinterval(_SWITCH_S)
         tasks = _until_orphaned(self._tasks) if spool else iter(self._tasks.popleft, None)
         with closing(StreamReader(self._source, self._order, spool)) as reader:
             for task in tasks:
-                if isinstance(task, Collate):
-                    batches = map(spool.take, task.batches) if spool else task.batches
-                    yield self._collated(task.key, batches)
-                else:
+                if not isinstance(task, Collate):
                     yield _read(reader, task)
+                elif spool is None:
+                    yield self._collated(task.key, task.batches)
+                else:
+                    # In a worker, `default_collate` stacks into shared memory.
+                    is_small = isinstance(task.batches[0][0], bytes)
+                    with (
+                        outside_worker()
+                        if is_small and self._collate is default_collate
+                        else nullcontext()
+                    ):
+                        batches = self._collated(task.key, map(spool.take, task.batches))
+                    yield by_value(batches)
 
     def _collated(self, key: bytes, batches: Any) -> list[Any]:
         if self._collate is default_collate:  # which draws no random numbers

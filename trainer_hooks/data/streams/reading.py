@@ -59,7 +59,6 @@ class _Cursor:
     ) -> None:
         """Opens the stream at the state in `mark`, or else at its start."""
         self.index = order.indices(epoch)[stream]
-        self._stream = stream
         self._key = b"stream %d %d %d" % (order.seed, epoch, self.index)
         reseed(self._key)
         self.opened = source.open(epoch, self.index, mark.state if mark else None)
@@ -70,7 +69,7 @@ class _Cursor:
         """Returns the next block's samples."""
         if self.has_ended:
             return []
-        size = block_size(self._stream, self.position)
+        size = block_size(self.position)
         reseed(b"%s %d" % (self._key, self.position))
         samples = list(islice(self.opened.samples, size))
         self.position += len(samples)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer_hooks.data.streams.packing import LARGE_BYTES, pack_parts
+from trainer_hooks.data.streams.packing import pack_parts
 
+_LARGE_BYTES = 32 << 10
 _REGION_BITS = 52  # of the offsets that one worker writes at
 
 
@@ -49,9 +50,9 @@ class Spool:
         """Returns each sample as bytes, or if it is large, where it has been put."""
         return [
             self._write([memoryview(head), *buffers])
-            if buffers or len(head) > LARGE_BYTES
+            if buffers or len(head) > _LARGE_BYTES
             else head
-            for head, buffers in pack_parts(samples, large_apart=True)
+            for head, buffers in pack_parts(samples, _LARGE_BYTES)
         ]
 
     def peek(self, samples: Iterable[Packed]) -> list[Any]:
