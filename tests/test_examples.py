@@ -46,6 +46,19 @@ def test_example_learns_the_same_under_ftd_torchrun_and_python(tmp_path, example
     assert list(store.glob("job/checkpoints/step-*50-*/manifest.json"))
 
 
+def test_the_streaming_example_learns_the_same_on_two_ranks_as_under_python(tmp_path):
+    script = [EXAMPLES / "streaming.py", "--steps", 50]
+    with local_cluster(tmp_path, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="") as cluster:
+        ftd = cluster.start_ftd(
+            "ftd", "--store", tmp_path / "store", "--nproc-per-node", 2, *script
+        )
+        python = cluster.start("python", [sys.executable, *script])
+        cluster.wait_for("the example to finish", cluster.have_finished)
+
+    assert figure_at_step_50(python) < 1  # a guess scores 4.9
+    assert figure_at_step_50(ftd) == pytest.approx(figure_at_step_50(python), abs=0.005)
+
+
 def save_tiny_language_model(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, set_seed
