@@ -65,11 +65,13 @@ class Job:
         size: int,
         ballast_mib: int,
         setup_s: float,
+        trainer: Path,
     ) -> None:
         self.system, self.cluster, self.folder, self.size = system, cluster, folder, size
         self.journal = Journal(folder / "steps.jsonl")
         self.hosts: list[str] = []  # those that are meant to train
         self._port, self._ballast_mib, self._setup_s = port, ballast_mib, setup_s
+        self._trainer = trainer
         self._style = {"ftd": "hooks", "torchft": "torchft"}.get(system, "plain")
         if system == "torchft":
             bind = ["--bind", f"{LOOPBACK}:{port}"]
@@ -84,9 +86,9 @@ class Job:
     def add_host(self) -> None:
         name = f"host-{sum(name.startswith('host-') for name in self.cluster.hosts)}"
         self.hosts.append(name)
-        options = ["--nnodes", f"{self.size // 2}:{self.size}", "--nproc-per-node", 1]
+        options = ["--nnodes", f"{(self.size + 1) // 2}:{self.size}", "--nproc-per-node", 1]
         options += ["--rdzv-id", "recovery"]
-        script = [TRAINER, self._style, name, self.folder, self._ballast_mib, self._setup_s]
+        script = [self._trainer, self._style, name, self.folder, self._ballast_mib, self._setup_s]
         if self.is_ftds:
             self.cluster.start_ftd(name, *options, "--store", self.folder, *script)
         elif self.system == "torchft":
@@ -160,7 +162,11 @@ class Job:
 
 @contextmanager
 def new_job(
-    system: str, size: int = HOSTS, ballast_mib: int = 0, setup_s: float = 0
+    system: str,
+    size: int = HOSTS,
+    ballast_mib: int = 0,
+    setup_s: float = 0,
+    trainer: Path = TRAINER,
 ) -> Iterator[Job]:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
@@ -172,4 +178,4 @@ def new_job(
             variables["TORCHFT_LIGHTHOUSE"] = f"http://{LOOPBACK}:{port}"
             variables["TORCHFT_USE_OTEL"] = "false"
         with local_cluster(Path(folder), **variables) as cluster:
-            yield Job(system, cluster, Path(folder), port, size, ballast_mib, setup_s)
+            yield Job(system, cluster, Path(folder), port, size, ballast_mib, setup_s, trainer)
