@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
@@ -61,17 +62,25 @@ class ReadAtImport:
         return name in self.lazily or (library == "torch" and is_early)
 
 
+class When(IntEnum):
+    """How sure a line is to run, at its place in the source."""
+
+    CERTAIN = 0
+    IN_A_BRANCH = 1
+    IN_A_FUNCTION = 2
+
+
 class Sets(NamedTuple):
     name: str
     value: str | None  # if it is a constant
     where: str
-    is_certain: bool  # it is not in a function or a branch, where it may come later, or never
+    when: When
 
 
 class Imports(NamedTuple):
     step: Import
     is_installed: bool
-    is_certain: bool
+    when: When
     is_outermost: bool  # in its own file, whether or not that file is sure to be imported
 
 
@@ -87,9 +96,9 @@ def scan(target: str, is_module: bool, path: Sequence[str]) -> list[Event]:
     scanner, events = _SourceScanner(path), list[Event]()
     with suppress(RecursionError):  # trainers check for themselves too
         if is_module:
-            events += scanner.imported(f"{target}.__main__", is_certain=True, is_script=True)
+            events += scanner.imported(f"{target}.__main__", When.CERTAIN, is_script=True)
         else:
-            events += scanner.file(target, "", is_certain=True)
+            events += scanner.file(target, "", When.CERTAIN)
     return events
 
 
@@ -128,7 +137,7 @@ class _SourceScanner:
         place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
         return (place or "").startswith(self._installed)
 
-    def imported(self, name: str, is_certain: bool, is_script: bool = False) -> Iterator[Event]:
+    def imported(self, name: str, when: When, is_script: bool = False) -> Iterator[Event]:
         parts, path = name.split("."), self._path
         if parts[0] in sys.stdlib_module_names or (parts[0] in _UNSCANNED and not is_script):
             return
@@ -142,12 +151,12 @@ class _SourceScanner:
             is_package = spec.submodule_search_locations is not None
             if origin.endswith(".py"):
                 package = ".".join(parts[: depth if is_package else depth - 1])
-                yield from self.file(origin, package, is_certain)
+                yield from self.file(origin, package, when)
             if not is_package:
                 return
             path = [os.path.dirname(origin)] if origin else [os.path.join(p, part) for p in path]
 
-    def file(self, path: str, package: str, is_certain: bool) -> Iterator[Event]:
+    def file(self, path: str, package: str, when: When) -> Iterator[Event]:
         if path in self._seen or len(self._seen) >= MAX_FILES:
             return
         self._seen.add(path)
@@ -158,19 +167,26 @@ class _SourceScanner:
             return  # the trainer will report it
         for statement in tree.body:
             for node in ast.walk(statement):
-                is_outermost = node is statement or (
-                    isinstance(statement, ast.Expr) and node is statement.value
-                )
-                is_sure = is_certain and is_outermost
+                here = max(when, _when(node, statement))
                 where = f"{path} line {getattr(node, 'lineno', 0)}"
                 for name, value in _variables_changed(node):
-                    yield Sets(name, value, where, is_sure)
+                    yield Sets(name, value, where, here)
                 if _is_sys_path(node):
                     yield ChangesPath(where)
                 for step in _modules_imported(node, package):
                     if step.module.partition(".")[0] not in sys.stdlib_module_names:
-                        yield Imports(step, self._is_installed(step.module), is_sure, is_outermost)
-                    yield from self.imported(step.target, is_sure)
+                        yield Imports(
+                            step, self._is_installed(step.module), here, node is statement
+                        )
+                    yield from self.imported(step.target, here)
+
+
+def _when(node: ast.AST, statement: ast.stmt) -> When:
+    if node is statement or (isinstance(statement, ast.Expr) and node is statement.value):
+        return When.CERTAIN
+    is_typing = isinstance(statement, ast.If) and "TYPE_CHECKING" in ast.unparse(statement.test)
+    is_definition = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+    return When.IN_A_FUNCTION if is_typing or is_definition else When.IN_A_BRANCH
 
 
 def _holds_libraries(folder: str) -> bool:

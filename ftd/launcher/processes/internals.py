@@ -32,6 +32,9 @@ OUTERMOST_FUNCTIONS = ("<module>", "_run_module_as_main")
 # Where Python gets the system's random bytes. `random` binds its own name to the function.
 ENTROPY = (("os", "urandom"), ("random", "_urandom"))
 
+# What torch calls before it uses a GPU, from Python and from C++. `torch.cuda.init` only calls it.
+CUDA_START = ("torch.cuda", "_lazy_init")
+
 # The tracker is Python's or joblib's, for names that the script may have chosen. The manager is
 # torch's, for random names, and lingers for 2 s.
 ShmCleaner = Literal["resource_tracker", "shm_manager"]

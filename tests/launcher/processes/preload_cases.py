@@ -46,6 +46,8 @@ def serve(base, folder):
     except PreloadError as error:
         told.append(Notice(f"error: {error}"))
     for rank in () if preloader.successor or "error: " in str(told) else (0, 1):
+        if Path("learns").exists() and preloader.read_logs():
+            preloader.import_steps()
         with tempfile.NamedTemporaryFile("r") as output:
             in_a_fork(train, base, preloader.new_handover(), rank, output.name)
             result["printed"].append(output.read().strip())

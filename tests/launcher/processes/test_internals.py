@@ -2,9 +2,11 @@
 
 import logging
 import os
+import random
 import subprocess
 import sys
 import traceback
+import uuid
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -140,6 +142,48 @@ def test_reads_of_the_environment_are_recorded_only_by_name_and_in_the_block():
         os.environ.copy(), list(os.environ.items())
     os.getenv("LATER")
     assert names == {"FIRST", "SECOND", "THIRD"}
+
+
+def test_a_copy_of_the_environment_is_a_sweep_and_writes_are_seen():
+    seen = []
+    with internals.watching_environ(
+        seen.append, lambda: seen.append("*"), lambda *w: seen.append(w)
+    ):
+        dict(os.environ)
+        os.environ["FTD_TEST"] = "1"
+        del os.environ["FTD_TEST"]
+    assert seen == ["*", ("FTD_TEST", "1"), ("FTD_TEST", None)]
+
+
+def test_loads_nest_and_a_finder_tells_an_import_from_a_question(tmp_path):
+    (tmp_path / "outer.py").write_text("import inner")
+    (tmp_path / "inner.py").write_text("")
+    assert python(
+        "import contextlib, importlib.util\n"
+        "class Finder:\n"
+        "    def find_spec(name, *_): print(internals.is_finder_called_to_import())\n"
+        "@contextlib.contextmanager\n"
+        "def around(spec): print(spec.name); yield; print('end')\n"
+        "sys.meta_path.insert(0, Finder); importlib.util.find_spec('outer')\n"
+        "with internals.around_module_loads(around): import outer",
+        cwd=tmp_path,
+    ) == ["False", "True", "outer", "True", "inner", "end", "end"]
+
+
+def test_the_caller_is_found_outside_a_file():
+    assert internals.calling_file("elsewhere") == __file__ != internals.calling_file(__file__)
+
+
+def test_the_sources_of_entropy_and_the_start_of_cuda_are_where_they_were(monkeypatch):
+    def stop(*_):
+        raise LookupError
+
+    for place in (*internals.ENTROPY, internals.CUDA_START):
+        monkeypatch.setattr(".".join(place), stop)
+    cuda = sys.modules["torch"].cuda
+    for use in (uuid.uuid4, random.SystemRandom().random, cuda.init, cuda.current_device):
+        with pytest.raises(LookupError):
+            use()
 
 
 def test_a_gpu_gets_the_allowed_cpus_of_its_numa_node(monkeypatch):

@@ -22,6 +22,7 @@ UNSAFE = {
     "import threading, time; threading.Thread(target=time.sleep, args=[60]).start()": "threads",
     "import torch; torch.ones(10**7).exp().sum()": "starts threads",
     "import torch; torch.cuda.is_initialized = lambda: True": "starts CUDA",
+    "import torch; torch.zeros(1, device='cuda')": "starts CUDA",
     "import torch.distributed as d; d.init_process_group('gloo')": "uses the process group",
     "import torch.distributed as d; FIRST = not d.is_initialized()": "uses the process group",
     "import random; random.seed(0)": "Python's random stream",
@@ -77,6 +78,12 @@ SAFE = {
         LAZY,
         "False False\nlate True",
     ),
+    "a function's import comes after those at the top": (
+        "def unused():\n    from library import Part\nimport os, library, other\n"
+        "os.environ[''.join('PART')] = 'late'; print('library.part' in library.sys.modules)",
+        LAZY | {"site/other.py": ""},
+        "False",
+    ),
     "the module sets a variable, a path and a filter": (
         "import os, sys, warnings; warnings.simplefilter('error'); print(os.getenv('SET'))\n"
         "import library; print(os.getenv('SET'), sys.path[-1]); warnings.warn('hush')",
@@ -126,11 +133,10 @@ DIFFERENT = {
         "PART is set before library.part",
     ),
     "a setting after the module was handed over with another": (
-        "import os, inner\n" + HIDDEN + "import library",
+        "__import__('inner')\n" + HIDDEN + "import library",
         {
             "site/library.py": "import inner\n" + HOME["site/library.py"],
             "site/inner.py": "",
-            "train.py": "__import__('inner')\n" + HIDDEN + "import library",
         },
         "HOME_OF_IT is set, maybe before library",
     ),
@@ -174,6 +180,29 @@ OTHERS = {
         "library.py": "import pathlib; SIZE = pathlib.Path('settings').read_text()",
         "settings": "1",
     },
+    "new file": {
+        "train.py": "import library; open('local.py', 'w').close()",
+        "library.py": "try: import local\nexcept ImportError: pass",
+    },
+    "learning": {
+        "train.py": "import importlib.util as u; u.find_spec('probed'); import library\n"
+        "try: __import__('library.broken')\nexcept ValueError: print('broken')\n"
+        "print(*(__import__(name).LOADER != library.os.getppid() for name in ('late', 'own')))",
+        "site/library/__init__.py": "import os",
+        "site/library/broken.py": "raise ValueError",
+        "site/probed.py": "import os; os.getenv('RANK')",
+        "site/late.py": COUNTS,
+        "own.py": COUNTS,
+        "learns": "",
+    },
+    "unseen integration": {
+        "train.py": "import library" + IS_WARM,
+        "site/library.py": COUNTS + "try: import trainer_hooks.lightning\nexcept ImportError: pass",
+        "lightning.py": "raise ImportError",  # to save the time
+        "named": "",
+        "learns": "",
+    },
+    "nothing named": {"train.py": IS_WARM, "named": "", "learns": ""} | HOME,
     "missing": {"train.py": ""},
     "on the script's path": {"train.py": "import sys; sys.path.append('vendor'); import library"},
 }
@@ -232,6 +261,17 @@ def test_a_module_that_reads_a_computed_setting_is_left_to_the_trainer(results):
 
 def test_a_file_that_a_module_has_read_must_stay_as_it_was(results):
     assert "settings has changed" in results("data")["said"][0] and results("data")["is_spent"]
+    assert "local.py has changed" in results("new file")["said"][0]
+
+
+def test_only_installed_modules_that_a_trainer_really_imported_are_learnt(results):
+    assert results("learning")["printed"] == ["broken\nFalse False", "broken\nTrue False"]
+    assert results("learning")["said"] == []
+
+
+def test_learning_takes_a_named_module_or_an_integration(results):
+    assert results("unseen integration")["printed"] == ["False", "True"]
+    assert results("nothing named")["printed"] == ["False", "False"]
 
 
 COUNTED = "import os, posix\nLOADER = posix.getpid()\n"

@@ -120,7 +120,7 @@ class Handover:
                 batch = self._hidden[0]
                 for library in sorted(batch.libraries):
                     self._base.reveal(library)
-                self._check(batch, name)
+                self._check(batch)
                 self._hand_over(self._hidden.popleft())
                 self._early += [batch] * bool(batch.modules)
             sys.modules[name] = wanted.modules[name]
@@ -140,24 +140,22 @@ class Handover:
         for replay in batch.replays:
             replay()
 
-    def _check(self, batch: Batch, importing: str) -> None:
+    def _check(self, batch: Batch) -> None:
         changed = changed_variables(batch.environment, dict(os.environ))
         if variable := next(filter(batch.reads, changed), None):
             known = {k: v for k, v in changed.items() if v is not None and is_text(k + v)}
             self._mismatch(batch, f"{variable} is set before {batch.root} is imported", known)
-        elif reason := self._other_difference(batch, importing):
+        elif reason := self._other_difference(batch):
             self._mismatch(batch, f"{reason} before {batch.root} is imported", {})
 
-    def _other_difference(self, batch: Batch, importing: str) -> str:
+    def _other_difference(self, batch: Batch) -> str:
         for entry in sys.path:
             for name in () if entry in self._path else sorted(names_in(entry) & batch.sought):
                 now, then = (PathFinder.find_spec(name, [*each]) for each in (sys.path, self._path))
                 if now and now.origin and not _is_same(now.origin, then.origin if then else None):
                     return f"{now.origin} is put on sys.path"
-        for name in batch.sought | batch.modules.keys():
-            module = sys.modules.get(name, batch)
-            is_replaced = module is not batch and batch.modules.get(name, module) is not module
-            if name != importing and (module is None or is_replaced):
+        for name in (batch.sought | batch.modules.keys()) & sys.modules.keys():
+            if _is_replaced(batch.modules.get(name), sys.modules.get(name)):
                 return f"sys.modules[{name!r}] is set"
         now_in = context(self._base.module("torch")) if batch.context else {}
         for what, value in batch.context.items():
@@ -209,6 +207,17 @@ class _Lookout:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._finder, name)
+
+
+def _is_replaced(preloaded: ModuleType | None, present: ModuleType | None) -> bool:
+    """Whether the script has blocked a module, or put another in its place."""
+    if present is None:
+        return True
+    # One without a spec was never imported. Each of Cython's extensions makes the same few.
+    if present is preloaded or namespace(preloaded).get("__spec__") is None:
+        return False
+    loader = getattr(namespace(present).get("__spec__"), "loader", None)
+    return not isinstance(loader, RevealingLoader)  # which is the import under way
 
 
 def _is_same(path: str, other: str | None) -> bool:

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from ftd.protocol.forkserver import Import, Importing, Notice, Preloads, Prepare
 
 MAX_SETBACKS = 6  # each costs a new fork server
 MAX_STEPS = 20_000
-_STARTS_OVER = "the script starts over now, and its first lines run twice"
+_STARTS_OVER = "the script starts over, and its first lines run twice"
 _SHOWN = 5  # of the modules that are dropped for one reason
 _PROJECT = os.path.dirname(os.path.dirname(importlib.import_module("ftd").__file__ or ""))
 _OURS = tuple(os.path.join(_PROJECT, name, "") for name in ("ftd", "trainer_hooks"))
@@ -47,7 +47,9 @@ class Preloader:
         """`serve` is called between modules, so that a long import keeps no order waiting."""
         self._base, self._plan, self._tell = base, plan.preloads, tell
         self._argv = [*map(os.fsdecode, (plan.target, *plan.preloads.arguments))]
-        self._path = first_path(plan.kind, self._argv[0]) + sys.path
+        first = first_path(plan.kind, self._argv[0])
+        self._path, self._folder = first + sys.path, "".join(first)
+        self._beside = self._list_folder()
         self._installed = (*installed_folders(self._path), *_OURS)
         self._watch = ImportWatch(base, self._is_own, serve)
         self._events = scan(self._argv[0], plan.kind == "module", self._path)
@@ -136,7 +138,7 @@ class Preloader:
             fault = self._watch.run(step, self._varying, self._declined)
         except BaseException as error:  # a module may call sys.exit
             # Any other import fails in the trainer as well, which may well expect that.
-            if is_within(step.module, self._plan.named) and self._spent_at is None:
+            if not step.name and step.module in self._plan.named and self._spent_at is None:
                 return self._on_failure(step, error)
             return ""
         if not fault:
@@ -205,11 +207,22 @@ class Preloader:
         """Takes in the old trainers' last words, and makes sure that no stale code will run."""
         self.read_logs()
         self._logs.clear()
-        for batch in self._watch.batches if self._spent_at is None else ():
-            if path := batch.changed_file():
-                self._say(f"{path} has changed, so it is loaded anew")
-                self._spend(len(self._steps), is_setback=False)
-                return
+        if self._spent_at is None and (path := self._changed_file()):
+            self._say(f"{path} has changed, so it is loaded anew")
+            self._spend(len(self._steps), is_setback=False)
+
+    def _changed_file(self) -> str:
+        """One that a preloaded module came from or read, or that it looked for in vain."""
+        batches = self._watch.batches
+        sought = {f"{name}.py" for batch in batches for name in batch.sought}
+        for name in (self._list_folder() - self._beside) & sought if sought else ():
+            return os.path.join(self._folder, name)
+        return next(filter(None, (batch.changed_file() for batch in batches)), "")
+
+    def _list_folder(self) -> set[str]:
+        with suppress(OSError):
+            return set(os.listdir(self._folder))
+        return set()
 
     def new_handover(self) -> Handover:
         """For the trainer that is about to be forked."""

@@ -37,7 +37,7 @@ class ProcessState:
         if self._torch.distributed.is_initialized():
             return "initialises a process group"
         if self._has_new_threads():
-            return "starts threads, itself or through a parallel torch op"
+            return "starts threads (as a large torch op does)"
         if _children() - self._children:
             return "leaves a process running"
         for descriptor in sorted(open_descriptors() - self.descriptors):
@@ -74,7 +74,8 @@ class ProcessState:
         """Whether any has been started that a fork would miss."""
         if not self._new_threads():
             return False
-        if {str(thread.native_id) for thread in threading.enumerate()} - self._threads:
+        pythons = {str(thread.native_id) for thread in threading.enumerate()}
+        if pythons & (_threads() - self._threads):
             return True
         # OpenBLAS stops its threads for a fork, and starts them again when it needs them.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

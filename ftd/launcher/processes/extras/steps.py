@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ftd.launcher.processes.env_scan import Event, Imports, Sets
+from ftd.launcher.processes.env_scan import Event, Imports, Sets, When
 from ftd.launcher.processes.extras.log import is_text
 from ftd.protocol.forkserver import Import, Setting, Step
 
@@ -25,14 +25,23 @@ def plan_steps(events: Sequence[Event], named: Sequence[str]) -> list[Step]:
     if not named and not any(is_within(event.step.target, INTEGRATIONS) for event in imports):
         return []
     steps: list[Step] = []
-    for event in events:
+    for event in _in_likely_order(events):
         if isinstance(event, Sets) and is_text(event.name):
-            is_known = event.is_certain and event.value is not None and is_text(event.value)
+            is_known = event.when == When.CERTAIN and is_text(event.value or "")
             steps.append(Setting(event.name, event.value if is_known else None))
         elif isinstance(event, Imports) and event.step not in steps:
             target = event.step.target
-            is_sure = event.is_certain or is_within(target, _FRAMEWORKS)
+            is_sure = event.when == When.CERTAIN or is_within(target, _FRAMEWORKS)
             is_hooks = is_within(target, INTEGRATIONS)
             if is_within(target, named) or is_hooks or (event.is_installed and is_sure):
                 steps.append(event.step)
     return [*steps, *map(Import, named)]
+
+
+def _in_likely_order(events: Sequence[Event]) -> list[Event]:
+    """Puts the imports in functions after those at the top of the files."""
+    places = {i: event.when for i, event in enumerate(events) if isinstance(event, Imports)}
+    last = max((i for i, when in places.items() if when == When.CERTAIN), default=0)
+    late = {i for i, when in places.items() if when == When.IN_A_FUNCTION}
+    order = sorted(range(len(events)), key=lambda i: (i > last or i in late, i))
+    return [events[i] for i in order]

@@ -111,6 +111,9 @@ class ImportWatch:
             enter(internals.watching_environ(self._on_read, self._on_sweep, self._on_write))
             enter(_replacing(random.Random, "seed", self._seeder()))
             enter(_replacing(tempfile, "mkdtemp", partial(self._make_folder, tempfile.mkdtemp)))
+            # Stopped beforehand, as a context would take memory from the trainer on that GPU.
+            cuda, name = self._base.module(internals.CUDA_START[0]), internals.CUDA_START[1]
+            enter(_replacing(cuda, name, _Spy(getattr(cuda, name), self._on_cuda)))
             if seeds := self._base.module("numpy.random.bit_generator"):
                 enter(_replacing(seeds, "randbits", partial(self._draw_entropy, seeds.randbits)))
             if contact := self._base.module("trainer_hooks.links.contact"):
@@ -193,6 +196,10 @@ class ImportWatch:
 
     def _forbid(self, what: str, *_: object, **__: object) -> None:
         self._refuse(what)
+
+    def _on_cuda(self) -> None:
+        if self._is_watching:
+            self._refuse("starts CUDA")
 
     def _on_getpid(self) -> None:
         if self._is_own(internals.calling_file(__file__)):  # and not, say, `logging`
