@@ -8,6 +8,7 @@ data         the script's `DataLoader`, as a data source
 progress     the entry that saves the counters, the callbacks and the data module
 checkpoints  what `on_save_checkpoint` adds, and the files of `ModelCheckpoint`
 metrics      logged values that steer training
+stopping     `should_stop`, agreed among the ranks
 loggers      one version of each logger through restarts
 notes        what a job remembers of its files
 internals    every private name of Lightning that is used

@@ -6,6 +6,7 @@ falls inside them, so they take effect once, and always follow a step of the sam
 
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from trainer_hooks.lightning.internals import FitLoop
 from trainer_hooks.lightning.metrics import MonitoredMetrics
 from trainer_hooks.lightning.progress import Progress
 from trainer_hooks.lightning.step import Steps
+from trainer_hooks.lightning.stopping import StopVote
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.run import Run, supervise
 from trainer_hooks.state import StateError
@@ -62,7 +64,8 @@ class Fitting:
         torch.set_grad_enabled(True)
         self._follow_counters()
         self._metrics = MonitoredMetrics(trainer)
-        self._progress = Progress(loop, self._metrics)
+        self._stop = StopVote(trainer)
+        self._progress = Progress(loop, self._metrics, self._stop)
         self._trained = self._optimizing()
         state = {"model": trainer.model, "loader": self._data, "trainer": self._progress}
         state |= self._trained | ({"scaler": trainer.scaler} if trainer.scaler else {})
@@ -213,7 +216,11 @@ class Fitting:
 
     def _train(self) -> None:
         run, loop = self._run, self._loop
-        steps = Steps(loop, run, self._data, self._metrics)
+        steps = Steps(loop, run, self._data, self._metrics, self._stop)
+        if self._is_mid_epoch():
+            self._stop.hide()  # until the next step, which then ends the epoch
+        else:
+            self._stop.vote()
         while not loop.done and self._begin_step():
             self._run_step(steps)
         if not self._trainer.should_stop:
@@ -248,25 +255,41 @@ class Fitting:
             loop.share_sigterm()
         else:
             self._progress.agree_on_time()
-        if not self._is_mid_epoch():
+        was_mid_epoch = self._is_mid_epoch()
+        if not was_mid_epoch:
             self._start_epoch()
-
-        def reaches_end() -> bool:
-            if data.steps_per_epoch is None:  # a stream shows its end only by moving on
-                self._end_step()
-            return data.epoch > epoch
-
-        if loop.epoch_loop.done:  # `on_train_epoch_start` has asked to stop
+        self._stop.vote()
+        if self._batches.current.ready >= loop.max_batches:  # a resumed script has a lower limit
+            self._batches.is_last_batch = True
+        elif loop.epoch_loop.done:  # a stop, which leaves the step untaken and the data in place
+            if was_mid_epoch:
+                self._validate_at_stop()
             self._end_epoch()
             return
-        is_over = not steps.run(reaches_end) or loop.epoch_loop.done
-        if is_over:
+        else:
+            steps.run(partial(self._reaches_end, epoch))
+        if self._has_validated:
+            self._stop.vote()
+        self._stop.hide()
+        if is_over := loop.epoch_loop.done:
             self._end_epoch()
         if self._contact is not None and (is_over or self._has_validated):
             self._metrics.keep_latest()
         self._end_step()
         if self._batches.is_last_batch and data.epoch == epoch:
             data.skip_to(epoch + 1)
+
+    def _reaches_end(self, epoch: int) -> bool:
+        if self._data.steps_per_epoch is None:  # a stream shows its end only by moving on
+            self._end_step()
+        return self._data.epoch > epoch
+
+    def _validate_at_stop(self) -> None:
+        """Lightning validates after the batch that asks to stop, but could not see that wish."""
+        if self._loop.is_validation_epoch():
+            self._trainer.validating = True
+            self._loop.epoch_loop.val_loop.run()
+            self._trainer.training = True
 
     def _end_step(self) -> None:
         if not self._has_ended_step:
@@ -302,6 +325,7 @@ class Fitting:
                 self._run.notify(kind, text)
         with self._run.phase("epoch end"):
             self._loop.on_advance_end()
+            self._stop.vote()
         if self._contact and (new := _replaced(self._trained, self._optimizing())):
             self._run.notify(
                 "inexact",

@@ -82,7 +82,7 @@ class MonitoredMetrics:
         """Yields what there is to say of this epoch's values. Call it before they are reset."""
         if self._synced:
             names = listed(sorted(self._synced))
-            yield "deferred", f"{names} is monitored, so it is reduced as with sync_dist=True"
+            yield "deferred", f"monitored values are reduced as with sync_dist=True: {names}"
         items = self._results.valid_items() if self._is_partial else ()
         partial = [m.meta.name for k, m in items if m.meta.on_epoch and k not in self._epoch_keys]
         if partial:

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Timer
 from trainer_hooks.lightning.checkpoints import CheckpointHooks
 from trainer_hooks.lightning.internals import FitLoop
 from trainer_hooks.lightning.metrics import MonitoredMetrics
+from trainer_hooks.lightning.stopping import StopVote
 
 # Raise this with any change to the state's meaning.
 STATE_FORMAT = 1
@@ -21,11 +22,12 @@ class Progress:
     the same on every rank. It is one entry, since a rescue of rank 0 needs each to have changed.
     """
 
-    def __init__(self, loop: FitLoop, metrics: MonitoredMetrics) -> None:
+    def __init__(self, loop: FitLoop, metrics: MonitoredMetrics, stop: StopVote) -> None:
         self.is_cut_short = False  # the last epoch was ended by a limit or a stop
         self.is_stopping = False  # `should_stop` has had its effect, so a later run goes on
         self.restored: Mapping[str, Any] | None = None
         self._loop, self._trainer, self._metrics = loop, loop.trainer, metrics
+        self._stop = stop
         self._hooks = CheckpointHooks(loop.trainer)
         self._callbacks = {callback.state_key: callback for callback in loop.trainer.callbacks}
         self._timers = [key for key, each in self._callbacks.items() if isinstance(each, Timer)]
@@ -61,10 +63,10 @@ class Progress:
             "logged_step": self._loop.logged_step,
             "is_cut_short": self.is_cut_short,
             "batches_per_step": trainer.accumulate_grad_batches,
-            "should_stop": bool(trainer.should_stop) and not self.is_stopping,
+            "should_stop": self._stop.is_wanted and not self.is_stopping,
             "metrics": self._metrics.state_dict(),
             "precision": {} if trainer.scaler else trainer.precision_plugin.state_dict(),
-            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},
+            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
             "checkpoint": self._hooks.save(callbacks),
             "callbacks": callbacks,
         }
@@ -88,7 +90,7 @@ class Progress:
         parts = copy.deepcopy([state[key] for key in ("checkpoint", "callbacks", "datamodule")])
         checkpoint, callbacks, datamodule = parts
         self._hooks.load(checkpoint, callbacks)
-        if datamodule and self._trainer.datamodule:
+        if datamodule and self._trainer.datamodule is not None:
             self._trainer.datamodule.load_state_dict(datamodule)
         for key in callbacks.keys() & self._callbacks.keys():
             self._callbacks[key].load_state_dict(callbacks[key])

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from trainer_hooks.lightning.data import LightningData
 from trainer_hooks.lightning.internals import FitLoop
 from trainer_hooks.lightning.metrics import MonitoredMetrics
+from trainer_hooks.lightning.stopping import StopVote
 from trainer_hooks.run import Run
 from trainer_hooks.state import StateError
 
@@ -34,20 +35,23 @@ class Steps:
     """
 
     def __init__(
-        self, loop: FitLoop, run: Run, data: LightningData, metrics: MonitoredMetrics
+        self,
+        loop: FitLoop,
+        run: Run,
+        data: LightningData,
+        metrics: MonitoredMetrics,
+        stop: StopVote,
     ) -> None:
         self._loop, self._run, self._data, self._metrics = loop, run, data, metrics
         self._trainer, self._progress = loop.trainer, loop.epoch_loop.batch_progress
+        self._stop = stop
         self._pending: Iterator[tuple[Any, float]] = iter(())
         self._batches = 0  # in this step
         self._has_gradients = False
         self._watchers = _with_own_batch_end(self._trainer)
 
-    def run(self, reaches_end: Callable[[], bool]) -> bool:
-        """Runs one step. Returns False if the script has asked to skip the rest of the epoch.
-
-        `reaches_end` is called after the optimizer, and tells if the data has run out.
-        """
+    def run(self, reaches_end: Callable[[], bool]) -> None:
+        """Runs one step. After the optimizer, `reaches_end` tells if the data has run out."""
         left = self._loop.max_batches - self._progress.current.ready
         self._batches = count = int(min(self._data.batches_per_step, left))
         self._has_gradients = False
@@ -63,8 +67,6 @@ class Steps:
                 self._progress.is_last_batch = True
                 self._trainer.lightning_module.zero_grad()
                 self._update_schedulers()
-                return False
-        return True
 
     def _run_batch(self, size: int, reaches_end: Callable[[], bool] | None) -> None:
         """Runs a batch of `size` micro-batches. A step's last batch has `reaches_end`."""
@@ -95,6 +97,7 @@ class Steps:
                 "it changes follow trainer.global_step",
             )
         progress.increment_completed()
+        self._stop.hide()
         loop.finish_batch()
 
     def _update_schedulers(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from trainer_hooks import ElasticLoader, ElasticStream
 from trainer_hooks.lightning import ElasticTrainer
+from trainer_hooks.links.contact import find_contact
 
 SAMPLES = 53
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -40,13 +42,17 @@ class Iterated(IterableDataset):
         return (self.samples[index] for index in range(len(self.samples)))
 
 
+def is_restart():
+    return (contact := find_contact()) and contact.restores
+
+
 class Data(lightning.LightningDataModule):
     """Its state decides which samples it has, as a saved split would."""
 
     def __init__(self, settings, dtype):
         super().__init__()
         self.settings, self.dtype = settings, dtype
-        self.seed = 1 + int(os.environ.get("FTD_GENERATION", 0)) * settings.get("redraws", 0)
+        self.seed = 2 if settings.get("redraws") and is_restart() else 1
 
     def train_dataloader(self):
         get = self.settings.get
@@ -162,7 +168,7 @@ class Recorder(lightning.Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         rate = trainer.optimizers[0].param_groups[0]["lr"]
         self.seen["batches"].append((trainer.current_epoch, batch_idx, trainer.global_step, rate))
-        if trainer.global_step == module.settings.get("stop_at_step"):
+        if trainer.is_global_zero and trainer.global_step == module.settings.get("stop_at_step"):
             trainer.should_stop = True
 
     def on_validation_end(self, trainer, module):
@@ -215,7 +221,9 @@ def train(folder, settings, kind=ElasticTrainer, watch=lambda *_, **__: None):
     trainer.fit(module.to(dtype), Data(settings, dtype), ckpt_path=get("ckpt_path"))
     weights = module.state_dict().items()
     return trainer, {
-        "weights": {k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in weights},
+        "weights": {
+            k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in weights
+        },
         "step": trainer.global_step,
         "epoch": trainer.current_epoch,
         "scale": module.scale,
@@ -243,11 +251,15 @@ def main(folder, settings):
         if event == "batch" and step not in steps[-1:]:
             log("stepped", step=steps[-1]) if steps else log("restored", step=step)
             steps.append(step)
-            time.sleep(0.05 * (folder / "pace").exists())
+            time.sleep(0.1 * (folder / "pace").exists())
         log(event, step=step, **fields)
+        if event == "batch" and rank == 0 and (folder / f"hold-{who['generation']}").exists():
+            log("held")
+            threading.Event().wait()
         mark = folder / f"crashed-{event}-{step}"
         if [event, step] in settings.get("crashes", ()) and rank == world - 1 and not mark.exists():
             mark.touch()
+            time.sleep(0.5)  # long work, such as a validation
             os._exit(1)
 
     log("started", pid=os.getpid())
