@@ -18,9 +18,10 @@ from trainer_hooks.data.arguments import (
 )
 from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.streams.order import Mark, Order, Place
-from trainer_hooks.data.streams.pipeline import Pipeline, Settings, Step, Voice
+from trainer_hooks.data.streams.pipeline import Pipeline, Step
 from trainer_hooks.data.streams.pool import check_options
 from trainer_hooks.data.streams.sources import Source
+from trainer_hooks.data.streams.team import Settings, Voice
 from trainer_hooks.data.weights import Count, Counted
 from trainer_hooks.data_source import Supervision
 

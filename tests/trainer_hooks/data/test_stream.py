@@ -306,6 +306,21 @@ def test_a_plain_iterable_dataset_is_one_whole_stream(workers):
     assert flat(take_with_restarts(make, 2, every=4)) == order + [100 + n for n in order]
 
 
+def test_an_iterable_may_forward_its_attributes():
+    class Forwards:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    steps = take_with_restarts(lambda: stream(Forwards(Stateful(0, 1)), None), 2, every=3)
+    assert flat(steps) == [*range(LENGTHS[0])] * 2
+
+
 def test_each_epoch_of_a_stateful_iterable_begins_at_its_start():
     class Keeps:
         def __init__(self):

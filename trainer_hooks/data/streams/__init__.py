@@ -1,6 +1,9 @@
 """What `ElasticStream` is built from. Each part imports only those below it.
 
-pipeline  plans each step with the other ranks, and has its samples read, moved and collated
+pipeline  plans steps with the other ranks, ahead of training
+dealing   evens a step's samples out over the ranks, and has them collated
+epoch     has the streams read, and keeps all ranks agreed on what they hold
+team      the settings, workers, peers and voice that those three share
 pool      runs a rank's tasks, in worker processes or in the trainer
 reading   reads streams block by block, and finds its way back to a position
 sources   opens a stream of a function, a `datasets` dataset or any other iterable

@@ -86,10 +86,7 @@ class Source:
 
     def _rewound(self) -> Any:
         """Returns a copy of the iterable as the script built it, so no pass affects the next."""
-        iterable = copy.copy(self.source)
-        for name, value in list(getattr(iterable, "__dict__", {}).items()):
-            if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-                setattr(iterable, name, copy.deepcopy(value))
+        iterable = _shallow_copy(self.source)
         if self._first_state:
             iterable.load_state_dict(copy.deepcopy(self._first_state[0]))
         elif _is_stateful(iterable):
@@ -153,6 +150,25 @@ def is_iterable_dataset(dataset: object) -> bool:
         return True
     is_indexable = hasattr(kind, "__getitem__") or hasattr(kind, "__getitems__")
     return hasattr(kind, "__iter__") and not (is_indexable and hasattr(kind, "__len__"))
+
+
+def _shallow_copy(source: Any) -> Any:
+    """Returns a copy with random generators of its own, or `source` if no copy is safe.
+
+    `copy.copy` would go through `__getstate__`, which drops open files, and `__getattr__`.
+    """
+    kind = type(source)
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if has_slots or hasattr(kind, "__del__"):
+        return source
+    try:
+        values, copied = vars(source), object.__new__(kind)
+    except TypeError:  # a built-in container
+        return source
+    for name, value in values.items():
+        is_generator = isinstance(value, _GENERATORS) and type(value) is not random.SystemRandom
+        vars(copied)[name] = copy.deepcopy(value) if is_generator else value
+    return copied
 
 
 def _is_stateful(holder: object) -> bool:
