@@ -30,6 +30,14 @@ def continue_logs(loggers: list[Any], contact: Contact) -> Iterator[str]:
             )
 
 
+def allow_saved_config(callbacks: list[Any], contact: Contact) -> None:
+    """Lets `LightningCLI` write its config again after a restart, where it would refuse to."""
+    for callback in callbacks if contact.restores or contact.generation > 1 else ():
+        # By name, since its module is slow to import.
+        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+            callback.overwrite = True
+
+
 def _continue(logger: CSVLogger | TensorBoardLogger, key: str, contact: Contact) -> None:
     notes = Notes(os.fspath(logger.save_dir or "."), contact.job)
     known = notes.read().get(key)

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from trainer_hooks.lightning.cluster import at_job_size
 from trainer_hooks.lightning.fitting import Fitting
 from trainer_hooks.lightning.internals import FitLoop, leave_signals_alone, starts_own_processes
-from trainer_hooks.lightning.loggers import continue_logs
+from trainer_hooks.lightning.loggers import allow_saved_config, continue_logs
 from trainer_hooks.links.contact import announce_hooks, find_contact
 from trainer_hooks.run import check_count
 from trainer_hooks.state import StateError
@@ -70,12 +70,15 @@ class ElasticTrainer(Trainer):
             "rescue": rescue,
             "allow_nonfinite": patterns,
         }
-        super().__init__(**at_job_size(arguments))
+        # In two statements, as `LightningCLI` finds the options by following `**arguments`.
+        arguments.update(at_job_size(arguments))
+        super().__init__(**arguments)
         self.fit_loop = self._loop = FitLoop(self.fit_loop)
         self._notices: list[str] = []
         if contact := find_contact():
             leave_signals_alone(self)
             self._notices += continue_logs(self.loggers, contact)
+            allow_saved_config(self.callbacks, contact)
         self.fitting = Fitting(self._loop, self._options, self._notices)
 
     @property

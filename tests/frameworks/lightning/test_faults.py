@@ -7,11 +7,13 @@ from collections import defaultdict
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 
 from ftd.demo.hosts import local_cluster
 from tests.frameworks.lightning import job
 from tests.frameworks.lightning.support import assert_same_outcome
+from tests.test_examples import TORCHRUN
 
 PLATEAUS = ["val_loss", "train_loss_epoch"]
 
@@ -163,13 +165,31 @@ def test_a_sharded_model(cluster):
     assert_each_sample_once(cluster, finish(cluster, settings, 8))
 
 
-def test_the_example_learns_under_ftd(tmp_path, monkeypatch):
+def test_a_scaler_is_restored_and_another_job_must_name_the_global_batch(cluster):
+    arguments = {"enable_progress_bar": True, "val_check_interval": 3, "max_epochs": 2}
+    settings = {"scaler": True, "trainer": arguments}
+    configure(cluster, settings | {"crashes": [["batch", 8], ["validating", 10]]})
+    cluster.start("a")
+    assert finish(cluster, settings)["scaler"]["scale"] == 16
+
+    earlier = max(Path(cluster.job, "checkpoints").glob("*/manifest.json")).parent
+    cluster.store = str(cluster.folder / "another")
+    configure(cluster, settings, "--resume-from", earlier, "--nproc-per-node", 2)
+    cluster.start("b")
+    assert cluster.exit_codes() == {"b": 1}
+    assert "its schedule may be wrong; pass global_batch=8" in cluster.output("b")
+
+
+def test_the_example_learns_the_same_under_ftd_and_torchrun(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where Lightning logs
     script = Path(__file__).parents[3] / "examples/lightning_module.py"
     with local_cluster(tmp_path, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="") as cluster:
         job_options = ["--store", tmp_path / "store", "--rdzv-id", "job"]
         host = cluster.start_ftd("a", *job_options, script, "--epochs", 1)
+        command = [*TORCHRUN, "--nproc-per-node", 2, script, "--epochs", 1]
+        torchrun = cluster.start("torchrun", command)
         cluster.wait_for("the example to finish", cluster.have_finished)
-    [accuracy] = re.findall(r"^epoch 0: accuracy (.+)$", host.log.read_text(), re.MULTILINE)
-    assert float(accuracy) > 0.8
+    logs = host.log.read_text() + torchrun.log.read_text()
+    first, second = map(float, re.findall(r"^epoch 0: accuracy (.+)$", logs, re.MULTILINE))
+    assert first > 0.8 and second == pytest.approx(first, abs=0.005)
     assert list(tmp_path.glob("store/job/checkpoints/step-*157-*/manifest.json"))

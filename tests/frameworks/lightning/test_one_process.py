@@ -8,14 +8,17 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.utils import data
 
+from ftd.protocol.trainer import Contact
 from tests.frameworks.lightning import job
 from tests.frameworks.lightning.support import assert_same_outcome
 from trainer_hooks import StateError
 from trainer_hooks.lightning import ElasticTrainer
+from trainer_hooks.lightning.loggers import allow_saved_config
 from trainer_hooks.lightning.step import joined
 
 PLATEAUS = {"plateaus": ["val_loss", "train_loss_epoch"]}
@@ -195,6 +198,13 @@ def test_the_launchers_size_replaces_the_scripts():
     assert (trainer.num_nodes, trainer.num_devices, trainer.world_size) == (3, 2, 5)
     assert trainer.distributed_sampler_kwargs == {"num_replicas": 5, "rank": 0}
     trainer.strategy.cluster_environment.validate_settings(2, 3)
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_only_a_restart_may_write_over_the_config_of_lightning_cli(generation):
+    callback = SaveConfigCallback(parser=None, config=None)
+    allow_saved_config([callback], Contact("", "", "", generation, 0, 1, 0, 1))
+    assert callback.overwrite == (generation > 1)
 
 
 def test_micro_batches_are_joined_where_they_fit():
