@@ -118,7 +118,8 @@ def _find_tasks(closing: bool) -> list[list[_Task]]:
         base = getattr(sys.modules.get(kind.module), kind.name, None)
         if isinstance(base, type) and (closing or not kind.closes):
             known.update((id(each), (kind.stage, kind.flush)) for each in with_subclasses(base))
-    objects = [*gc.get_objects(), sys.stdout, sys.stderr, *_attached_handlers()]
+    objects = gc.get_objects()
+    objects += (sys.stdout, sys.stderr, *_attached_handlers())
     # Iterators in C, as there may be millions.
     wanted = compress(objects, map(known.__contains__, map(id, map(type, objects))))
     stages: list[list[_Task]] = [[] for _ in range(_BYTES + 1)]
