@@ -25,6 +25,7 @@ from trainer_hooks import ElasticStream
 
 TARGET = 0.8
 TURNS = 5
+USUAL_SOURCES = ["generator", "packed", "parquet", "integers"]  # images take gigabytes
 SHARDS, ROWS, TOKENS = 16, 4000, 512
 Source = Callable[[int, int], Iterable[Any]]
 
@@ -143,7 +144,7 @@ def main() -> int:
             "integers": ("Integers that cost nothing", lambda: integers, False),
         }
         parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("--sources", nargs="+", choices=sources, default=list(sources))
+        parser.add_argument("--sources", nargs="+", choices=sources, default=USUAL_SOURCES)
         parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
         parser.add_argument("--seconds", type=float, default=1, help="of each turn")
         parser.add_argument("--streams", type=int, default=64)

@@ -15,6 +15,7 @@ from trainer_hooks.data.streams.reading import Block, Read, Reading
 from trainer_hooks.data.streams.team import Team
 
 _NO_LIMIT = 1 << 62
+_READ_TOGETHER = 4  # streams, as each task has a cost of its own
 _SKIPPING = (
     "the data is being read again up to its saved position, which takes a while; a stream whose "
     "state_dict() holds its whole position resumes at once"
@@ -127,7 +128,8 @@ class Epoch:
         wanted = self._order.to_read(self._order.counts(cursor, self._lengths))
         block = block_size(max(wanted))
         for place, stream in enumerate(self._own):
-            wanted[stream] += wanted[stream] and block * place // len(self._own)
+            lead = block * (place - place % _READ_TOGETHER) // len(self._own)
+            wanted[stream] += wanted[stream] and lead
         self._ask(wanted)
         if not self._team.processes and (reads := self._reads[self._team.workers[0]]):
             reads[-1][1].result()

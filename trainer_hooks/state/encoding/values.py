@@ -135,7 +135,9 @@ class Encoder:
 
     def _items(self, items: Iterable[Any], path: str, role: Role, depth: int) -> list[Node]:
         return [
-            item if type(item) is float else self.encode(item, f"{path}.{index}", role, depth + 1)
+            item
+            if type(item) is float or (type(item) is int and -(1 << 63) <= item < 1 << 63)
+            else self.encode(item, f"{path}.{index}", role, depth + 1)
             for index, item in enumerate(items)
         ]
 
