@@ -30,8 +30,8 @@ def test_a_kill_a_drain_and_a_join_change_no_step(cluster):
     generation = cluster.trains([stays], after=generation)
     assert cluster.steps_lost(generation) == 0
 
-    cluster.start("d")
-    generation = cluster.trains([stays, "d"], after=generation)
+    cluster.ftd("undrain", drained, via=stays)
+    generation = cluster.trains([stays, drained], after=generation)
     assert cluster.steps_lost(generation) == 0
 
     final = cluster.finish()
