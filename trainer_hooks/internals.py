@@ -178,15 +178,6 @@ def outside_worker() -> Iterator[None]:
         module._worker_info = info
 
 
-def dataset_stages(dataset: Any) -> list[Any]:
-    """Returns the stages of a `datasets.IterableDataset`, which has no way to list them."""
-    stages = [dataset._ex_iterable] if hasattr(dataset, "_ex_iterable") else []
-    for stage in stages:
-        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-        stages += getattr(stage, "ex_iterables", [])
-    return stages
-
-
 # Fabric. What `setup` returns is of private classes, in either of two packages.
 
 FABRIC_WRAPPED = "_original_module"  # the child whose state_dict is the wrapper's

@@ -67,7 +67,7 @@ class ElasticStream:
         **options: Any,
     ) -> None:
         split = Source(source, None if streams is None else positive("streams", streams))
-        self._order = Order(split.streams, integer("seed", seed), _window(shuffle, split.streams))
+        self._order = Order(split.streams, integer("seed", seed), _window(shuffle, split))
         self._settings = Settings(
             source=split,
             order=self._order,
@@ -223,7 +223,8 @@ class ElasticStream:
         return []
 
 
-def _window(shuffle: bool | int, streams: int) -> int:
-    if shuffle is True:
-        return max(_SMALLEST_WINDOW, math.ceil(_SHUFFLED_TOGETHER / streams))
-    return positive("shuffle", shuffle) if shuffle else 0
+def _window(shuffle: bool | int, source: Source) -> int:
+    if shuffle and shuffle is not True:
+        return positive("shuffle", shuffle)
+    together = source.buffer_size or _SHUFFLED_TOGETHER * bool(shuffle)
+    return together and max(_SMALLEST_WINDOW, math.ceil(together / source.streams))

@@ -67,8 +67,18 @@ PIPELINES = {
     "batched_map": (lambda d: d.map(doubled, batched=True, batch_size=7), 4, None),
     "filter": (lambda d: d.filter(lambda row: row["id"] % 3), 4, None),
     "concatenated": (lambda d: datasets.concatenate_datasets([d, generated(d)]), 8, None),
-    "shuffle": (lambda d: d.shuffle(seed=1, buffer_size=20), 4, "leaves out the buffer"),
-    "shuffle_map": (lambda d: negated(d.shuffle(seed=1, buffer_size=20)), 4, "the buffer"),
+    "shuffle": (lambda d: d.shuffle(seed=1, buffer_size=20), 4, "shuffles in its place"),
+    "shuffle_map": (lambda d: negated(d.shuffle(seed=1, buffer_size=20)), 4, "in its place"),
+    "shuffle_batched": (
+        lambda d: d.shuffle(seed=1, buffer_size=20).map(doubled, batched=True, batch_size=7),
+        4,
+        "in its place",
+    ),
+    "shuffle_in_mix": (
+        lambda d: datasets.concatenate_datasets([d.shuffle(seed=1), generated(d)]),
+        8,
+        "in its place",
+    ),
     "take": (lambda d: d.take(100), 1, "since take()"),
     "skip": (lambda d: d.skip(100), 1, "since skip()"),
     "interleave": (mixed, 1, "since interleave_datasets()"),
@@ -99,16 +109,32 @@ def test_workers_do_not_split_a_stream_again_and_epochs_differ(shards):
     assert first != second and sorted(flat(first)) == sorted(flat(second))
 
 
-def test_a_resume_maps_no_row_from_the_start_again(shards):
+def test_a_shuffle_that_chooses_the_rows_is_kept(shards, capfd):
+    dataset = shards.shuffle(seed=1, buffer_size=20).skip(100)
+    epoch = take_with_restarts(lambda: stream(dataset), every=3)
+    assert flat(epoch) == ids(dataset)
+    assert "leaves out the buffer" in capfd.readouterr().err
+
+
+def test_a_shuffled_dataset_is_still_shuffled_and_is_itself_unchanged(shards):
+    dataset = shards.shuffle(seed=1, buffer_size=200)
+    before = ids(dataset)
+    of_first_shard = [number for number in flat(take_epochs(stream(dataset))) if number < 1000]
+    assert of_first_shard != sorted(of_first_shard) and ids(dataset) == before
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_resume_maps_no_row_from_the_start_again(shards, is_shuffled):
     mapped = []
-    dataset = shards.map(lambda row: mapped.append(row["id"]) or row)
+    dataset = shards.shuffle(seed=1, buffer_size=20) if is_shuffled else shards
+    dataset = dataset.map(lambda row: mapped.append(row["id"]) or row)
     first, second = stream(dataset), stream(dataset)
     for _ in range(9):
         take_step(first)
     mapped.clear()
     second.load_state_dict(first.state_dict())
     take_step(second)
-    assert min(number % 1000 for number in mapped) > 40
+    assert min(number % 1000 for number in mapped) > (20 if is_shuffled else 40)
 
 
 def test_a_shuffle_buffer_inside_a_wrapper_is_found_out_and_loses_no_row(shards, capfd):
@@ -128,7 +154,8 @@ def test_a_shuffle_buffer_inside_a_wrapper_is_found_out_and_loses_no_row(shards,
 
 
 def test_shuffled_streams_do_not_each_pause_as_they_end(shards, pauses):
-    data = stream(shards.shuffle(seed=1, buffer_size=20))
+    dataset = shards.shuffle(seed=1, buffer_size=20)
+    data = stream(lambda index, count: dataset.shard(count, index), 4)
     take_epochs(data)
     take_step(data)
     assert pauses and not any(pauses)

@@ -10,4 +10,5 @@ sources   opens a stream of a function, a `datasets` dataset or any other iterab
 spool     carries large samples between a rank's workers
 packing   samples, digests and states as bytes
 order     which samples make up a step, and which rank takes which
+internals every private name of `datasets` that is used
 """

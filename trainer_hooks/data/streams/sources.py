@@ -11,21 +11,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from trainer_hooks.data.streams.internals import (
+    drop_shuffle_buffers,
+    has_shuffle_buffer,
+    why_unsplittable,
+)
 from trainer_hooks.data.streams.packing import decode_state, encode_state
-from trainer_hooks.internals import dataset_stages
 
 DEFAULT_STREAMS = 64
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-# Stages of a dataset that `shard()` applies to each shard, which selects other samples.
-_WHOLE_STAGES = {
-    "TakeExamplesIterable": "take()",
-    "SkipExamplesIterable": "skip()",
-    "StepExamplesIterable": "a stride",
-    "HorizontallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets(axis=1)",
-}
 _CLOSING_PAUSE = "SLEEP_TIME_ON_THREADS_SHUTDOWN"
-_SHUFFLE_STAGE = "BufferShuffledExamplesIterable"
 
 
 class Source:
@@ -33,12 +29,14 @@ class Source:
 
     Attributes:
         is_function: Whether the script splits it.
+        buffer_size: That of a dataset's `shuffle()`, which the stream has to do in its place.
         remarks: What the script's author should know about how it is read.
     """
 
     def __init__(self, source: Any, streams: int | None) -> None:
         self.source = source
         self.remarks: list[str] = []
+        self.buffer_size = 0
         self.is_function = callable(source) and not hasattr(type(source), "__iter__")
         self.is_function |= isinstance(source, type)
         self._first_state: list[Any] = []
@@ -46,6 +44,12 @@ class Source:
             self.streams = streams or DEFAULT_STREAMS
         elif is_hugging_face(source):
             self.streams = self._split_dataset(streams or DEFAULT_STREAMS)
+            self.buffer_size = drop_shuffle_buffers(source.shard(self.streams, 0))
+            if self.buffer_size:
+                self.remarks.append(
+                    "the buffer of the dataset's shuffle() cannot be saved, so the stream shuffles "
+                    "in its place, in an order that can be resumed"
+                )
         else:
             _check_iterable(source)
             self.streams = 1
@@ -57,8 +61,7 @@ class Source:
 
     def _split_dataset(self, wanted: int) -> int:
         streams: int = max(1, min(wanted, self.source.num_shards))
-        stages = dataset_stages(self.source)
-        if streams > 1 and (whole := next(filter(None, map(_needs_all_shards, stages)), None)):
+        if streams > 1 and (whole := why_unsplittable(self.source)):
             self.remarks.append(
                 f"the dataset is read as one stream, since {whole} selects other samples when it "
                 "is applied to each shard; if that will do, read in parallel with "
@@ -77,7 +80,8 @@ class Source:
                     "must return an iterable of samples, or yield them"
                 )
         elif is_hugging_face(self.source):
-            iterable = self.source.shard(self.streams, index)
+            iterable = self.source.shard(self.streams, index)  # with stages of its own
+            drop_shuffle_buffers(iterable)
         else:
             iterable = self._rewound()
         if callable(getattr(iterable, "set_epoch", None)):
@@ -100,9 +104,7 @@ class OpenStream:
 
     def __init__(self, iterable: Any, state: bytes | None) -> None:
         of_iterable, of_iterator = decode_state(state) if state else (None, None)
-        self.has_shuffle_buffer = is_hugging_face(iterable) and any(
-            type(stage).__name__ == _SHUFFLE_STAGE for stage in dataset_stages(iterable)
-        )
+        self.has_shuffle_buffer = is_hugging_face(iterable) and has_shuffle_buffer(iterable)
         self._iterable = iterable if _is_stateful(iterable) else None
         if self._iterable is not None and of_iterable is not None:
             iterable.load_state_dict(of_iterable)
@@ -173,14 +175,6 @@ def _shallow_copy(source: Any) -> Any:
 
 def _is_stateful(holder: object) -> bool:
     return hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
-
-
-def _needs_all_shards(stage: Any) -> str | None:
-    if getattr(stage, "stopping_strategy", None) in ("first_exhausted", "all_exhausted"):
-        return "interleave_datasets()"
-    if getattr(stage, "with_indices", False) and type(stage).__name__.startswith("Filtered"):
-        return "filter(with_indices=True)"
-    return _WHOLE_STAGES.get(type(stage).__name__)
 
 
 def _check_iterable(source: object) -> None:
