@@ -38,7 +38,9 @@ def serve(base, folder):
     os.chdir(folder)
     sys.path.append(f"{folder}/site")
     named = tuple(Path("named").read_text().split())
-    plan = Prepare("file", b"train.py", True, 1024, Preloads(named, varying=("RANK",)))
+    setbacks = int(Path("setbacks").read_text()) if Path("setbacks").exists() else 0
+    preloads = Preloads(named, varying=("RANK",), setbacks=setbacks)
+    plan = Prepare("file", b"train.py", True, 1024, preloads)
     told, result = [], {"printed": []}
     preloader = Preloader(base, plan, told.append, lambda: False)
     try:

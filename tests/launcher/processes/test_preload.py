@@ -160,13 +160,20 @@ DIFFERENT = {
         {"library.py": "from config import SIZE", "config.py": "SIZE = 1"},
         "config.SIZE is set before library",
     ),
+    "a file that the script writes": (
+        "open('settings', 'w').write('22'); import library",
+        {"library.py": "SIZE = open('settings').read()", "settings": "1"},
+        "settings is changed before library",
+    ),
     "another folder": (
         "import os; os.chdir('/'); import library",
         {"library.py": ""},
         "the working directory is changed",
     ),
 }
+LAST = "import os, library\nif os.environ['RANK'] == '1': "
 OTHERS = {
+    "last setback": {"train.py": "", "library.py": "import os; os.chdir('/')", "setbacks": "5"},
     "streams": {
         "train.py": "import library as it\n"
         "print(it.A.random(), it.B.random(), it.C.random(), it.D.random())",
@@ -176,12 +183,12 @@ OTHERS = {
     "computed": {"train.py": "import os; os.environ['HOME_OF_IT'] = os.getcwd()\nimport library"}
     | HOME,
     "data": {
-        "train.py": "import library; open('settings', 'w').write('22')",
+        "train.py": LAST + "open('settings', 'w').write('22')",
         "library.py": "import pathlib; SIZE = pathlib.Path('settings').read_text()",
         "settings": "1",
     },
     "new file": {
-        "train.py": "import library; open('local.py', 'w').close()",
+        "train.py": LAST + "open('local.py', 'w').close()",
         "library.py": "try: import local\nexcept ImportError: pass",
     },
     "learning": {
@@ -269,6 +276,10 @@ def test_only_installed_modules_that_a_trainer_really_imported_are_learnt(result
     assert results("learning")["said"] == []
 
 
+def test_new_fork_servers_are_bounded(results):
+    assert "no more modules will be preloaded" in results("last setback")["said"][0]
+
+
 def test_learning_takes_a_named_module_or_an_integration(results):
     assert results("unseen integration")["printed"] == ["False", "True"]
     assert results("nothing named")["printed"] == ["False", "False"]
@@ -298,7 +309,17 @@ raise SystemExit(int(open(order).read() or 1))
     "mine.py": COUNTED + "import atexit; atexit.register(os.write, 1, b'bye\\n'); VERSION = 1",
     "ranked.py": COUNTED + "RANK = os.environ.get('RANK')",
     "plugins/library.py": COUNTED + "HOME = os.environ.get('HOME_OF_IT')",
-    "plugins/learnt.py": COUNTED + "os.close(os.open(f'loaded-by-{LOADER}', os.O_CREAT))",
+    # In the fork server, its import goes on until the test lets it end.
+    "plugins/learnt.py": COUNTED
+    + """
+import sys, time
+while "train.py" not in sys.orig_argv and not os.path.exists("enough"):
+    os.close(os.open("learning", os.O_CREAT))
+    import part
+    del sys.modules["part"]
+    time.sleep(0.02)
+""",
+    "plugins/part.py": "",
     "plugins/library-1.dist-info/METADATA": "",
 }
 
@@ -319,9 +340,6 @@ def test_a_job_stays_right_and_becomes_warm_again(cluster):
         assert all(each["ranked"] == each["rank"] and each["home"] == "here" for each in ranks)
         return ranks[0]
 
-    def has_learnt():
-        return any((cluster.folder / f"loaded-by-{c.pid}").exists() for c in launcher.children())
-
     def end(generation, code):
         (cluster.folder / "draft").write_text(str(code))
         (cluster.folder / "draft").rename(cluster.folder / f"exit-{generation}")
@@ -330,8 +348,10 @@ def test_a_job_stays_right_and_becomes_warm_again(cluster):
     cluster.wait_for_output("a", "trainers start warm again")
     end(1, 1)
     assert seen(2)["warm"] == ["mine", "library"]
-    cluster.wait(has_learnt, "the fork server to learn")
+    cluster.wait((cluster.folder / "learning").exists, "the fork server to learn")
     end(2, 2)
+    cluster.wait_for_output("a", "generation 3")  # so it has reaped and killed meanwhile
+    (cluster.folder / "enough").touch()
     assert seen(3)["warm"] == ["mine", "library", "learnt"]
     write(cluster.folder, {"mine.py": JOB["mine.py"].replace("VERSION = 1", "VERSION = 22")})
     end(3, 3)

@@ -8,6 +8,7 @@ The parts, of which each imports only those below it:
     steps      what to import, from the script's source
     log        what a trainer tells the fork server
     probes     the state of the process that an import must leave alone
+    replays    what each trainer repeats of an import
     ranks      libraries whose copy of the rank is put right in each trainer
     batch      what one import did
 """

@@ -149,6 +149,8 @@ class Handover:
             self._mismatch(batch, f"{reason} before {batch.root} is imported", {})
 
     def _other_difference(self, batch: Batch) -> str:
+        if path := batch.changed_file():
+            return f"{path} is changed"
         for entry in sys.path:
             for name in () if entry in self._path else sorted(names_in(entry) & batch.sought):
                 now, then = (PathFinder.find_spec(name, [*each]) for each in (sys.path, self._path))

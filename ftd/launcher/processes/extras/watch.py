@@ -12,7 +12,6 @@ import os
 import random
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -25,12 +24,12 @@ from ftd.launcher.processes.extras import ranks
 from ftd.launcher.processes.extras.batch import Batch, Namespace, Unsafe, context, namespace
 from ftd.launcher.processes.extras.batch import signature as file_signature
 from ftd.launcher.processes.extras.probes import ProcessState, open_descriptors
+from ftd.launcher.processes.extras.replays import SharedSettings, count_draws, reseed
 from ftd.launcher.processes.preload import PreloadedModules
 from ftd.protocol.forkserver import Import
 
 # With it, `torch.cuda.is_available()` asks NVML and leaves CUDA alone.
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
-_MAX_DRAWS = 2000
 _SEEDS = "seeds or draws from Python's random stream"
 
 
@@ -291,8 +290,7 @@ class ImportWatch:
         known, libraries = set(sys.modules), self._base.hidden_libraries()
         if not self._lazy:
             self._note_lazy(sys.modules.copy())
-        path, filters, stream = [*sys.path], [*warnings.filters], random.getstate()
-        loggers = {*internals.existing_loggers()}
+        settings, stream = SharedSettings(), random.getstate()
         try:
             yield
         finally:
@@ -300,7 +298,7 @@ class ImportWatch:
             new = sys.modules.keys() - known
             self._note_lazy({name: sys.modules[name] for name in new})
             self._take_modules(batch, new - self._base.names)
-            self._note_replays(batch, path, filters, {*internals.existing_loggers()} - loggers)
+            batch.replays += settings.replays()
             if not self._fault:
                 self._check(batch, stream)
 
@@ -327,18 +325,6 @@ class ImportWatch:
                 self.batches[-1].links += [(found, key, found[key]) for key in found.keys() - known]
                 known.update(found)
 
-    def _note_replays(
-        self, batch: Batch, path: list[str], filters: list[Any], loggers: set[Any]
-    ) -> None:
-        """Notes what must happen after the lines of the script that come before the import."""
-        if added := [entry for entry in sys.path if entry not in path]:
-            front = [entry for entry in added if sys.path.index(entry) < sys.path.index(path[-1])]
-            batch.replays.append(partial(_extend_path, front, added))
-        if added_filters := [each for each in warnings.filters if each not in filters]:
-            batch.replays.append(partial(_put_filters_first, added_filters))
-        streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        batch.replays += [partial(_renew_logger, logger, streams) for logger in loggers]
-
     def _check(self, batch: Batch, stream: tuple[Any, ...]) -> None:
         if damage := self._state.damage():
             self._refuse(damage, batch.root)
@@ -347,7 +333,7 @@ class ImportWatch:
             self._refuse("makes a temporary folder", batch.root)
         for variable in filter(batch.reads, sorted(self._varying)):
             self._refuse(f"may read {variable} in native code", batch.root)
-        if (draws := _count_draws(stream)) is None:
+        if (draws := count_draws(stream)) is None:
             self._refuse(_SEEDS, batch.root)
         if draws:
             batch.replays.append(partial(random.getrandbits, 32 * draws))
@@ -357,7 +343,7 @@ class ImportWatch:
             kind = self._base.module("numpy.random").BitGenerator
             for bits in (each for each in gc.get_objects() if issubclass(type(each), kind)):
                 if getattr(bits.seed_seq, "entropy", None) in [*self._entropy]:
-                    batch.replays.append(partial(_reseed, bits))
+                    batch.replays.append(partial(reseed, bits))
             self._entropy.clear()
         if batch.files:
             self._split_off_root(batch)
@@ -373,39 +359,3 @@ class ImportWatch:
             last.modules[batch.root] = batch.modules.pop(batch.root)
             self.batches.append(last)
         last.own_globals = own_globals
-
-
-def _count_draws(earlier: tuple[Any, ...]) -> int | None:
-    """How many words `random` has given since it was in that state, or None if it was seeded."""
-    now, stream = random.getstate(), random.Random(0)
-    stream.setstate(earlier)
-    for count in range(_MAX_DRAWS):
-        if stream.getstate() == now:
-            return count
-        stream.getrandbits(32)
-    return None
-
-
-def _reseed(bits: Any) -> None:
-    bits.state = type(bits)().state
-
-
-def _extend_path(front: list[str], added: list[str]) -> None:
-    sys.path[:0] = [entry for entry in front if entry not in sys.path]
-    sys.path += [entry for entry in added if entry not in sys.path]
-
-
-def _put_filters_first(added: list[Any]) -> None:
-    filters: Any = warnings.filters
-    filters[:] = [*added, *(each for each in filters if each not in added)]
-
-
-def _renew_logger(logger: logging.Logger, streams: dict[str, Any]) -> None:
-    """Undoes `logging.config`, which disables those that exist, and follows a new `sys.stderr`."""
-    logger.disabled = False
-    for handler in logger.handlers:
-        for name, stream in streams.items():
-            if type(handler) is logging.StreamHandler and handler.stream is stream:
-                handler.stream = getattr(sys, name)
-                if "flush" in vars(handler):  # transformers binds the stream's
-                    handler.flush = handler.stream.flush  # type: ignore[method-assign]
