@@ -65,7 +65,7 @@ import sys, torch
 
 class Guard:
     def __del__(self):
-        print("finalized with", sys.__name__)
+        print("finalized with", sys and sys.__name__)
 
 guard, file = Guard(), open(f"{sys.argv[1]}/loss", "w")
 file.write("0.5")
@@ -76,8 +76,11 @@ def test_what_a_script_leaves_in_its_globals_is_finalized_at_the_exit(cluster):
     cluster.configure(source=UNCLOSED)
     cluster.start("a")
     assert cluster.exit_codes() == {"a": 0}, cluster.logs()
-    assert "finalized with sys" in cluster.output("a")
     assert (cluster.folder / "loss").read_text() == "0.5"
+    # torch imports dill if it is installed, which keeps `__main__` until its names are cleared.
+    assert cluster.spawn([sys.executable, cluster.script, cluster.folder], "plain").wait(120) == 0
+    assert "finalized with" in cluster.output("plain")
+    assert cluster.output("plain").splitlines()[-1] in cluster.output("a")
 
 
 @pytest.mark.parametrize("crash", ["sys.exit(7)", "1 / 0"])
