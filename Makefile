@@ -54,7 +54,9 @@ lint: .venv/.ready
 bench: .venv/.ready
 	scripts/install-seaweedfs
 	$(BIN)/python benchmarks/checkpoints.py; first=$$?; \
-	$(BIN)/python benchmarks/replicas.py || first=1; \
+	for name in replicas streams frameworks recovery_transformers; do \
+	    $(BIN)/python benchmarks/$$name.py || first=1; \
+	done; \
 	$(BIN)/python benchmarks/recovery.py && exit $$first
 
 package:

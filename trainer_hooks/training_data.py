@@ -1,6 +1,6 @@
 """The data of a framework's trainer, at a global batch that stays through changes of size."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch.distributed as dist
@@ -25,6 +25,8 @@ class TrainingData:
         rank_batch: Samples that the framework would give each data-parallel rank in a step.
         options: For `ElasticLoader` or `ElasticStream`.
     """
+
+    step_length = 0  # this rank's micro-batches in the step last read
 
     def __init__(
         self, dataset: Any, global_batch: int | None, rank_batch: int, **options: Any
@@ -61,7 +63,10 @@ class TrainingData:
             )
 
     def micro_batches(self) -> Iterable[tuple[Any, float]]:
-        return self.source.micro_batches()
+        batches = self.source.micro_batches()
+        batches = batches if isinstance(batches, Sized) else list(batches)
+        self.step_length = len(batches)
+        return batches
 
     def advance(self) -> None:
         self.source.advance()

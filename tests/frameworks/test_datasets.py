@@ -109,6 +109,13 @@ def test_workers_do_not_split_a_stream_again_and_epochs_differ(shards):
     assert first != second and sorted(flat(first)) == sorted(flat(second))
 
 
+def test_a_split_by_node_is_undone(shards, capfd):
+    from datasets.distributed import split_dataset_by_node
+
+    assert take_epochs(stream(split_dataset_by_node(shards, 1, 2))) == take_epochs(stream(shards))
+    assert "split_dataset_by_node is undone" in capfd.readouterr().err
+
+
 def test_a_shuffle_that_chooses_the_rows_is_kept(shards, capfd):
     dataset = shards.shuffle(seed=1, buffer_size=20).skip(100)
     epoch = take_with_restarts(lambda: stream(dataset), every=3)

@@ -1,44 +1,22 @@
 """Turns the `DataLoader` that a script gives to Lightning into a data source."""
 
-import inspect
 import math
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
 )
 
-from trainer_hooks.data.streams.sources import is_hugging_face
 from trainer_hooks.data_source import Supervision, is_data_source
-from trainer_hooks.lightning.internals import is_split_by_node
+from trainer_hooks.dataloaders import loader_options, sampled_dataset
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state import StateError
 from trainer_hooks.training_data import TrainingData
-
-_LOADER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "multiprocessing_context",
-    "worker_init_fn",
-    "timeout",
-)
-_RANKS = re.compile(
-    r"\b(get_rank|global_rank|RANK|world_size|num_replicas|distributed_env|split_by_node)\b|^rank$"
-)
 
 
 class LightningData(TrainingData):
@@ -51,7 +29,6 @@ class LightningData(TrainingData):
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer = trainer
         self.batches_per_step: int = trainer.accumulate_grad_batches
-        self.step_length = 0  # in micro-batches
         self._supervision: Supervision | None = None
         self._read(loader)
 
@@ -62,9 +39,11 @@ class LightningData(TrainingData):
             if trainer.global_batch not in (None, self.global_batch):
                 raise StateError("the loader has a global batch already; leave out global_batch")
             return
-        dataset, shuffle = _order(_checked(loader))
+        options = loader_options(loader)
+        dataset, shuffle = sampled_dataset(loader)
         size = loader.batch_size or 1
-        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+        if not loader.batch_size:
+            options["collate_fn"] = _ReadyMade(loader.collate_fn)
         if isinstance(trainer.strategy, ModelParallelStrategy):
             options["group"] = trainer.strategy.device_mesh["data_parallel"]
         is_split = trainer.lightning_module.automatic_optimization or not loader.batch_size
@@ -75,8 +54,6 @@ class LightningData(TrainingData):
             micro_batch=size if is_split else None,
             seed=trainer.strategy.broadcast(_seed(loader)),
             shuffle=shuffle and not trainer.overfit_batches,
-            drop_last=loader.drop_last,
-            collate_fn=loader.collate_fn if loader.batch_size else _ReadyMade(loader.collate_fn),
             **options,
         )
 
@@ -101,12 +78,6 @@ class LightningData(TrainingData):
             self.source.close()
             self.source = self._open(self.global_batch)
         super().load_state_dict(state)
-
-    def micro_batches(self) -> Iterable[tuple[Any, float]]:
-        batches = super().micro_batches()
-        batches = batches if isinstance(batches, Sized) else list(batches)
-        self.step_length = len(batches)
-        return batches
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -162,64 +133,6 @@ class _ReadyMade:
     def __call__(self, items: list[Any]) -> Any:
         [item] = items
         return self.convert(item)
-
-
-def _checked(loader: Any) -> DataLoader[Any]:
-    kind = type(loader)
-    if not isinstance(loader, DataLoader):
-        raise StateError(
-            f"the training data is a {kind.__name__}, whose position ftd cannot save; give one "
-            "DataLoader, ElasticLoader or ElasticStream, and join several datasets with "
-            "torch.utils.data.StackDataset or ConcatDataset"
-        )
-    if not kind.__iter__.__module__.startswith(("torch.", "torchdata.")):
-        raise StateError(
-            f"ftd reads the dataset itself, so {kind.__name__}.__iter__() would never run; move "
-            "what it does to collate_fn, or to on_after_batch_transfer()"
-        )
-    return loader
-
-
-def _order(loader: DataLoader[Any]) -> tuple[Any, bool]:
-    """Returns the samples that the loader's sampler draws from, and whether it shuffles them."""
-    dataset, batches = loader.dataset, loader.batch_sampler
-    if isinstance(dataset, IterableDataset):
-        if clue := _sign_of_sharding(dataset):
-            raise StateError(
-                f"{type(dataset).__name__} seems to take one rank's share ({clue}), and ftd deals "
-                "out the samples itself, so the other shares would be lost; give it whole, or give "
-                "fit() an ElasticStream of a function (index, count) that returns each share"
-            )
-        return dataset, False
-    sampler: Any = loader.sampler if loader.batch_size or batches is None else batches
-    kind = type(sampler)
-    if kind is SubsetRandomSampler:
-        return Subset(dataset, sampler.indices), True
-    if kind.__module__.startswith("torchdata.") and kind.__name__ == "RandomSampler":
-        kind = RandomSampler
-    if kind is DistributedSampler and len(sampler.dataset) == len(dataset):  # type: ignore[arg-type]
-        return dataset, sampler.shuffle
-    is_plain = kind is SequentialSampler or (kind is RandomSampler and not sampler.replacement)
-    if is_plain and len(sampler) == len(dataset):  # type: ignore[arg-type]
-        return dataset, kind is RandomSampler
-    raise StateError(
-        f"the training DataLoader has a {kind.__name__} that ftd cannot resume or share out anew; "
-        "pass batch_size= and shuffle=, with a Subset to select or repeat samples, or else use an "
-        "ElasticStream"
-    )
-
-
-def _sign_of_sharding(dataset: Any) -> str:
-    """Returns what in an iterable dataset's attributes or code refers to ranks, if anything."""
-    if is_hugging_face(dataset):
-        return "split_dataset_by_node" * is_split_by_node(dataset)
-    attributes = getattr(dataset, "__dict__", {})
-    stages = pipeline if isinstance(pipeline := attributes.get("pipeline"), list) else []
-    texts = [*attributes, *(getattr(s, "__name__", "") for s in stages)]
-    for kind in takewhile(lambda kind: kind is not IterableDataset, type(dataset).__mro__):
-        with suppress(OSError, TypeError):  # it has no source
-            texts += map(inspect.getsource, filter(inspect.isfunction, vars(kind).values()))
-    return next((found[0] for text in texts if (found := _RANKS.search(text))), "")
 
 
 def _seed(loader: DataLoader[Any]) -> int:

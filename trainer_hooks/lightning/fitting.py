@@ -101,7 +101,7 @@ class Fitting:
             with self._run.phase("validation"):
                 return validate()
 
-        self._active = self._run
+        self._active = self._trainer.ftd_run = self._run
         self._files = CheckpointFiles(self._trainer, self._contact.job) if self._contact else None
         try:
             with patch.object(validation, "run", in_phase):

@@ -167,8 +167,3 @@ def set_version(logger: CSVLogger | TensorBoardLogger, version: int) -> None:
 def mark_saved(callback: ModelCheckpoint, step: int) -> None:
     """Keeps it from saving again at `step`, which its `state_dict` does not tell it."""
     callback._last_global_step_saved = step
-
-
-def is_split_by_node(dataset: Any) -> bool:
-    """Whether a `datasets.IterableDataset` has been through `split_dataset_by_node`."""
-    return getattr(dataset, "_distributed", None) is not None

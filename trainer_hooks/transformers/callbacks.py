@@ -20,6 +20,10 @@ class CallbackStates:
         self._unsaved: list[tuple[Any, dict[str, str]]] = []
 
     @property
+    def is_same_on_all_ranks(self) -> bool:
+        return all(map(_is_built_in, (callback for _, callback in self._saved_callbacks())))
+
+    @property
     def has_stopped_early(self) -> bool:
         """Reaching `max_steps` is not saved as a stop, since a later run may raise it."""
         state, control = self._trainer.state, self._trainer.control
@@ -59,7 +63,7 @@ class CallbackStates:
         self._unsaved = [
             (callback, _summary(callback))
             for callback in self._trainer.callback_handler.callbacks
-            if not (_is_saved(callback) or type(callback).__module__.startswith("transformers."))
+            if not (_is_saved(callback) or _is_built_in(callback))
         ]
 
     def warn_of_unsaved(self, notify: Notify) -> None:
@@ -71,6 +75,10 @@ class CallbackStates:
                     f"the callback {type(callback).__name__} changes its {listed(changed)}, which "
                     "a restart resets; if that matters, give it state_dict() and load_state_dict()",
                 )
+
+
+def _is_built_in(callback: Any) -> bool:
+    return type(callback).__module__.startswith("transformers.")
 
 
 def _is_saved(callback: Any) -> bool:

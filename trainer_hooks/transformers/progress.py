@@ -41,6 +41,8 @@ class Counters:
 class TrainerProgress:
     """Its `state_dict()` is the same on all ranks, so that any survivor can be rescued."""
 
+    is_same_on_all_ranks = True
+
     def __init__(self, trainer: Any) -> None:
         self.counters, self.is_restored = Counters(), False
         self._trainer, self._stock = trainer, TrainerInternals(trainer)

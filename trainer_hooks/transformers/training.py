@@ -14,6 +14,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_utils import TrainOutput
 
+from ftd.protocol.console import say
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.run import Run, supervise
 from trainer_hooks.state import StateError
@@ -99,7 +100,10 @@ class Training:
         """Starts the callbacks. After a restore that only sets them up, and changes no state."""
         trainer, is_restored = self._trainer, self._progress.is_restored
         for text in self.notices:
-            run.notify("deferred", text)
+            if find_contact():
+                run.notify("deferred", text)
+            elif trainer.is_world_process_zero():
+                say(text)
         trainer.global_batch = self._data.global_batch
         self._data.announce(run.notify)
         if self._checkpoint:

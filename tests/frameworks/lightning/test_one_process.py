@@ -156,11 +156,6 @@ class Wrapping(data.DataLoader):
         yield from super().__iter__()
 
 
-class ByRank(job.Iterated):
-    def __iter__(self):
-        return iter(list(super().__iter__())[int(os.environ.get("RANK", 0)) :: 2])
-
-
 class Growing(lightning.Callback):
     def on_train_epoch_start(self, trainer, module):
         trainer.accumulate_grad_batches += 1
@@ -177,7 +172,6 @@ WEIGHTED = data.WeightedRandomSampler([1] * 12, 12)
         (data.DataLoader(SAMPLES, 4, sampler=WEIGHTED), {}, "WeightedRandomSampler.*Subset"),
         (data.DataLoader(SAMPLES, batch_sampler=PLAIN.batch_sampler), {}, "BatchSampler.*batch_s"),
         (Wrapping(SAMPLES), {}, r"Wrapping.__iter__\(\) would never run"),
-        (data.DataLoader(ByRank(SAMPLES)), {}, "ByRank seems to take.*RANK.*ElasticStream"),
         (job.ElasticLoader(SAMPLES, 4), {"global_batch": 6}, "leave out global_batch"),
         (PLAIN, {"reload_dataloaders_every_n_epochs": 1}, "--fresh loader"),
         (PLAIN, {"callbacks": callbacks.StochasticWeightAveraging(0.1)}, "use WeightAveraging"),

@@ -172,7 +172,7 @@ class TakenName(ElasticTrainer):
 @pytest.mark.parametrize(
     ("kind", "args", "message"),
     [
-        (Weighted, {}, "has WeightedRandomSampler, which ftd cannot resume.*Subset"),
+        (Weighted, {}, "has a WeightedRandomSampler that ftd cannot resume.*Subset"),
         (OwnBackward, {}, r"must call self.accelerator.backward\(loss\)"),
         (TakenName, {}, "names model, which is taken"),
         (ElasticTrainer, {"auto_find_batch_size": True}, "takes no auto_find_batch_size; set"),

@@ -68,3 +68,9 @@ def drop_shuffle_buffers(dataset: Any) -> int:
     dataset._ex_iterable = unshuffled(dataset._ex_iterable)
     _stages(dataset, goes_below=mend)
     return max(sizes)
+
+
+def join_ranks(dataset: Any) -> bool:
+    """Undoes `split_dataset_by_node`, in place. Returns whether it had been applied."""
+    split, dataset._distributed = dataset._distributed, None
+    return split is not None

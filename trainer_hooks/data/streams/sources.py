@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer_hooks.data.streams.internals import (
     drop_shuffle_buffers,
     has_shuffle_buffer,
+    join_ranks,
     why_unsplittable,
 )
 from trainer_hooks.data.streams.packing import decode_state, encode_state
@@ -44,12 +45,7 @@ class Source:
             self.streams = streams or DEFAULT_STREAMS
         elif is_hugging_face(source):
             self.streams = self._split_dataset(streams or DEFAULT_STREAMS)
-            self.buffer_size = drop_shuffle_buffers(source.shard(self.streams, 0))
-            if self.buffer_size:
-                self.remarks.append(
-                    "the buffer of the dataset's shuffle() cannot be saved, so the stream shuffles "
-                    "in its place, in an order that can be resumed"
-                )
+            self._note_changes(source.shard(self.streams, 0))
         else:
             _check_iterable(source)
             self.streams = 1
@@ -70,6 +66,17 @@ class Source:
             return 1
         return streams
 
+    def _note_changes(self, shard: Any) -> None:
+        """Remarks on what `open` takes out of a dataset."""
+        self.buffer_size = drop_shuffle_buffers(shard)
+        if self.buffer_size:
+            self.remarks.append(
+                "the buffer of the dataset's shuffle() cannot be saved, so the stream shuffles "
+                "in its place, in an order that can be resumed"
+            )
+        if join_ranks(shard):
+            self.remarks.append("split_dataset_by_node is undone, as ftd deals out the samples")
+
     def open(self, epoch: int, index: int, state: bytes | None = None) -> "OpenStream":
         """Opens a stream at its start, or at a state that `OpenStream.state` gave."""
         if self.is_function:
@@ -82,6 +89,7 @@ class Source:
         elif is_hugging_face(self.source):
             iterable = self.source.shard(self.streams, index)  # with stages of its own
             drop_shuffle_buffers(iterable)
+            join_ranks(iterable)
         else:
             iterable = self._rewound()
         if callable(getattr(iterable, "set_epoch", None)):

@@ -147,8 +147,10 @@ class ObjectEntry(Entry):
 
     def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
         super().__init__(name, obj, per_rank)
-        is_loader = is_data_source(obj) and type(obj).__module__.startswith("trainer_hooks.")
-        self.is_scripted = not (is_loader or isinstance(obj, LRScheduler | torch.amp.GradScaler))
+        is_known = type(obj).__module__.startswith("trainer_hooks.") and (
+            is_data_source(obj) or getattr(obj, "is_same_on_all_ranks", False)
+        )
+        self.is_scripted = not (is_known or isinstance(obj, LRScheduler | torch.amp.GradScaler))
 
     def state_dict(self) -> Any:
         if not self.is_scripted:
