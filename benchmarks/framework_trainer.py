@@ -1,4 +1,4 @@
-"""The script that frameworks.py runs: FRAMEWORK STEPS [--elastic]."""
+"""The script that frameworks.py runs: FRAMEWORK STEPS stock|elastic|snapshots."""
 
 import os
 import sys
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-FRAMEWORK, STEPS, IS_ELASTIC = sys.argv[1], int(sys.argv[2]), "--elastic" in sys.argv
+FRAMEWORK, STEPS, IS_ELASTIC = sys.argv[1], int(sys.argv[2]), sys.argv[3] != "stock"
+OPTIONS = {"snapshot_every": 10**6} if sys.argv[3] == "elastic" else {}
 WARM_UP, BATCH, SLEEP_S = 20, 4, 0.043
 SAMPLES = [{"input_ids": row, "labels": row} for row in torch.randint(64, (8192, 16))]
 step_starts = []
@@ -38,7 +39,7 @@ def train_with_transformers():
         save_strategy="no",
         disable_tqdm=True,
     )
-    Trainer(model=model, args=args, train_dataset=SAMPLES).train()
+    Trainer(model=model, args=args, train_dataset=SAMPLES, **OPTIONS).train()
 
 
 def train_with_lightning():
@@ -70,6 +71,7 @@ def train_with_lightning():
         max_steps=WARM_UP + STEPS + 1,
         enable_checkpointing=False,
         enable_progress_bar=False,
+        **OPTIONS,
     ).fit(Module(), DataLoader(SAMPLES, BATCH, shuffle=True))
 
 

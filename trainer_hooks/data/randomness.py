@@ -10,6 +10,10 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from trainer_hooks.rng_caches import NumpyStateCache
+
+_NUMPY_STATE = NumpyStateCache()
+
 
 def reseed(key: bytes) -> None:
     # All three are Mersenne Twisters: given one seed, they would yield related numbers.
@@ -29,7 +33,10 @@ def trainers_generators_preserved() -> AbstractContextManager[None]:
 def _generators_preserved() -> Iterator[None]:
     torch_state = torch.default_generator.get_state()
     python_state = random.getstate()
-    numpy_state = np.random.get_state(legacy=False)
+    numpy_state = _NUMPY_STATE.current()
+    if numpy_state["bit_generator"] == "MT19937":  # set_state reads a list ten times as fast
+        words = numpy_state["state"]
+        numpy_state = numpy_state | {"state": words | {"key": words["key"].tolist()}}
     try:
         yield
     finally:

@@ -1,8 +1,8 @@
 """Turns the `DataLoader` that a trainer would use into a data source."""
 
 import math
-from collections.abc import Iterable, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -28,6 +28,7 @@ class TrainerData(TrainingData):
 
     def __init__(self, trainer: Any, notices: list[str]) -> None:
         self._trainer, self._stock = trainer, TrainerInternals(trainer)
+        self._tokens: dict[int, tuple[Any, Any]] = {}
         args, dataset = trainer.args, trainer.train_dataset
         if is_data_source(dataset):
             self.loader: Any = None
@@ -75,17 +76,31 @@ class TrainerData(TrainingData):
         return max(1, math.floor(steps)) if self._options["drop_last"] else steps
 
     def micro_batches(self) -> Iterable[tuple[Any, float]]:
+        self._tokens.clear()
         with counting_alone(self._trainer):
             return super().micro_batches()
 
+    def tokens(self, batch: Any) -> Any:
+        """Returns the labels in a micro-batch of this step, or None if the loss takes no count."""
+        if id(batch) not in self._tokens:
+            # The batch is kept so that its id is not used again.
+            self._tokens[id(batch)] = batch, self._stock.tokens(batch, torch.device("cpu"))
+        return self._tokens[id(batch)][1]
+
     def _count(self, batch: Any) -> float:
-        tokens = self._stock.tokens(batch, torch.device("cpu"))
-        return (find_batch_size(batch) or 1) if tokens is None else float(torch.as_tensor(tokens))
+        tokens = self.tokens(batch)
+        return (find_batch_size(batch) or 1) if tokens is None else float(tokens)
 
 
-def counting_alone(trainer: Any) -> AbstractContextManager[object]:
+@contextmanager
+def counting_alone(trainer: Any) -> Iterator[None]:
     """Makes the trainer count a micro-batch's own tokens, and scale no loss by the ranks."""
-    return patch.object(trainer.args, "average_tokens_across_devices", False)
+    args = trainer.args
+    before, args.average_tokens_across_devices = args.average_tokens_across_devices, False
+    try:
+        yield
+    finally:
+        args.average_tokens_across_devices = before
 
 
 def _order(loader: DataLoader[Any], notices: list[str]) -> tuple[Any, bool]:

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -37,21 +37,22 @@ class Stepper:
         trainer, counters = self._trainer, self._progress.counters
         tell(trainer, "on_step_begin")
         trainer.current_gradient_accumulation_steps = 1
-        loss, flos = torch.zeros((), dtype=torch.float64, device=trainer.args.device), 0.0
+        losses: list[tuple[torch.Tensor, float]] = []
+        flos = 0.0
         for number, (batch, weight) in enumerate(batches, start=1):
             is_last = number == self._data.step_length
             trainer.accelerator.sync_gradients = is_last
             mean = self._backward(batch, weight)
             if weight:
-                loss += mean.detach().reshape(()) * weight
+                losses.append((mean.detach(), weight))
                 flos += float(trainer.floating_point_ops(batch))
             if trainer.args.include_num_input_tokens_seen != "no":
                 self._stock.track_input_tokens(batch if weight else _emptied(batch))
             if not is_last:
                 tell(trainer, "on_substep_end")
-        self.grad_norm = self._stock.clip_gradients(self._model)
         # Before the optimizer: a step can be rescued only if no collective follows that.
-        self._add_up(loss, flos)
+        with self._adding_up(losses, flos):
+            self.grad_norm = self._stock.clip_gradients(self._model)
         tell(trainer, "on_pre_optimizer_step")
         trainer.optimizer.step()
         tell(trainer, "on_optimizer_step")
@@ -72,10 +73,15 @@ class Stepper:
             backward(loss * weight, **options)
 
         # There, and not in compute_loss(), which a subclass may replace or never call.
-        with patch.object(accelerator, "backward", weighted), counting_alone(trainer):
-            tokens = self._stock.tokens(batch, trainer.args.device)
-            tokens = tokens.clamp(min=1) if isinstance(tokens, torch.Tensor) else tokens
-            mean: torch.Tensor = trainer.training_step(self._model, batch, tokens)
+        accelerator.backward = weighted
+        try:
+            with counting_alone(trainer):
+                tokens = self._data.tokens(batch)
+                if isinstance(tokens, torch.Tensor):
+                    tokens = tokens.clamp(min=1).to(trainer.args.device, non_blocking=True)
+                mean: torch.Tensor = trainer.training_step(self._model, batch, tokens)
+        finally:
+            accelerator.backward = backward
         if not was_called:
             raise StateError(
                 f"{type(trainer).__name__}.training_step() must call self.accelerator.backward("
@@ -83,16 +89,27 @@ class Stepper:
             )
         return mean
 
-    def _add_up(self, loss: torch.Tensor, flos: float) -> None:
-        """Sums what the ranks have counted, so that all of them hold the same progress."""
+    @contextmanager
+    def _adding_up(self, losses: list[tuple[torch.Tensor, float]], flos: float) -> Iterator[None]:
+        """Sums the ranks' counts while the block runs, so that all hold the same progress."""
         trainer, progress, counters = self._trainer, self._progress, self._progress.counters
         state, ranks, leads = trainer.state, trainer.args.world_size, not trainer.args.process_index
-        own = [0, flos, leads * (time.time() - self.started_at), leads and progress.has_new_logs]
-        totals = loss.new_tensor(own)
-        totals[0] = loss / ranks
-        if ranks > 1:
-            dist.all_reduce(totals)
-        mean, flos, counters.runtime_s, has_new_logs = totals.tolist()
+        loss = sum(mean.item() * weight for mean, weight in losses) / ranks
+        totals = [
+            loss,
+            flos,
+            leads * (time.time() - self.started_at),
+            leads * progress.has_new_logs,
+        ]
+        if ranks == 1:
+            yield
+        else:
+            summed = torch.tensor(totals, dtype=torch.float64, device=trainer.args.device)
+            work = dist.all_reduce(summed, async_op=True)
+            yield
+            work.wait()
+            totals = summed.tolist()
+        mean, flos, counters.runtime_s, has_new_logs = totals
         if trainer.args.logging_nan_inf_filter and not math.isfinite(mean):
             mean = counters.unlogged_loss / (1 + self._stock.unlogged_steps)
         counters.unlogged_loss += mean

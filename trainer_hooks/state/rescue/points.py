@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from trainer_hooks.internals import keep_versions_through_broadcasts
-from trainer_hooks.state.encoding.rng import NumpyStateCache, PythonStateCache, RandomState
+from trainer_hooks.rng_caches import NumpyStateCache, PythonStateCache
+from trainer_hooks.state.encoding.rng import RandomState
 from trainer_hooks.state.entries.entry import Entry
 from trainer_hooks.state.entries.inventory import Inventory, StateView
 from trainer_hooks.state.rescue.recorders import (
