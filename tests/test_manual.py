@@ -89,7 +89,7 @@ def test_the_tutorial_goes_as_it_says(shell):
 @pytest.mark.long
 def test_the_readmes_loop_and_commands_work(shell):
     (shell.folder / "examples").symlink_to(ROOT / "examples")
-    [loop], [_, commands] = blocks("README.md", "python"), blocks("README.md", "sh")
+    [loop, _], [_, commands] = blocks("README.md", "python"), blocks("README.md", "sh")
     (shell.folder / "loop.py").write_text(BEFORE_THE_READMES_LOOP + loop)
     printed = type_into_bash(shell, f"{commands}ftd run loop.py\n")
     assert "job spirals: finished" in printed

@@ -2,16 +2,20 @@
 
 The parts, of which each imports only those below it:
 
-    run          `supervise`, and the loops of steps and epochs
-    heartbeats   `heartbeat`, for a script that keeps its own checkpoints
-    loop/        what happens at each step boundary
-    links/       the sockets to the daemon and the launcher
-    loader       `ElasticLoader`, built from data/
-    stream       `ElasticStream`, built from data/ too
-    monitoring/  timing steps, and sampling a rank that has stalled
-    state/       taking, rescuing and restoring snapshots
-    backward     hooks around the backward pass
-    internals    every private name of torch or CPython that is used
+    transformers/, lightning/  each framework's `ElasticTrainer`, which only its users import
+    run            `supervise`, and the loops of steps and epochs
+    heartbeats     `heartbeat`, for a script that keeps its own checkpoints
+    training_data  a framework's dataset, at a global batch that stays
+    loop/          what happens at each step boundary
+    links/         the sockets to the daemon and the launcher
+    dataloaders    what a framework's `DataLoader` would train on
+    loader         `ElasticLoader`, built from data/
+    stream         `ElasticStream`, built from data/ too
+    monitoring/    timing steps, and sampling a rank that has stalled
+    state/         taking, rescuing and restoring snapshots
+    data_source    what `Run` needs of a loader
+    backward       hooks around the backward pass
+    internals      every private name of torch or CPython that is used
 """
 
 from typing import TYPE_CHECKING
