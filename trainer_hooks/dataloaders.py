@@ -18,6 +18,7 @@ _OPTIONS = (
     "collate_fn",
     "drop_last",
     "num_workers",
+    "persistent_workers",
     "pin_memory",
     "prefetch_factor",
     "multiprocessing_context",

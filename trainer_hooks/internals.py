@@ -140,6 +140,12 @@ def has_state_dict_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(getattr(optimizer, table, None) for table in _STATE_DICT_HOOKS)
 
 
+def names_in(function: Any) -> list[str]:
+    """Returns the globals, attributes and keys that a function names."""
+    code = function.__code__
+    return [*code.co_names, *(value for value in code.co_consts if isinstance(value, str))]
+
+
 # One more than a scheduler's steps, and under Accelerate also the steps that only accumulated.
 scheduler_step_count: Callable[[Any], int] = attrgetter("_step_count")
 

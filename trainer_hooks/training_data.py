@@ -53,6 +53,11 @@ class TrainingData:
     def epoch(self) -> int:
         return self.source.epoch
 
+    def epoch_begins(self) -> None:
+        """Lets workers see the dataset anew, as those of a `DataLoader` do unless they persist."""
+        if self._options.get("num_workers") and not self._options.get("persistent_workers"):
+            self.source.close()
+
     def announce(self, notify: Notify) -> None:
         """Says what the global batch is, unless the script has set it."""
         if self._is_implied:

@@ -55,6 +55,10 @@ class CheckpointHooks:
         if all(is_overridden(hook, module, LightningModule) for hook in _HOOKS):
             self._owners.append((module, ()))
 
+    @property
+    def has_owners(self) -> bool:
+        return bool(self._owners)
+
     def save(self, callbacks: dict[str, Any]) -> dict[str, Any]:
         """Returns what the hooks add or replace. They may also change `callbacks` in place."""
         if not self._owners:

@@ -309,6 +309,7 @@ class Fitting:
         self._epochs.increment_ready()
         with self._run.phase("epoch start"):
             self._loop.hook("on_train_epoch_start")
+        self._data.epoch_begins()
         self._epochs.increment_started()
         self._loop.epoch_loop.reset()
         self._follow_data()

@@ -4,7 +4,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from trainer_hooks.lightning.checkpoints import CheckpointHooks
 from trainer_hooks.lightning.internals import FitLoop
@@ -42,6 +44,18 @@ class Progress:
             "zero_grads": optimizer.zero_grad,
             "manual_steps": epoch_loop.manual_optimization.optim_step_progress,
         }
+
+    @property
+    def is_same_on_all_ranks(self) -> bool:
+        """Whether it holds nothing of the script's, which one rank alone might change."""
+        trainer = self._trainer
+        savers: list[tuple[Any, type]] = [(callback, Callback) for callback in trainer.callbacks]
+        savers += [(trainer.datamodule, LightningDataModule)] * (trainer.datamodule is not None)
+        return not self._hooks.has_owners and all(
+            type(saver).__module__.startswith("lightning.")
+            or not is_overridden("state_dict", saver, base)
+            for saver, base in savers
+        )
 
     def agree_on_time(self) -> None:
         """Takes rank 0's reading of each `Timer`. It broadcasts, so call it early in a step."""

@@ -165,6 +165,7 @@ class Training:
             counters.is_in_epoch = True
             with run.phase("epoch start"):
                 tell(trainer, "on_epoch_begin")
+            self._data.epoch_begins()
         self._stepper.step(run.micro_batches(self._data))
         counters.epoch_steps += 1
         state = trainer.state

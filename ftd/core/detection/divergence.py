@@ -7,6 +7,7 @@ from ftd.core.membership.roll_call import RollCall
 from ftd.protocol.records import DetectorState
 
 # Hardware seldom fails again before the next agreement, and a script does so every time.
+_BY_THE_SCRIPT = "the script is the cause, as when it unfreezes a layer after DDP has wrapped it"
 MAX_RETURNS = 2
 
 
@@ -42,9 +43,9 @@ def judge_divergence(
     elif len(equal) > 2 and len(equal) >= len(everybody) and not outvoted:
         why = "they all differ, as under local SGD"
     elif returns and outvoted and not again and carried.diverged_hosts:
-        why = "it has happened again on another host, so the script does it"
+        why = f"it has happened again on another host, so {_BY_THE_SCRIPT}"
     elif returns >= MAX_RETURNS and not again:
-        why = f"going back {returns} times has not helped, so the script does it"
+        why = f"going back {returns} times has not helped, so {_BY_THE_SCRIPT}"
     elif returns >= MAX_RETURNS:
         action = "fail"
         why = (

@@ -1,7 +1,5 @@
-import os
 import warnings
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,8 +9,8 @@ from tests.e2e.cluster import Cluster
 
 @pytest.fixture(autouse=True)
 def undisturbed_process():
-    """Lightning sets variables and torch's defaults, and has much advice."""
-    with patch.dict(os.environ), warnings.catch_warnings(action="ignore"):
+    """Lightning sets torch's defaults, and has much advice."""
+    with warnings.catch_warnings(action="ignore"):
         yield
     torch.set_default_dtype(torch.float32)
 

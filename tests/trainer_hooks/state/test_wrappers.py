@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -112,7 +113,7 @@ def test_training_goes_on_as_if_undisturbed(make, how):
         source = write_rescued(saver.freeze(0)) if how == "rescue" else take(saver, steps)
     resumed = restore(build(make, seed=1), source, said=said)
     assert_same(state_dicts(advance(resumed, 5 - steps)), expected)
-    assert said == []
+    assert [text for _, text in said if "before it calls its closure" not in text] == []
 
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
@@ -235,3 +236,19 @@ def test_a_schedule_whose_function_changes_with_the_size_is_named_and_never_call
     assert all(
         "scheduler may depend on the number of ranks (total from 100 to 50)" in s for s in said
     )
+
+
+@pytest.mark.parametrize("path", ["self.total", "self.options.steps"])
+def test_a_schedules_length_is_found_in_attributes_and_dicts_too(path):
+    def scheduled(total):
+        state = training_state()
+        self = SimpleNamespace(total=total, options={"steps": total})
+        functions = {
+            "self.total": lambda step: 1 - step / self.total,
+            "self.options.steps": lambda step: 1 - step / self.options["steps"],
+        }
+        return state | {"scheduler": LambdaLR(state["optimizer"], functions[path])}
+
+    said = []
+    restore(scheduled(50), save(scheduled(100)), Place(0, 2, 0, 2), said)
+    assert len(said) == 1 and f"({path} from 100 to 50)" in said[0]

@@ -14,6 +14,7 @@ from trainer_hooks import internals
 from trainer_hooks.internals import buffer_table, child_table, is_dtensor, parameter_table
 from trainer_hooks.state.encoding.values import Encoder, Node, Role, TensorRef, tensor_ref
 from trainer_hooks.state.entries.entry import Entry, Load, Targets, Tree
+from trainer_hooks.state.entries.modes import ModeChanges
 from trainer_hooks.state.interface import StateError, blamed_on, require_same_keys
 
 
@@ -26,10 +27,15 @@ class ModuleView(NamedTuple):
     owners: dict[str, nn.Module]  # by canonical prefix, such as "layers.0."
     raw: dict[str, Any]  # as state_dict() gave it, in the order of `items`
     has_fabric: bool = False  # a wrapper of Fabric's is around it or in it
+    modes: dict[str, bool] | None = None  # that training has changed, by prefix
 
 
 class ModuleEntry(Entry):
     """An `nn.Module`. Its keys are canonical: the same without DDP, `torch.compile` or Fabric."""
+
+    def __init__(self, name: str, obj: Any, per_rank: bool) -> None:
+        super().__init__(name, obj, per_rank)
+        self.modes = ModeChanges({prefix: part for _, prefix, part in _walk(_unwrap(obj), "", "")})
 
     @property
     def kind(self) -> str:
@@ -55,7 +61,9 @@ class ModuleEntry(Entry):
         parameters = {
             id(items[key]): key for key in reversed(roles) if isinstance(items[key], nn.Parameter)
         }
-        return ModuleView(items, roles, parameters, owners, raw, has_fabric)
+        return ModuleView(
+            items, roles, parameters, owners, raw, has_fabric, self.modes.current(owners)
+        )
 
     def _require_supported(self, prefix: str, module: nn.Module) -> None:
         kind = type(module)
@@ -76,7 +84,8 @@ class ModuleEntry(Entry):
             nodes[key] = encoder.tensor(value, path, role)
             if (first := view.parameters.get(id(value), key)) != key:
                 ties[key] = first
-        return Tree({"items": nodes, "ties": ties}, encoder.leaves)
+        modes = {"modes": view.modes} if view.modes else {}
+        return Tree({"items": nodes, "ties": ties} | modes, encoder.leaves)
 
     def prepare_load(self, node: Node, view: ModuleView, targets: Targets) -> Load:
         nodes, ties = node["items"], node["ties"]
@@ -108,6 +117,7 @@ class ModuleEntry(Entry):
                 setattr(view.owners[prefix], name, tensor)
             if targets.same_form:
                 _restore_frozen(nodes, view)
+                self.modes.load(view.owners, node.get("modes", {}))
 
         return load
 

@@ -19,7 +19,7 @@ from msgspec import Struct
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiplicativeLR
 from xxhash import xxh3_64_intdigest
 
-from trainer_hooks.internals import scheduler_step_count
+from trainer_hooks.internals import names_in, scheduler_step_count
 from trainer_hooks.state.entries.entry import ObjectEntry, attribute
 from trainer_hooks.state.interface import Notify, StateError, listed
 
@@ -152,9 +152,9 @@ class SchedulerEntry(ObjectEntry):
         elif own != then.own_stride and own != stride:
             notify(
                 "deferred",
-                f"Accelerate would now step {self.name} {own} at a time; ftd keeps it at {stride}, "
-                "as the job began, so that the learning rate does not depend on resizes. For one "
-                f"that does not depend on the first size either, {_FIX}",
+                f"Accelerate would now step the scheduler {self.name!r} {own} at a time; ftd keeps "
+                f"it at {stride}, as the job began, so that the learning rate does not depend on "
+                f"resizes. For one that does not depend on the first size either, {_FIX}",
             )
         return Schedule(stride, own, now.constants, shapes, scaled)
 
@@ -211,9 +211,20 @@ def _constants(function: Any) -> Iterator[tuple[str, str]]:
         found = {
             f"argument {i}": value for i, value in enumerate(function.args)
         } | function.keywords
+    function = getattr(function, "func", function)
     with suppress(TypeError, ValueError):  # no Python function, or a variable that is not yet set
-        variables = inspect.getclosurevars(getattr(function, "func", function))
+        variables = inspect.getclosurevars(function)
         found = {**variables.globals, **variables.nonlocals, **found}
+        found |= {"self": function.__self__} if inspect.ismethod(function) else {}
+        for _ in range(2):  # as far as self.hparams.total_steps
+            found |= {
+                f"{path}.{name}": holder.get(name)
+                if type(holder) is dict
+                else attribute(holder, name)
+                for path, holder in found.items()
+                if not (holder is None or inspect.ismodule(holder) or _is_number(holder))
+                for name in names_in(function)
+            }
     return ((name, f"{value:.12g}") for name, value in found.items() if _is_number(value))
 
 

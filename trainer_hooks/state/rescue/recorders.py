@@ -165,8 +165,10 @@ class ModuleRecorder:
         record.probed += index.parameters
         record.probed += others.values()
         others |= {key: record.keep(owner.get_extra_state()) for key, owner in index.extra.items()}
+        modes = self._entry.modes.current(index.view.owners)
         return lambda: index.view._replace(
-            items=index.view.items | others | dict(zip(index.copied, copies(), strict=True))
+            items=index.view.items | others | dict(zip(index.copied, copies(), strict=True)),
+            modes=modes,
         )
 
     def _copy(self, buffers: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.entries.optimizers import OptimizerEntry
 from trainer_hooks.state.entries.origin import FORM, Origin, changed_files, settings
+from trainer_hooks.state.entries.schedulers import SchedulerEntry
 from trainer_hooks.state.interface import StateError, listed
 
 GROUPS = ".param_groups"
@@ -65,7 +66,11 @@ class ScriptChanges:
         overrides = list(self._find_overrides(of_objects=bool(changes)))
         overridden = " ".join(f"{name}.{key}={own}" for name, key, own, _ in overrides)
         if overrides and (changes or overridden != then.overridden):
-            changes.append(_described(overrides))
+            names = {
+                entry.name for entry in self._inventory.entries if isinstance(entry, SchedulerEntry)
+            }
+            restarts = any(name in names for name, *_ in overrides)
+            changes.append(_described(overrides, restarts))
         now.overridden = overridden or then.overridden
         if self.fresh:
             replaced = listed(text for e in self._inventory.optimizers for text in e.replaced)
@@ -103,13 +108,14 @@ class ScriptChanges:
                     yield entry.name, key, value, restored[key]
 
 
-def _described(overrides: list[_Override]) -> str:
+def _described(overrides: list[_Override], has_scheduler: bool) -> str:
     named = overrides[:_OVERRIDES_NAMED]
     texts = (f"{name}.{key} is {saved}, not {own}" for name, key, own, saved in overrides)
     values = listed(texts, limit=_OVERRIDES_NAMED)
     keys = dict.fromkeys(name + GROUPS * key.startswith(GROUPS[1:]) for name, key, _, _ in named)
     options = " ".join(f"--fresh {key}" for key in keys)
-    return f"the checkpoint overrides the script: {values} ({options} takes the script's)"
+    effect = "takes the script's" + ", and starts the schedule again" * has_scheduler
+    return f"the checkpoint overrides the script: {values} ({options} {effect})"
 
 
 def _changed_arguments(then: list[str], now: list[str]) -> str:
