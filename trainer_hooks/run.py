@@ -1,6 +1,6 @@
 """`supervise`, and the step loop that it gives a script."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -14,6 +14,7 @@ from trainer_hooks.loop.accumulation import accumulate
 from trainer_hooks.loop.nccl import nccl_aborts
 from trainer_hooks.loop.supervised import Supervised
 from trainer_hooks.loop.tracker import LoopTracker
+from trainer_hooks.loop.unsaved_values import UnsavedValues
 from trainer_hooks.loop.unsupervised import Unsupervised
 from trainer_hooks.state import Place, Snapshotter, StateError
 
@@ -89,6 +90,7 @@ class Run:
             if contact
             else Unsupervised(self._snapshotter)
         )
+        self._unsaved = UnsavedValues(self._snapshotter.inventory, self.notify)
         self._step = 0
         self._entered = self._in_step = self._stopped = self._step_raised = False
         self._is_stepping = False  # in a loop of `begin_step()` calls
@@ -271,6 +273,7 @@ class Run:
         for loader in self._loaders:
             loader.advance()
         self._loops.step_ends()
+        self._unsaved.step_ends()
         self._supervisor.end_step(self._step)
 
     def _settle_open_step(self) -> None:
@@ -313,6 +316,11 @@ class Run:
         self._require_entered("replay()")
         with self._loops.replaying(name):
             yield
+
+    def warn_of_changes(self, name: str, values: Callable[[], Mapping[str, Any]], fix: str) -> None:
+        """Warns once if later steps change any of the `values` that is not in the state."""
+        if isinstance(self._supervisor, Supervised):
+            self._unsaved.watch(name, values, fix)
 
     def stop(self) -> None:
         """Ends the loop on all ranks at one boundary: this step's, or the next one's."""

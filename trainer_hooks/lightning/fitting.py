@@ -159,6 +159,9 @@ class Fitting:
             # A callback may have put its state aside until now, or started afresh.
             self._progress.load_scripted(restored)
         self._progress.restored = None
+        for callback in self._progress.unsaved_callbacks():
+            name, values = f"the callback {type(callback).__name__}", partial(vars, callback)
+            run.warn_of_changes(name, values, "give it state_dict() and load_state_dict()")
         if self._trainer.is_global_zero:
             self._data.announce(run.notify)
             for text in (*self._notices, *self._caveats()):

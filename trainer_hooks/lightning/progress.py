@@ -110,6 +110,17 @@ class Progress:
             self._callbacks[key].load_state_dict(callbacks[key])
         self._times = {key: callbacks[key] for key in self._timers if key in callbacks}
 
+    def unsaved_callbacks(self) -> list[Callback]:
+        """Returns the script's callbacks that save nothing."""
+        return [
+            callback
+            for callback in self._trainer.callbacks
+            if not type(callback).__module__.startswith("lightning.")
+            and not any(
+                is_overridden(h, callback, Callback) for h in ("state_dict", "on_load_checkpoint")
+            )
+        ]
+
     def dropped_callbacks(self) -> list[str]:
         """Returns the keys of the restored callbacks that the script no longer has."""
         return sorted(set(self.restored["callbacks"] if self.restored else ()) - {*self._callbacks})

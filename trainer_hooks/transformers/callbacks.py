@@ -3,13 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from torch.nn import Module
 from transformers.trainer_callback import ExportableState
 
-from trainer_hooks.state.interface import Notify, listed
+from trainer_hooks.run import Run
 
 STATE_FORMAT = 1
+
+_WISHES = (
+    "should_training_stop",
+    "should_epoch_stop",
+    "should_log",
+    "should_evaluate",
+    "should_save",
+)
 
 
 class CallbackStates:
@@ -17,7 +29,6 @@ class CallbackStates:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._unsaved: list[tuple[Any, dict[str, str]]] = []
 
     @property
     def is_same_on_all_ranks(self) -> bool:
@@ -58,23 +69,32 @@ class CallbackStates:
             seen[name] += 1
             yield f"{name}.{seen[name]}", callback
 
-    def watch_unsaved(self) -> None:
-        """Notes the values in the script's other callbacks, for `warn_of_unsaved`."""
-        self._unsaved = [
-            (callback, _summary(callback))
-            for callback in self._trainer.callback_handler.callbacks
-            if not (_is_saved(callback) or _is_built_in(callback))
-        ]
+    def watch_unsaved(self, run: Run) -> None:
+        """Has ftd warn of changes to the other callbacks, and to the trainer's other modules."""
+        trainer = self._trainer
+        for callback in trainer.callback_handler.callbacks:
+            if not (_is_saved(callback) or _is_built_in(callback)):
+                name, values = f"the callback {type(callback).__name__}", partial(vars, callback)
+                run.warn_of_changes(name, values, "give it state_dict() and load_state_dict()")
 
-    def warn_of_unsaved(self, notify: Notify) -> None:
-        for callback, before in list(self._unsaved):
-            if changed := [k for k, v in _summary(callback).items() if before.get(k) != v]:
-                self._unsaved = [pair for pair in self._unsaved if pair[0] is not callback]
-                notify(
-                    "inexact",
-                    f"the callback {type(callback).__name__} changes its {listed(changed)}, which "
-                    "a restart resets; if that matters, give it state_dict() and load_state_dict()",
-                )
+        def modules() -> dict[str, Module]:
+            return {
+                name: value for name, value in vars(trainer).items() if isinstance(value, Module)
+            }
+
+        run.warn_of_changes("the trainer", modules, "return it from extra_state()")
+
+    def agree(self) -> None:
+        """Makes what a callback has asked for on any rank hold on all. It may be a collective."""
+        trainer, control = self._trainer, self._trainer.control
+        # Transformers' own callbacks decide alike on all ranks.
+        if trainer.args.world_size > 1 and not all(
+            map(_is_built_in, trainer.callback_handler.callbacks)
+        ):
+            wishes = [bool(getattr(control, name)) for name in _WISHES]
+            votes = torch.tensor(wishes, dtype=torch.int32, device=trainer.args.device)
+            dist.all_reduce(votes)
+            vars(control).update(zip(_WISHES, map(bool, votes.tolist()), strict=True))
 
 
 def _is_built_in(callback: Any) -> bool:
@@ -84,15 +104,6 @@ def _is_built_in(callback: Any) -> bool:
 def _is_saved(callback: Any) -> bool:
     has_methods = hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
     return has_methods or isinstance(callback, ExportableState)
-
-
-def _summary(callback: Any) -> dict[str, str]:
-    """Returns the callback's numbers, and the lengths of its containers."""
-    return {
-        name: repr(value if isinstance(value, int | float) else len(value))
-        for name, value in vars(callback).items()
-        if isinstance(value, int | float | list | dict | set)
-    }
 
 
 def adapt_to_restarts(trainer: Any, notices: list[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import (
     DataLoader,
 )
-from transformers import Trainer
+from transformers import Trainer, default_data_collator
 from transformers.trainer_pt_utils import find_batch_size
 
 from trainer_hooks.data_source import is_data_source
@@ -36,6 +36,10 @@ class TrainerData(TrainingData):
             super().__init__(dataset, None, 0)
             if trainer.global_batch not in (None, self.global_batch):
                 raise StateError("train_dataset has a global batch already; leave out global_batch")
+            if trainer.data_collator is not default_data_collator:
+                notices.append(
+                    "data_collator is not used for training; train_dataset has collate_fn="
+                )
             return
         # Unprepared, it is not yet cut up for the present number of ranks.
         with patch.object(trainer.accelerator, "prepare", lambda loader: loader):

@@ -66,6 +66,8 @@ class Training:
         }
         if trainer.accelerator.scaler is not None:
             state["scaler"] = trainer.accelerator.scaler
+        if getattr(trainer.args, "sync_ref_model", False) and "ref_model" not in extra:  # TRL's
+            state["ref_model"] = trainer.ref_model
         if taken := sorted(state.keys() & extra.keys()):
             raise StateError(f"extra_state() names {taken[0]}, which is taken; use another name")
         return state | extra
@@ -75,7 +77,7 @@ class Training:
         with supervise(self._state(extra_state), **options) as run:
             trainer.ftd_run = run
             self._begin(run)
-            while run.begin_step(run.step if self._is_done else None):
+            while run.begin_step(run.step if self._has_run_out else None):
                 self._follow_step(run)
                 if self._is_done:
                     break
@@ -85,16 +87,21 @@ class Training:
                 self._follow_step(run)
             self._progress.share_logs()
         # Outside the block, so that the checkpoint keeps the last weights and not the best.
-        samples = trainer.state.max_steps * (self._data.global_batch or 0)
+        args, epoch_length = trainer.args, self._data.epoch_length or 0
+        steps = args.max_steps if args.max_steps > 0 else args.num_train_epochs * epoch_length
+        samples = round(steps * (self._data.global_batch or 0))
         loss, start = self._counters.unlogged_loss, self._stepper.started_at
         return self._stock.finish(loss, self._trial, samples, start)
 
     @property
+    def _has_run_out(self) -> bool:
+        state, is_by_epochs = self._trainer.state, self._trainer.args.max_steps <= 0
+        has_epochs = is_by_epochs and self._data.epoch >= state.num_train_epochs
+        return bool(has_epochs or state.global_step >= state.max_steps)
+
+    @property
     def _is_done(self) -> bool:
-        state, control = self._trainer.state, self._trainer.control
-        if self._trainer.args.max_steps <= 0 and self._data.epoch >= state.num_train_epochs:
-            return True
-        return bool(control.should_training_stop or state.global_step >= state.max_steps)
+        return bool(self._trainer.control.should_training_stop or self._has_run_out)
 
     def _begin(self, run: Run) -> None:
         """Starts the callbacks. After a restore that only sets them up, and changes no state."""
@@ -120,7 +127,7 @@ class Training:
             tell(trainer, "on_train_begin")
             if self._counters.is_in_epoch:
                 tell(trainer, "on_epoch_begin")
-        self._callbacks.watch_unsaved()
+        self._callbacks.watch_unsaved(run)
 
     def _refit_schedule(self) -> None:
         """Corrects the number of steps, if the checkpoint has brought another global batch."""
@@ -141,13 +148,21 @@ class Training:
     def _catch_up_with_checkpoint(self, run: Run) -> None:
         """Moves the data to where a checkpoint of Transformers' own was."""
         trainer, data, counters = self._trainer, self._data, self._counters
-        steps = trainer.state.global_step
-        if trainer.args.ignore_data_skip:
-            counters.epoch, steps = steps // math.ceil(data.epoch_length or sys.maxsize), 0
-            if counters.epoch:
-                data.skip_to(counters.epoch)
+        steps, length = trainer.state.global_step, data.epoch_length
+        if length:  # by its epoch, which means the same at any global batch
+            counters.epoch = math.floor(trainer.state.epoch)
+            within = round((trainer.state.epoch - counters.epoch) * length)
+            if counters.epoch * math.ceil(length) + within != steps:
+                run.notify(
+                    "inexact",
+                    f"{self._checkpoint} was trained at another global batch than "
+                    f"{data.global_batch}, so the schedule changes; global_batch= keeps the old one",
+                )
+            steps = within
+        if counters.epoch:
+            data.skip_to(counters.epoch)
         with run.phase("skipping data"):
-            for _ in range(steps):
+            for _ in range(0 if trainer.args.ignore_data_skip else steps):
                 data.advance()
                 counters.epoch_steps = (counters.epoch_steps + 1) * (data.epoch == counters.epoch)
                 counters.epoch = data.epoch
@@ -156,7 +171,8 @@ class Training:
             run.notify(
                 "inexact",
                 f"training goes on from {self._checkpoint}, within an epoch; unless ElasticTrainer "
-                "saved that, the order of samples differs, and the rest of the epoch repeats some",
+                "saved that at this global batch, the rest of the epoch repeats some samples and "
+                "misses others",
             )
 
     def _step(self, run: Run) -> None:
@@ -196,9 +212,9 @@ class Training:
                 data.skip_to(counters.epoch + 1)
         if data.epoch != counters.epoch:
             counters.epoch, counters.epoch_steps = data.epoch, 0
-        self._callbacks.warn_of_unsaved(run.notify)
 
     def _log_evaluate_and_save(self, run: Run) -> None:
+        self._callbacks.agree()
         counters, control = self._counters, self._trainer.control
         name = "eval" if control.should_evaluate else "save" if control.should_save else ""
         if not (name or control.should_log):
@@ -216,3 +232,4 @@ class Training:
             )
         if not self._stock.unlogged_steps:
             counters.unlogged_loss, counters.grad_norm = 0.0, None
+        self._callbacks.agree()

@@ -163,7 +163,8 @@ class Witness(TrainerCallback):
     """Logs the steps, keeps to the pace in a file, and dies once at each place that one names."""
 
     def __init__(self, folder):
-        self.folder, self.unsaved_steps = folder, 0
+        self.folder, self.began = folder, time.time()
+        self.average = {"weight": torch.zeros(2)}
 
     def die_if_told(self, place, state):
         order = self.folder / f"die-{place}-{state.global_step}"
@@ -179,8 +180,10 @@ class Witness(TrainerCallback):
         pace = self.folder / "pace"
         time.sleep(0.3 * pace.exists())
 
-    def on_step_end(self, args, state, *_, **__):
-        self.unsaved_steps += 1
+    def on_step_end(self, args, state, control, **_):
+        self.average["weight"].data.add_(1)
+        if state.is_world_process_zero and (self.folder / f"stop-{state.global_step}").exists():
+            control.should_training_stop = True
         log("stepped", step=state.global_step - 1)
 
     def on_evaluate(self, args, state, *_, **__):

@@ -73,7 +73,7 @@ def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
     assert final["global_batch"] == 2 * 2 * len(first["members"])
     history = cluster.ftd("history", cluster.job).stdout
     assert history.count(f"the global batch is {final['global_batch']} samples") == 1
-    assert history.count("the callback Witness changes its unsaved_steps") == 1
+    assert history.count("the callback Witness changes its average, which") == 1
     assert "differ" not in history
 
 
@@ -126,3 +126,12 @@ def test_run_again_with_other_arguments_it_keeps_its_global_batch_and_its_schedu
     assert finish(cluster, settings)["global_batch"] == 8
     assert cluster.events("restored")[-1]["step"] == 6
     assert "resume_from_checkpoint is ignored" in cluster.output("a")
+
+
+def test_one_rank_may_stop_training(cluster):
+    (cluster.folder / "stop-3").touch()
+    settings = {"args": {"eval_strategy": "epoch"}}
+    cluster.configure("--nproc-per-node", 2, arguments=[json.dumps(settings)])
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 0}, cluster.logs()
+    assert torch.load(cluster.folder / "final.pt")["step"] == 3

@@ -99,6 +99,13 @@ def test_it_goes_on_from_a_checkpoint_of_the_stock_trainer(tmp_path):
     assert len(stock["rates"]) == 39 - 17
 
 
+def test_a_checkpoint_from_another_global_batch_is_placed_by_its_epoch(tmp_path):
+    settings = {"args": {"save_strategy": "epoch", "num_train_epochs": 2}, "global_batch": 10}
+    job.train(tmp_path, settings)
+    settings |= {"resume": str(tmp_path / "output" / "checkpoint-5"), "global_batch": 5}
+    assert len(job.train(tmp_path / "resumed", settings)[1]["rates"]) == job.SAMPLES // 5
+
+
 def test_it_takes_a_ready_made_loader(tmp_path):
     loader = ElasticLoader(
         [job.sample(i) for i in range(job.SAMPLES)],
