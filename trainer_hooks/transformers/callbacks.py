@@ -28,11 +28,18 @@ class CallbackStates:
     """Saves callbacks that are `ExportableState` or have `state_dict()`, and warns of others."""
 
     def __init__(self, trainer: Any) -> None:
+        """It is a collective, since a script may give a callback to one rank alone."""
         self._trainer = trainer
+        own = [each for each in trainer.callback_handler.callbacks if not _is_built_in(each)]
+        self._has_own, saves_own = self._on_any_rank([bool(own), any(map(_is_saved, own))])
+        self.is_same_on_all_ranks = not saves_own
 
-    @property
-    def is_same_on_all_ranks(self) -> bool:
-        return all(map(_is_built_in, (callback for _, callback in self._saved_callbacks())))
+    def _on_any_rank(self, flags: list[bool]) -> list[bool]:
+        if self._trainer.args.world_size == 1:
+            return flags
+        votes = torch.tensor(flags, dtype=torch.int32, device=self._trainer.args.device)
+        dist.all_reduce(votes)
+        return list(map(bool, votes.tolist()))
 
     @property
     def has_stopped_early(self) -> bool:
@@ -86,15 +93,10 @@ class CallbackStates:
 
     def agree(self) -> None:
         """Makes what a callback has asked for on any rank hold on all. It may be a collective."""
-        trainer, control = self._trainer, self._trainer.control
-        # Transformers' own callbacks decide alike on all ranks.
-        if trainer.args.world_size > 1 and not all(
-            map(_is_built_in, trainer.callback_handler.callbacks)
-        ):
-            wishes = [bool(getattr(control, name)) for name in _WISHES]
-            votes = torch.tensor(wishes, dtype=torch.int32, device=trainer.args.device)
-            dist.all_reduce(votes)
-            vars(control).update(zip(_WISHES, map(bool, votes.tolist()), strict=True))
+        if self._has_own:  # Transformers' own decide alike on all ranks
+            control = self._trainer.control
+            wishes = self._on_any_rank([bool(getattr(control, name)) for name in _WISHES])
+            vars(control).update(zip(_WISHES, wishes, strict=True))
 
 
 def _is_built_in(callback: Any) -> bool:

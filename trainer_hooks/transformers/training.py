@@ -156,7 +156,7 @@ class Training:
                 run.notify(
                     "inexact",
                     f"{self._checkpoint} was trained at another global batch than "
-                    f"{data.global_batch}, so the schedule changes; global_batch= keeps the old one",
+                    f"{data.global_batch}, so the schedule changes; global_batch= keeps that one",
                 )
             steps = within
         if counters.epoch:

@@ -113,25 +113,21 @@ def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
     assert all(tuned[key].equal(weight) for key, weight in final["weights"].items())
 
 
-def test_run_again_with_other_arguments_it_keeps_its_global_batch_and_its_schedule(cluster):
+def test_stopped_by_one_rank_and_run_with_other_arguments_it_keeps_its_batch_and_rates(cluster):
     settings = {"args": {"num_train_epochs": 2, **COMMON}}
-    (cluster.folder / "die-step-6").touch()
-    cluster.configure("--max-restarts", 0, "--nproc-per-node", 2, arguments=[json.dumps(settings)])
-    cluster.start("a")
-    assert cluster.exit_codes() == {"a": 1}, cluster.logs()
-
-    changed = {"args": settings["args"] | {"per_device_train_batch_size": 3}, "resume": "gone"}
-    cluster.configure(arguments=[json.dumps(changed)])
-    cluster.start("a")
-    assert finish(cluster, settings)["global_batch"] == 8
-    assert cluster.events("restored")[-1]["step"] == 6
-    assert "resume_from_checkpoint is ignored" in cluster.output("a")
-
-
-def test_one_rank_may_stop_training(cluster):
-    (cluster.folder / "stop-3").touch()
-    settings = {"args": {"eval_strategy": "epoch"}}
+    (cluster.folder / "stop-7").touch()  # on rank 0 alone, at the end of an epoch
     cluster.configure("--nproc-per-node", 2, arguments=[json.dumps(settings)])
     cluster.start("a")
     assert cluster.exit_codes() == {"a": 0}, cluster.logs()
-    assert torch.load(cluster.folder / "final.pt")["step"] == 3
+    assert torch.load(cluster.folder / "final.pt")["step"] == 7
+    (cluster.folder / "stop-7").unlink()
+
+    changed = {"args": settings["args"] | {"per_device_train_batch_size": 3}, "resume": "gone"}
+    cluster.configure("--fresh", "callbacks", arguments=[json.dumps(changed)])
+    cluster.start("a")
+    assert cluster.exit_codes() == {"a": 0}, cluster.logs()
+    final = torch.load(cluster.folder / "final.pt")
+    replay = job.train(cluster.folder / "replay", settings | {"global_batch": 8})[1]
+    assert (final["global_batch"], final["rates"]) == (8, replay["rates"][7:])
+    torch.testing.assert_close(final["weights"], replay["weights"], rtol=0, atol=1e-9)
+    assert "resume_from_checkpoint is ignored" in cluster.output("a")

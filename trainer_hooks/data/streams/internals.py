@@ -1,5 +1,6 @@
 """Every private name of `datasets` that is used: the stages of an `IterableDataset`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,10 @@ def drop_shuffle_buffers(dataset: Any) -> int:
     return max(sizes)
 
 
-def join_ranks(dataset: Any) -> bool:
-    """Undoes `split_dataset_by_node`, in place. Returns whether it had been applied."""
-    split, dataset._distributed = dataset._distributed, None
-    return split is not None
+def unsplit(dataset: Any) -> Any:
+    """Returns the dataset as it was before `split_dataset_by_node`, or else the dataset itself."""
+    if dataset._distributed is None:
+        return dataset
+    whole = copy.copy(dataset)
+    whole._distributed = None
+    return whole

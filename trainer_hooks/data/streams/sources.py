@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainer_hooks.data.streams.internals import (
     drop_shuffle_buffers,
     has_shuffle_buffer,
-    join_ranks,
+    unsplit,
     why_unsplittable,
 )
 from trainer_hooks.data.streams.packing import decode_state, encode_state
@@ -44,8 +44,9 @@ class Source:
         if self.is_function:
             self.streams = streams or DEFAULT_STREAMS
         elif is_hugging_face(source):
+            self.source = unsplit(source)
             self.streams = self._split_dataset(streams or DEFAULT_STREAMS)
-            self._note_changes(source.shard(self.streams, 0))
+            self._note_changes(source)
         else:
             _check_iterable(source)
             self.streams = 1
@@ -66,15 +67,15 @@ class Source:
             return 1
         return streams
 
-    def _note_changes(self, shard: Any) -> None:
-        """Remarks on what `open` takes out of a dataset."""
-        self.buffer_size = drop_shuffle_buffers(shard)
+    def _note_changes(self, given: Any) -> None:
+        """Remarks on what is taken out of a dataset."""
+        self.buffer_size = drop_shuffle_buffers(self.source.shard(self.streams, 0))
         if self.buffer_size:
             self.remarks.append(
                 "the buffer of the dataset's shuffle() cannot be saved, so the stream shuffles "
                 "in its place, in an order that can be resumed"
             )
-        if join_ranks(shard):
+        if self.source is not given:
             self.remarks.append("split_dataset_by_node is undone, as ftd deals out the samples")
 
     def open(self, epoch: int, index: int, state: bytes | None = None) -> "OpenStream":
@@ -89,7 +90,6 @@ class Source:
         elif is_hugging_face(self.source):
             iterable = self.source.shard(self.streams, index)  # with stages of its own
             drop_shuffle_buffers(iterable)
-            join_ranks(iterable)
         else:
             iterable = self._rewound()
         if callable(getattr(iterable, "set_epoch", None)):
