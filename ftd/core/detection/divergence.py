@@ -7,8 +7,9 @@ from ftd.core.membership.roll_call import RollCall
 from ftd.protocol.records import DetectorState
 
 # Hardware seldom fails again before the next agreement, and a script does so every time.
-_BY_THE_SCRIPT = "the script is the cause, as when it unfreezes a layer after DDP has wrapped it"
 MAX_RETURNS = 2
+
+_BY_THE_SCRIPT = "the script is the cause, as when it unfreezes a layer after DDP has wrapped it"
 
 
 class Divergence(NamedTuple):
