@@ -10,6 +10,8 @@ def pytest_configure():
     # Children inherit an ignored signal but not a handler, and ftd acts differently under nohup.
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+    # A shell's `&` ignores it, and some tests raise it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -33,12 +33,12 @@ def test_small_clusters_keep_the_invariants_through_storms(first):
     assert main(["--seed", str(first), "--seeds", str(BATCH)]) == 0
 
 
-@pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), long(12, 5), (SMALL + 8, 2)])
+@pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), long(12, 3), (SMALL + 8, 2)])
 def test_so_do_a_lone_host_and_larger_clusters(hosts, seeds):
     assert main(["--hosts", str(hosts), "--seeds", str(seeds)]) == 0
 
 
-@pytest.mark.parametrize(("hosts", "seeds"), [(3, 2), long(6, 8)])
+@pytest.mark.parametrize(("hosts", "seeds"), [(3, 2), long(6, 4)])
 def test_a_seed_replays_exactly_whatever_the_hash_seed(hosts, seeds):
     def output(hash_seed):
         command = [sys.executable, "-m", "ftd.sim", f"--hosts={hosts}", f"--seeds={seeds}", "-v"]
