@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 
 from tests.launcher.torchrun.support import FTD_RUN, ROOT, write
@@ -123,6 +124,9 @@ SAFE = {
         "1",
     ),
 }
+# Only the BLAS in NumPy's wheels ends its threads at a fork. With another, the module is dropped.
+if numpy.show_config("dicts")["Build Dependencies"]["blas"]["name"] != "scipy-openblas":
+    del SAFE["the module multiplies with NumPy's threads"]
 HIDDEN = "import os; os.environ[''.join('HOME_OF_IT')] = 'here'\n"
 # A script that would get another `library` than the fork server has, and what the server says.
 DIFFERENT = {

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftd.linux import memfd_create
 from trainer_hooks.data.streams.packing import pack_parts
 
 _LARGE_BYTES = 32 << 10
@@ -36,7 +37,7 @@ class Spool:
     """
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self._file = os.memfd_create("ftd-samples") if descriptor is None else descriptor
+        self._file = memfd_create("ftd-samples") if descriptor is None else descriptor
         self._end = 0
         weakref.finalize(self, os.close, self._file)
 
