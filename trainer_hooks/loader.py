@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer_hooks.data import weights
 from trainer_hooks.data.arguments import (
-    check_count,
+    check_token_counter,
     checked_options,
     integer,
     positive,
@@ -85,7 +85,7 @@ class ElasticLoader:
                 f"drop_last=True would drop all {schedule.length} samples, as global_batch is "
                 f"{global_batch}: lower global_batch or pass drop_last=False"
             )
-        check_count(count)
+        check_token_counter(count)
         self.dataset = dataset
         self._schedule = schedule
         self._count = count

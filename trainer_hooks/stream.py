@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_hooks.data import weights
 from trainer_hooks.data.arguments import (
-    check_count,
+    check_token_counter,
     checked_options,
     integer,
     positive,
@@ -77,7 +77,7 @@ class ElasticStream:
             options=checked_options("ElasticStream", options),
         )
         check_options(self._settings.options)
-        check_count(count)
+        check_token_counter(count)
         self.source = source
         self._count = count
         self._peers = Peers(process_group(group))

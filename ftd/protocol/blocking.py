@@ -53,6 +53,14 @@ class BlockingChannel:
         except OSError as error:
             raise Disconnected(str(error)) from None
 
+    def try_send(self, message: object) -> bool:
+        """Like `send`, but returns False if the other end is gone."""
+        try:
+            self.send(message)
+        except Disconnected:
+            return False
+        return True
+
     def receive(self, expected: Any, timeout: float | None = None) -> Any:
         """Returns the next message. Without a timeout, waits while the connection stays open."""
         while (message := self.take(expected)) is None:

@@ -25,7 +25,7 @@ def checked_options(owner: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _REPLACED_OPTIONS}
 
 
-def check_count(count: object) -> None:
+def check_token_counter(count: object) -> None:
     if count is not None and not callable(count):
         raise TypeError(f"count must be a function from a micro-batch to its tokens, not {count!r}")
 

@@ -1,9 +1,6 @@
 """Hands what a trainer has to say about its state to the launcher, which prints and records it."""
 
-from contextlib import suppress
-
 from ftd.protocol.blocking import BlockingChannel
-from ftd.protocol.framing import Disconnected
 from ftd.protocol.records import Cause, CauseKind
 from ftd.protocol.trainer import Notice
 from ftd.text import encodable
@@ -25,5 +22,4 @@ class NoticeSender:
     def __call__(self, kind: CauseKind, text: str) -> None:
         if self._channel is not None and text not in self._given and len(self._given) < MAX_NOTICES:
             self._given.add(text)
-            with suppress(Disconnected):
-                self._channel.send(Notice(Cause(kind, detail=encodable(text[:MAX_CHARACTERS]))))
+            self._channel.try_send(Notice(Cause(kind, detail=encodable(text[:MAX_CHARACTERS]))))

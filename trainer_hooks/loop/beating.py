@@ -26,7 +26,6 @@ from ftd.protocol.trainer import (
     Attach,
     Contact,
     Quit,
-    Raised,
     Restored,
     RestorePoint,
     ToldToSave,
@@ -67,10 +66,10 @@ class Beating:
         self._stopwatch = Stopwatch(contact.rank, self._device)
         self._timer: CollectiveTimer | None = None
         self._notices = NoticeSender()
-        self._shield = SignalShield(self._signalled)
+        self._shield = SignalShield()
 
         self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
-        self._shield.open()
+        self._shield.open(self._channel)
         self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank, heartbeat=True))
         expect(self._channel, RestorePoint)
         self._stage_file = self._channel.descriptor()
@@ -136,7 +135,7 @@ class Beating:
         self._told_at, self._stage = step, "save"
         self.report_stage()
         self._daemon.send_now()
-        if self._try_send(ToldToSave(step)):
+        if self._channel.try_send(ToldToSave(step)):
             self._acknowledged.wait(SEND_TIMEOUT_S)
 
     def _go_on(self) -> None:
@@ -145,7 +144,7 @@ class Beating:
             self._acknowledged.clear()
             if threading.current_thread() is threading.main_thread():
                 self._shield.close()
-            self._try_send(WentOn())
+            self._channel.try_send(WentOn())
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
@@ -199,17 +198,6 @@ class Beating:
     def _report_last_step(self) -> None:
         if os.getpid() == self._pid:
             self._daemon.send_now()
-
-    def _signalled(self, name: str) -> None:
-        self._try_send(Raised("signal", f"got {name}, though its launcher did not", ""))
-
-    def _try_send(self, message: object) -> bool:
-        """Returns False if the launcher is gone."""
-        try:
-            self._channel.send(message)
-        except Disconnected:
-            return False
-        return True
 
 
 def _ddp_wrappers() -> list[torch.nn.Module]:

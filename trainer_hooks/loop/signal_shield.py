@@ -6,12 +6,13 @@ The launcher brings all ranks to one boundary and saves there, which a dead trai
 import signal
 import threading
 import time
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.console import outlive_console
 from ftd.protocol.signals import after_fork_in_child, shield_loader_workers, trainer_stop_signals
+from ftd.protocol.trainer import Raised
 from trainer_hooks.internals import start_raw_thread
 
 # A scheduler signals processes one by one. After this long, the signal was for this one alone.
@@ -21,13 +22,13 @@ LAUNCHER_HEARS_WITHIN_S = 5.0
 class SignalShield:
     """Ignores the stop signals between `open` and `close`, and reports one if no stop follows."""
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        """`report` is given the signal's name, on a side thread, if the trainer is still there."""
-        self._report = report
+    def __init__(self) -> None:
         self._previous: dict[signal.Signals, Any] = {}
         self._signalled = False
 
-    def open(self) -> None:
+    def open(self, launcher: BlockingChannel) -> None:
+        """`launcher` is told of a signal, on a side thread, if the trainer is still there."""
+        self._launcher = launcher
         outlive_console()  # a program of the user's may have started this trainer
         if threading.current_thread() is not threading.main_thread():
             return  # Python lets no other thread set a handler
@@ -52,4 +53,4 @@ class SignalShield:
 
     def _report_later(self, name: str) -> None:
         time.sleep(LAUNCHER_HEARS_WITHIN_S)
-        self._report(name)
+        self._launcher.try_send(Raised("signal", f"got {name}, though its launcher did not", ""))

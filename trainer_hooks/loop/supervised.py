@@ -20,12 +20,11 @@ from ftd.core.checkpoint.boundary import (
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.failures import describe
-from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.facts import FailureKind, Protection
 from ftd.protocol.job.progress import STAGES, Progress, Stage
 from ftd.protocol.open_files import flush_outputs
 from ftd.protocol.snapshots import SnapshotId
-from ftd.protocol.trainer import Attach, Contact, Protected, Raised, Restored, RestorePoint
+from ftd.protocol.trainer import Attach, Contact, Protected, Restored, RestorePoint
 from trainer_hooks.links.daemon_client import DaemonClient
 from trainer_hooks.links.launcher_client import LauncherClient
 from trainer_hooks.links.notices import NoticeSender
@@ -75,7 +74,7 @@ class Supervised:
         self._stage: Stage = "save"
         self._phases: list[str] = []
         self._pid = os.getpid()
-        self._shield = SignalShield(self._signalled)
+        self._shield = SignalShield()
 
     def enter(self) -> int:
         """Connects, restores the state, and starts monitoring. Returns the step to start at."""
@@ -85,7 +84,7 @@ class Supervised:
         Supervised._entered = True
         contact, snapshotter = self._contact, self._snapshotter
         self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
-        self._shield.open()
+        self._shield.open(self._channel)
         self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
         try:
             self._restore(expect(self._channel, RestorePoint))
@@ -145,7 +144,7 @@ class Supervised:
         """Tells the launcher the state's size, the script's cadence, and whether rescue is on."""
         size, no_rescue = self._launcher.state_bytes, self._snapshotter.no_rescue
         self._protection = Protection(size, self._snapshot_every, self._persist_every, no_rescue)
-        self._try_send(Protected(self._protection))
+        self._channel.try_send(Protected(self._protection))
 
     def begin_step(self, step: int) -> bool:
         """Takes a snapshot if one is due, and waits at any barrier. False ends the loop."""
@@ -311,18 +310,7 @@ class Supervised:
         """Sends an exception to the launcher. Returns False if the launcher is gone."""
         kind: FailureKind | None = "fatal" if isinstance(error, StateError) else None
         raised = describe(error, error.kind if isinstance(error, Refusal) else kind)
-        return self._try_send(replace(raised, step=step))
-
-    def _signalled(self, name: str) -> None:
-        self._try_send(Raised("signal", f"got {name}, though its launcher did not", ""))
-
-    def _try_send(self, message: object) -> bool:
-        """Returns False if the launcher is gone."""
-        try:
-            self._channel.send(message)
-        except Disconnected:
-            return False
-        return True
+        return self._channel.try_send(replace(raised, step=step))
 
     def _quit(self, within_s: float) -> None:
         """Obeys the order to quit, on the listener thread.

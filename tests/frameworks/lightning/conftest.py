@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.e2e.cluster import Cluster
-
 
 @pytest.fixture(autouse=True)
 def undisturbed_process():
@@ -16,8 +14,6 @@ def undisturbed_process():
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path)
+def cluster(cluster):
     cluster.script = Path(__file__).with_name("job.py")
-    yield cluster
-    cluster.close()
+    return cluster

@@ -8,7 +8,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.e2e.cluster import Cluster
 from tests.frameworks.transformers import job
 from tests.frameworks.transformers.support import assert_same_outcome
 
@@ -16,11 +15,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:training unsupervised")
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = Cluster(tmp_path)
+def cluster(cluster):
     cluster.script = Path(job.__file__)
-    yield cluster
-    cluster.close()
+    return cluster
 
 
 def finish(cluster, settings):
