@@ -54,6 +54,7 @@ _PHRASES: dict[CauseKind, str] = {
     "deferred": "{detail}",
     "own_checkpoint": "{detail}",
     "called_off": "the script was told to save for a change of hosts that was then called off",
+    "restarted": "the trainers restart, and do not recover in place: {detail}",
 }
 # Notices that ask nothing of anybody.
 ROUTINE_NOTICES = ("differs", "deferred")

@@ -19,7 +19,7 @@ KnownCause = Literal[
     "hung_again", "straggler", "degraded", "unhealthy", "slow", "kept", "uneven", "left",
     "skipped", "needed", "outage", "overdue", "stalled", "diverged", "corrupted", "drift",
     "differs", "unshared", "unrescued", "changed", "inexact", "deferred", "own_checkpoint",
-    "called_off",
+    "called_off", "restarted",
 ]  # fmt: skip
 # The type checker holds ftd to those, but a newer release's kinds must still decode.
 if TYPE_CHECKING:
@@ -58,6 +58,8 @@ class Settings(Struct, frozen=True):
     straggler_action: Literal["eject", "warn"] = "eject"
     corruption_action: Literal["eject", "warn"] = "eject"
     fresh: tuple[str, ...] = ()
+    in_place: bool = False
+    in_place_nccl: bool = False
 
 
 class Launch(Struct, frozen=True):
@@ -178,6 +180,18 @@ class OwnProgress(Struct, frozen=True):
     saved: bool = False  # it was told to save at that step, and exited
 
 
+class InPlace(Struct, frozen=True):
+    """How a generation goes on in processes that are running already."""
+
+    since: int  # the last generation whose trainers were all started afresh
+    set_up_size: int  # that generation's world size
+    # Where it goes on. Unless some rank loads `Generation.restore`, that may be older, and is only
+    # what the job would fall back on.
+    step: int
+    joiners: tuple[str, ...] = ()  # nonces of the hosts that stood by, which load `restore`
+    reloads: bool = False  # the others load it too
+
+
 class Created(Struct, frozen=True, tag="created"):
     job: str
     name: str
@@ -209,9 +223,17 @@ class Generation(Struct, frozen=True, tag="generation", rename=WIRE_NAMES):
     # Where such a script resumes. Only its first heartbeat tells, so this is never stored here:
     # the coordinator fills it in from the reports, and readers of the ledger from `Resumed`.
     resumed_at: int | None = None
+    in_place: InPlace | None = None  # None if its trainers start afresh
+
+    @property
+    def set_up_in(self) -> int:
+        """The last generation whose trainers were all started afresh."""
+        return self.in_place.since if self.in_place else self.number
 
     @property
     def start_step(self) -> int:
+        if self.in_place is not None:
+            return self.in_place.step
         if self.resumed_at is not None:
             return self.resumed_at
         return self.restore.snapshot.step if self.restore else 0
@@ -317,6 +339,7 @@ class JobState(Struct, frozen=True):
     noticed: tuple[int, ...] = ()  # checksums of this run's last notices
     first_world_size: int = 0  # of the first generation that trained
     own_progress: OwnProgress | None = None  # as last recorded, in any run since the job finished
+    in_place_s: float = 0  # what a recovery in place last cost; `restart_s` is only of restarts
 
 
 class Record(Struct, frozen=True):

@@ -37,6 +37,9 @@ class Contact(Struct, frozen=True):
     first_world_size: int = 0  # of the job's first generation that trained
     restores: bool = False  # `supervise` will load a snapshot
     job: str = ""  # the job's UUID
+    in_place: bool = False
+    in_place_nccl: bool = False
+    stands_by: bool = False  # it sets up alone, and `rank` and `world_size` are only for that
 
 
 class TrainerMessage(Struct, frozen=True, tag=True):

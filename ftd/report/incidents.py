@@ -28,6 +28,7 @@ _CATEGORY_OF = {
     **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage", "needed"), "alert"),
     **dict.fromkeys(("drift", "changed", "inexact", "unrescued", *ROUTINE_NOTICES), "alert"),
     "own_checkpoint": "alert",
+    "restarted": "planned",
     "called_off": "planned",
 }
 

@@ -98,6 +98,7 @@ def _needless(args: argparse.Namespace) -> list[str]:
 def _settings(args: argparse.Namespace, notices: list[str]) -> Settings:
     given = {name: getattr(args, name, None) for name in Settings.__struct_fields__}
     given["fresh"] = tuple(sorted(set(args.fresh or ())))
+    given["in_place"] = args.in_place or args.in_place_nccl
     conf = dict(args.rdzv_conf or {})
     key = "timeout" if is_static(args) and "timeout" in conf else "join_timeout"
     if key in conf and args.join_timeout is None:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ftd.protocol.consistency import Difference, Digests, KeyDigests
+from ftd.protocol.job.in_place import Standby
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.records import (
     Cause,
@@ -128,6 +129,7 @@ class HostFacts(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     notices: tuple[Cause, ...] = ()  # the trainers', until the ledger shows them
     protection: Protection | None = None
     own_save: OwnSave | None = None  # in `generation`
+    standby: Standby | None = None  # such trainers do not count as running
 
     @property
     def signal(self) -> str:

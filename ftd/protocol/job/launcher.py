@@ -9,6 +9,7 @@ from ftd.protocol.job.facts import (
     HostFacts,
     UploadOrder,
 )
+from ftd.protocol.job.in_place import StandBy
 from ftd.protocol.job.peers import Directive, PeerMessage, Report, Retention
 from ftd.protocol.records import (
     Body,
@@ -53,6 +54,7 @@ class Orders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     unsaved: UnsavedSince | None = None  # kept for the next daemon
     saving: bool = False  # on some host, so the signal waits on all
     audit: Audit | None = None
+    stand_by: StandBy | None = None  # it takes effect once this host's own trainers have stopped
 
 
 class Send(Struct, frozen=True, tag=True):

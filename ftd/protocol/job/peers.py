@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ftd.protocol.consistency import KnownDifferences
 from ftd.protocol.job.facts import Audit, HostFacts, UploadOrder
+from ftd.protocol.job.in_place import Park, StandBy
 from ftd.protocol.job.progress import Progress, StepBarrier
 from ftd.protocol.records import (
     Address,
@@ -118,6 +119,8 @@ class Directive(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     saving: bool = False  # as some host's facts say
     audit: Audit | None = None
     short_of_hosts: bool = False  # `note` says that the job is below its minimum
+    park: Park | None = None
+    stand_by: StandBy | None = None
 
 
 class Push(Struct, frozen=True, tag=True):

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from ftd.protocol.consistency import KnownDifferences
+from ftd.protocol.job.in_place import Fitness, Park, Parked
 from ftd.protocol.snapshots import SnapshotId
 from ftd.protocol.wire_names import WIRE_NAMES
 
@@ -19,6 +20,8 @@ class StepBarrier(Struct, frozen=True):
     id: str
     at: int | None = None
     ends_loop: bool = False  # for `run.stop()`; otherwise they flush
+    parks: bool = False  # ranks report `Parked` there, for a change in place
+    flushes: bool = True  # False where they only park
 
 
 # The least that a timing covers.
@@ -79,6 +82,8 @@ class Progress(Struct, frozen=True, rename=WIRE_NAMES):
     left_at: tuple[int, int] | None = None  # the step and rank of the first that has
     resumed_at: int | None = None  # the step of the first call, if the script calls `heartbeat()`
     stride: int = 1  # steps from one such call to the next
+    fitness: Fitness | None = None  # with `--in-place`
+    parked: Parked | None = None
 
     @property
     def interval_s(self) -> float:
@@ -94,3 +99,4 @@ class TrainerOrders(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     snapshot_at: int | None = None
     known_differences: KnownDifferences | None = None  # None from a daemon too old to compare ranks
     serves_heartbeats: bool = False  # False from a daemon too old for `heartbeat()`
+    park: Park | None = None
