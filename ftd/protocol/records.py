@@ -191,6 +191,10 @@ class InPlace(Struct, frozen=True):
     joiners: tuple[str, ...] = ()  # nonces of the hosts that stood by, which load `restore`
     reloads: bool = False  # the others load it too
 
+    def is_loaded_by(self, member: Member) -> bool:
+        """Whether that member's trainers load the restore point."""
+        return self.reloads or member.nonce in self.joiners
+
 
 class Created(Struct, frozen=True, tag="created"):
     job: str

@@ -7,11 +7,16 @@ answers any request that fails.
 
 A script that calls `heartbeat()` has nothing to restore or to snapshot. It sends ToldToSave before
 that call returns True, and WentOn if it then trains on.
+
+With `--in-place`, a trainer sends Recorded once. It may get Resume in place of Quit, and then
+attaches to the next generation on a new connection. A spare's trainer begins with WantsRecording
+and gets Recorded, and later sends StandsBy and gets Resume.
 """
 
 from msgspec import Struct
 
 from ftd.protocol.job.facts import FailureKind, Protection
+from ftd.protocol.job.in_place import Fitness
 from ftd.protocol.records import Cause
 from ftd.protocol.snapshots import Contents, Layout, SnapshotId
 
@@ -192,7 +197,37 @@ class Quit(TrainerMessage, frozen=True):
     within_s: float = 0.5
 
 
+class Recorded(TrainerMessage, frozen=True):
+    """What the collectives of a member's set-up gave it."""
+
+    data: bytes
+
+
+class WantsRecording(TrainerMessage, frozen=True):
+    """Sent on a connection of its own, in place of Attach."""
+
+    generation: int
+    local_rank: int
+
+
+class StandsBy(TrainerMessage, frozen=True):
+    """The set-up is done, or `fitness.no_joins` says why not. Sent in place of Attach."""
+
+    generation: int
+    local_rank: int
+    fitness: Fitness
+
+
+class Resume(TrainerMessage, frozen=True):
+    """Takes a trainer into the next generation. Rank 0's comes with the TCPStore's socket."""
+
+    environment: dict[str, str]  # as a new trainer would have it
+    step: int
+    loads: bool  # this trainer, from the generation's restore point
+    admits: bool  # some trainers of the generation are new
+
+
 FromTrainer = (
     Raised | Read | Restored | Notice | Protected | Lease | Sealed | Offer | Vetoed
-    | ToldToSave | WentOn
+    | ToldToSave | WentOn | Recorded
 )  # fmt: skip

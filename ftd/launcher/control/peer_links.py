@@ -11,6 +11,7 @@ from functools import partial
 
 import trio
 
+from ftd.launcher.recordings import FetchRecording, Recordings
 from ftd.launcher.snapshots.buffers import Buffers
 from ftd.launcher.snapshots.replicas import accept_replica
 from ftd.launcher.snapshots.shared_memory import OutOfMemory
@@ -47,6 +48,7 @@ class PeerLinks:
     ) -> None:
         self.on_out_of_memory: Callable[[str], None] = lambda reason: None  # for a replica
         self.replica_address: Address | None = None  # on the network that `--replica-network` names
+        self.recordings = Recordings()
         self._me, self._key, self._ledger, self._buffers = me, key, ledger, buffers
         self._tell, self._say = tell, say
         self._queues: dict[str, tuple[deque[PeerMessage], Notifier]] = {}
@@ -165,7 +167,7 @@ class PeerLinks:
             caller = await channel.receive(str)
         while True:
             # A caller that is still there has TCP's keep-alive to show for it.
-            match message := await channel.receive(PeerMessage | Replica | Fetch):
+            match message := await channel.receive(PeerMessage | Replica | Fetch | FetchRecording):
                 case LauncherPing():
                     with trio.fail_after(SEND_TIMEOUT_S):
                         await channel.send(True)
@@ -175,6 +177,9 @@ class PeerLinks:
                     self._ledger.adopt(head, generation)
                 case Fetch():
                     await answer_fetch(channel, message, self._buffers, self.replica_address)
+                case FetchRecording():
+                    with trio.fail_after(SEND_TIMEOUT_S):
+                        await channel.send(self.recordings.answer(message))
                 case Replica(sender=sender):
                     if sender is not None:
                         channel.open_stream = partial(self._open_stream, sender, caller)

@@ -46,6 +46,7 @@ class Logs:
         self._names = {"host": host, "role_name": role}
         self._starts = 0
         self._folder = ""
+        self._labelled: list[tuple[int, Tail]] = []  # with their local ranks
         self._plugin, self._tailer = TorchHelper(), Tailer()
 
     def __enter__(self) -> Self:
@@ -135,7 +136,7 @@ class Logs:
         return paths
 
     def _tails(self, paths: LogPaths, environments: Sequence[dict[str, str]]) -> list[Tail]:
-        template, tails = Template(self._options.prefix or TORCHRUN_PREFIX), []
+        self._labelled = []
         for stream, teed, filtered, phrases in (
             (STDOUT, paths.tee_stdouts, paths.filtered_stdout, self._options.filters[0]),
             (STDERR, paths.tee_stderrs, paths.filtered_stderr, self._options.filters[1]),
@@ -143,9 +144,16 @@ class Logs:
             if phrases and filtered:
                 open(filtered, "wb").close()
             for local_rank, path in teed.items():
-                rank = environments[local_rank]["RANK"]
-                prefix = template.safe_substitute(
-                    self._names, rank=rank, local_rank=local_rank, hostname=socket.gethostname()
-                )
-                tails.append(Tail(path, prefix, stream, filtered, phrases))
-        return tails
+                prefix = self._prefix(local_rank, int(environments[local_rank]["RANK"]))
+                self._labelled.append((local_rank, Tail(path, prefix, stream, filtered, phrases)))
+        return [tail for _, tail in self._labelled]
+
+    def relabel(self, first_rank: int) -> None:
+        """Gives the teed lines the ranks that their trainers have now."""
+        for local_rank, tail in self._labelled:
+            tail.relabel(self._prefix(local_rank, first_rank + local_rank))
+
+    def _prefix(self, local_rank: int, rank: int) -> str:
+        return Template(self._options.prefix or TORCHRUN_PREFIX).safe_substitute(
+            self._names, rank=rank, local_rank=local_rank, hostname=socket.gethostname()
+        )

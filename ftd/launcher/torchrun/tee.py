@@ -29,6 +29,9 @@ class Tail:
         self._offset = 0
         self._unfinished = b""
 
+    def relabel(self, prefix: str) -> None:
+        self._prefix = os.fsencode(prefix)
+
     def copy(self, is_complete: bool) -> bool:
         """Copies some whole lines, or all that is left of a complete file. False at its end."""
         chunk = b""

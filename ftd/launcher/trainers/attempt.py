@@ -2,12 +2,15 @@
 
 A trainer that uses `trainer_hooks` attaches, and so has a `TrainerLink`. An attempt with no links
 is a script without hooks, or one that has yet to reach `supervise` or `heartbeat`.
+
+In a recovery in place, one attempt leaves its trainers running and the next takes them over.
 """
 
 import os
 import signal
 import socket
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 import psutil
@@ -23,11 +26,11 @@ from ftd.launcher.trainers.link import TrainerLink
 from ftd.launcher.trainers.replication import Replicator
 from ftd.launcher.trainers.rescue import rescue
 from ftd.launcher.trainers.restore import Restorer
-from ftd.launcher.trainers.spawning import start_trainers
+from ftd.launcher.trainers.spawning import resume_trainers, start_trainers
 from ftd.protocol.blocking import peer_credentials
 from ftd.protocol.channel import Channel
 from ftd.protocol.forkserver import Exited
-from ftd.protocol.job.facts import OwnSave
+from ftd.protocol.job.facts import Failure, OwnSave
 from ftd.protocol.job.launcher import Orders
 from ftd.protocol.job.progress import Stage
 from ftd.protocol.open_files import PLANNED_FLUSH_S
@@ -62,14 +65,23 @@ class Attempt:
         self._restorer = Restorer(context, generation)
         self._graceful_stop = GracefulStop(context.fork_server.trainers.values, context.say)
 
-    async def run(self, tcp_store_socket: socket.socket | None) -> None:
-        """Returns once every process is gone. The first member has a socket for c10d's TCPStore."""
-        context, number = self._context, self.generation.number
+    async def run(
+        self, tcp_store_socket: socket.socket | None, waiting: Mapping[int, Channel] | None = None
+    ) -> bool:
+        """Returns False once every process is gone, or True if the next generation keeps them.
+
+        The first member has a socket for c10d's TCPStore. `waiting` leads to the trainers of a
+        generation that begins in place.
+        """
+        context = self._context
         _trace("decided")
         context.fork_server.on_exit = self._on_exit
         context.gpu_release.trainers_start()
         async with alongside(self._watch_for_dying) as nursery:
-            nursery.start_soon(start_trainers, context, self.generation, tcp_store_socket)
+            if waiting is None:
+                nursery.start_soon(start_trainers, context, self.generation, tcp_store_socket)
+            else:
+                await self._take_over(waiting, tcp_store_socket)
             nursery.start_soon(self._restorer.prefetch, self.ranks)
             nursery.start_soon(self._replicator.run)
             nursery.start_soon(self._watch_for_finish)
@@ -77,18 +89,56 @@ class Attempt:
             nursery.start_soon(self.failures.run)
             orders = await self._wait_for_stop_order()
             _trace("ordered")
-            await self._look_for_dying()
-            if (orders.generation, orders.trainers) == (number, "rescue"):
-                await rescue(context, self.generation, self._links, self._changed)
-            _trace("flushed")
-            await self.failures.wait_for_expected_signal()
-            # After a fault there is no signal to pass on, as a collective save could only hang.
-            signal_name = context.facts.value.exiting or orders.stop_signal
-            went_on = orders.trainers == "quit" and any(x.went_on for x in self._links.values())
-            if signal_name and (went_on or not self._links) and orders.generation == number:
-                await self._stop_gracefully(signal_name)
-            await self._ask_to_quit((orders.generation, orders.trainers) == (number, "quit"))
-        await self._kill()
+            is_kept = self._is_kept(orders)
+            if not is_kept:
+                await self._stop(orders)
+        if is_kept:
+            self._phase = "killing"  # what fails from now on is for the next attempt to report
+            self._restorer.release()
+        else:
+            await self.kill()
+        return is_kept
+
+    async def _take_over(
+        self, waiting: Mapping[int, Channel], tcp_store_socket: socket.socket | None
+    ) -> None:
+        alive = waiting.keys() & self._context.fork_server.trainers.keys()
+        if gone := [rank for local_rank, rank in enumerate(self.ranks) if local_rank not in alive]:
+            self.failures.add(Failure("exit", gone[0], "ended while it waited for the new ranks"))
+        else:
+            await resume_trainers(self._context, self.generation, tcp_store_socket, waiting)
+
+    def _is_kept(self, orders: Orders) -> bool:
+        following = self._context.view.value.generation
+        if following is None or following.in_place is None or orders.trainers != "run":
+            return False
+        is_next = orders.generation == following.number == self.generation.number + 1
+        return is_next and self._context.me.nonce not in following.in_place.joiners
+
+    @property
+    def channels(self) -> dict[int, Channel]:
+        return {rank: link.channel for rank, link in self._links.items() if link.connected}
+
+    async def let_go(self) -> None:
+        """Frees the slots of each trainer that has gone on to the next generation, or has died."""
+        for link in self._links.values():
+            await link.ended.wait()
+            link.release_slots()
+
+    async def _stop(self, orders: Orders) -> None:
+        """Rescues what the orders ask for, and gives the trainers their time to end."""
+        context, number = self._context, self.generation.number
+        await self._look_for_dying()
+        if (orders.generation, orders.trainers) == (number, "rescue"):
+            await rescue(context, self.generation, self._links, self._changed)
+        _trace("flushed")
+        await self.failures.wait_for_expected_signal()
+        # After a fault there is no signal to pass on, as a collective save could only hang.
+        signal_name = context.facts.value.exiting or orders.stop_signal
+        went_on = orders.trainers == "quit" and any(x.went_on for x in self._links.values())
+        if signal_name and (went_on or not self._links) and orders.generation == number:
+            await self._stop_gracefully(signal_name)
+        await self._ask_to_quit((orders.generation, orders.trainers) == (number, "quit"))
 
     async def attach(self, channel: Channel, local_rank: int, heartbeat: bool) -> None:
         """Serves a trainer that uses `supervise` or `heartbeat`, until its connection ends."""
@@ -101,7 +151,15 @@ class Attempt:
             return
         restorer, replicator, failures = self._restorer, self._replicator, self.failures
         link = self._links[local_rank] = TrainerLink(
-            channel, local_rank, context, restorer, replicator, failures, self._changed, heartbeat
+            channel,
+            local_rank,
+            context,
+            restorer,
+            replicator,
+            failures,
+            self._changed,
+            heartbeat,
+            self.generation.set_up_in,
         )
         context.update_facts(attached=len(self._links) == count)
         started = context.fork_server.trainers.get(local_rank)
@@ -264,7 +322,7 @@ class Attempt:
             await self._changed.until(lambda: not any(x.connected and x.restored for x in links))
         await self._changed.until(lambda: not any(link.sealing for link in links))
 
-    async def _kill(self) -> None:
+    async def kill(self) -> None:
         """Kills what is left of the trainers, and frees the memory that they were using."""
         self._phase, links = "killing", self._links.values()
         await self._context.fork_server.kill()

@@ -9,14 +9,17 @@ import trio
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.torchrun import error_files
 from ftd.launcher.trainers.attempt import Attempt
+from ftd.launcher.trainers.standby import StandbyTrainers
 from ftd.network import listen_on
 from ftd.protocol.blocking import peer_uid
 from ftd.protocol.channel import Channel, serve
 from ftd.protocol.control import PROTOCOL
 from ftd.protocol.forkserver import Exited
 from ftd.protocol.job.facts import Failure
+from ftd.protocol.job.launcher import Orders
 from ftd.protocol.job.progress import Stage
-from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit
+from ftd.protocol.records import Generation
+from ftd.protocol.trainer import Attach, Crashed, Denied, Imported, Quit, StandsBy, WantsRecording
 
 HELLO_TIMEOUT_S = 10
 
@@ -32,6 +35,8 @@ class TrainerGroup:
         port = context.options.rendezvous.master_port
         self._fixed_port = self._hold_port(port) if port else None
         self._attempt: Attempt | None = None
+        self._kept: Attempt | None = None  # the last one, if its trainers go on in the next
+        self._standby: StandbyTrainers | None = None
         self._reserved_port = self._reserve_port()
 
     def _fail_host(self, reason: str) -> None:
@@ -60,8 +65,8 @@ class TrainerGroup:
         with trio.socket.socket(socket.AF_UNIX) as listener:
             await listener.bind(f"\0{self._context.trainer_socket}")
             listener.listen(128)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(serve, listener, self._serve_trainer, max_connections)
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(serve, listener, self._serve_trainer, max_connections)
                 while True:
                     await self._next_generation()
 
@@ -87,7 +92,7 @@ class TrainerGroup:
     async def _next_generation(self) -> None:
         """Waits for the order of a new generation, and runs its attempt to the end."""
         context = self._context
-        orders = await context.orders.until(lambda o: o.generation > context.facts.value.generation)
+        orders = await self._await_generation()
         generation = context.view.value.generation
         if generation is not None and generation.number != orders.generation:
             generation = None  # superseded already
@@ -96,6 +101,7 @@ class TrainerGroup:
             # Ranks elsewhere may have called the port already, so it serves no later generation.
             tcp_store_socket, self._reserved_port = self._reserved_port, self._reserve_port()
             starts &= tcp_store_socket.getsockname()[1] == generation.master_port
+        waiting = await self._waiting_trainers(generation if starts else None)
         context.update_facts(
             generation=orders.generation,
             trainers="running" if starts else "stopped",
@@ -108,23 +114,73 @@ class TrainerGroup:
         try:
             if starts and generation:
                 self._exit_codes = {}
-                if self._fixed_port:
+                if self._fixed_port and waiting is None:
                     _hang_up_on_callers(self._fixed_port)
-                self._attempt = Attempt(context, generation)
-                await self._attempt.run(tcp_store_socket)
+                attempt = self._attempt = Attempt(context, generation)
+                if await attempt.run(tcp_store_socket, waiting):
+                    self._kept = attempt
         finally:
             self._attempt = None
             if tcp_store_socket:
                 tcp_store_socket.close()
+
+    async def _await_generation(self) -> Orders:
+        """Returns the orders for a new generation. Until then, it stands by if it is told to."""
+        context = self._context
+        while (orders := context.orders.value).generation <= context.facts.value.generation:
+            if self._standby and self._standby.order != orders.stand_by:
+                await self._end_standby()
+                continue
+            if orders.stand_by and not self._standby:
+                self._standby = StandbyTrainers(context, orders.stand_by)
+                self._nursery.start_soon(self._standby.run)
+            await context.orders.until(orders.__ne__)
+        return orders
+
+    async def _end_standby(self) -> None:
+        if standby := self._standby:
+            await standby.release()
+            await standby.kill()
+            self._standby = None
+
+    async def _waiting_trainers(self, starting: Generation | None) -> dict[int, Channel] | None:
+        """Returns the channels of the trainers that a generation takes over, if it is in place.
+
+        Trainers that are in the way of the generation, or that it fails to take, are killed.
+        """
+        kept, self._kept = self._kept, None
+        if kept and starting:
+            self._nursery.start_soon(kept.let_go)
+            return kept.channels
+        if kept:
+            await kept.kill()
+        if starting and starting.in_place:
+            standby, self._standby = self._standby, None
+            if standby:
+                await standby.release()
+            return standby.channels if standby else {}
+        if starting:
+            await self._end_standby()
+        return None
 
     async def _serve_trainer(self, sock: trio.socket.SocketType) -> None:
         if peer_uid(sock) != os.geteuid():
             return
         channel = Channel(sock)
         with trio.fail_after(HELLO_TIMEOUT_S):
-            hello = await channel.receive(Attach | Crashed | Imported)
+            hello = await channel.receive(Attach | Crashed | Imported | WantsRecording | StandsBy)
+        if self._standby and not isinstance(hello, Attach | Imported):
+            await self._standby.serve(channel, hello)
+        elif not isinstance(hello, WantsRecording | StandsBy):
+            await self._serve_member(channel, hello)
+
+    async def _serve_member(self, channel: Channel, hello: Attach | Crashed | Imported) -> None:
         attempt = self._attempt
-        if attempt is None or attempt.generation.number != hello.generation:
+        if attempt is None:
+            return
+        # A crash is reported with the generation that the process began in.
+        is_older = isinstance(hello, Crashed) and attempt.generation.in_place is not None
+        if attempt.generation.number != hello.generation and not is_older:
             return
         if isinstance(hello, Imported):
             self._context.update_facts(expects_hooks=True)

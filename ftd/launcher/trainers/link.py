@@ -34,20 +34,22 @@ class TrainerLink:
         replicator: Replicator,
         failures: FailureReporter,
         changed: Notifier,
-        heartbeat: bool = False,
+        heartbeat: bool,
+        set_up_in: int,
     ) -> None:
         """With `heartbeat`, the script restores and saves by itself."""
         self.local_rank = local_rank
         self.cancel_scope = trio.CancelScope()  # around `serve`
         self.connected = True
+        self.ended = trio.Event()
         self.restored = self.can_rescue = self.sealing = self.has_exited = False
         self.told_at: int | None = None  # the step at which `heartbeat()` returned True
         self.went_on = False  # training, after that
-        self._heartbeat = heartbeat
+        self._heartbeat, self._set_up_in = heartbeat, set_up_in
         self.slowest_snapshot_s = 0.0
         self.offer: wire.Offer | None = None
         self.rescuing: Slot | None = None
-        self._channel, self._context, self._buffers = channel, context, context.buffers
+        self.channel, self._context, self._buffers = channel, context, context.buffers
         self._restorer, self._replicator = restorer, replicator
         self._failures, self._changed = failures, changed
         self._lease: Slot | None = None
@@ -64,7 +66,7 @@ class TrainerLink:
 
     async def send(self, message: object, descriptor: int | None = None) -> None:
         with suppress(Disconnected):  # `serve` hears of it too
-            await self._channel.send(message, descriptor)
+            await self.channel.send(message, descriptor)
 
     async def serve(self) -> None:
         """Sends the restore point, then handles messages until the connection ends."""
@@ -78,11 +80,12 @@ class TrainerLink:
                 except RestoreFailed as error:
                     await self.send(wire.Denied(error.kind, str(error)))
                 while True:
-                    await self._handle(await self._channel.receive(wire.FromTrainer), nursery)
+                    await self._handle(await self.channel.receive(wire.FromTrainer), nursery)
                     self._changed.fire()
         finally:
             self.connected, self._stage, self._stage_file = False, self.stage, None
             os.close(stage_file)
+            self.ended.set()
             self._changed.fire()
 
     async def _handle(self, message: wire.FromTrainer, nursery: trio.Nursery) -> None:
@@ -117,6 +120,8 @@ class TrainerLink:
                 await self.send(message)
             case wire.WentOn():
                 self.went_on = True
+            case wire.Recorded(data):
+                self._context.peers.recordings.add(self._set_up_in, self.local_rank, data)
             case wire.Raised(kind):
                 if not is_hosts_signal(kind, bool(self._context.facts.value.exiting)):
                     self._failures.add_raised(self.local_rank, message)

@@ -49,7 +49,8 @@ async def rescue(
                 lambda: all(x.offer or not (_may_offer(x) and x.connected) for x in frozen)
             )
         steps = {x.local_rank: x.offer.step for x in frozen if x.offer and x.offer.step is not None}
-        if plan := plan_rescue(steps, generation.start_step, context.me.nproc):
+        saved_step = generation.restore.snapshot.step if generation.restore else 0
+        if plan := plan_rescue(steps, saved_step, context.me.nproc):
             with trio.move_on_after(timeout) as copying:
                 async with trio.open_nursery() as copiers:
                     for local_rank, shares in plan.shares.items():

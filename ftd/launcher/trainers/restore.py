@@ -84,7 +84,9 @@ class Restorer:
     """Reads one generation's restore point, and keeps the copies until they are released."""
 
     def __init__(self, context: LauncherContext, generation: Generation) -> None:
-        self._restore, self._world_size = generation.restore, generation.world_size
+        loads = generation.in_place is None or generation.in_place.is_loaded_by(context.me)
+        self._restore = generation.restore if loads else None
+        self._world_size = generation.world_size
         self._context, self._me, self._buffers = context, context.me.nonce, context.buffers
         self._released, store_timeout = False, context.options.settings.store_timeout
         names = {member.nonce: member.name for member in generation.members}
