@@ -9,7 +9,17 @@ from itertools import groupby
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ftd.protocol.records import Cause, CauseKind, Ended, Generation, Record, Resumed, StackGroup
+from ftd.protocol.records import (
+    Cause,
+    CauseKind,
+    Ended,
+    Generation,
+    Record,
+    RecoveryPath,
+    Resumed,
+    StackGroup,
+)
+from ftd.text import listed
 
 _PHRASES: dict[CauseKind, str] = {
     "opened": "{who} opened the job",
@@ -62,6 +72,12 @@ CAUSE_KINDS = tuple(_PHRASES)
 _ROUTINE = ("opened", "formed")
 _NAMED = 4
 _FRAMES_SHOWN = 8
+PATH_WORDS: dict[str, str] = {
+    "carried_on": "carried on in place",
+    "admitted": "admitted hosts in place",
+    "reloaded": "went back to a snapshot in place",
+    "restarted": "restarted",
+}
 
 
 class Incident(Struct):
@@ -77,6 +93,14 @@ class Incident(Struct):
     steps_lost: int
     seconds_lost: float | None = None  # unknown until training is running again
     counts_steps: bool = True  # False for a script without hooks, and before the first step
+    path: RecoveryPath | None = None
+    admitted: tuple[str, ...] = ()  # hosts that joined in place
+    why_restarted: str = ""
+
+    @property
+    def how(self) -> str:
+        """The path that it took, as a clause. Empty without `--in-place`."""
+        return _how(self.causes, self.path, self.admitted, self.why_restarted)
 
     def line(self) -> str:
         seconds = "" if self.seconds_lost is None else f", {self.seconds_lost:.1f} s lost"
@@ -105,7 +129,7 @@ class Incidents:
         if isinstance(body, Generation):
             follows = self._open is not None and body.opens is None
             closed = self._close(body.idle_s if follows else None)
-            if any(cause.kind not in _ROUTINE for cause in body.causes):
+            if any(cause.kind not in _ROUTINE for cause in events(body)):
                 # Time before a second fault is the first one's cost.
                 self._open = (_incident(record, body), body, 0 if follows else body.idle_s)
         return closed
@@ -134,14 +158,50 @@ def _incident(record: Record, generation: Generation) -> Incident:
     return Incident(
         time=record.time,
         generation=generation.number,
-        causes=generation.causes,
+        causes=events(generation),
         hosts=tuple(member.name for member in generation.members),
         world_size=generation.world_size,
         step=generation.reached if generation.own_progress else generation.start_step,
         source=source(generation),
         steps_lost=generation.steps_lost,
         counts_steps=counts_steps(generation),
+        path=generation.path,
+        admitted=admitted(generation),
+        why_restarted=why_restarted(generation),
     )
+
+
+def events(generation: Generation) -> tuple[Cause, ...]:
+    """Returns what led to the generation, without the reason that it is not in place."""
+    return tuple(c for c in generation.causes if c.kind != "restarted") or generation.causes
+
+
+def admitted(generation: Generation) -> tuple[str, ...]:
+    joiners = set(generation.in_place.joiners if generation.in_place else ())
+    return tuple(member.name for member in generation.members if member.nonce in joiners)
+
+
+def why_restarted(generation: Generation) -> str:
+    return "; ".join(cause.detail for cause in generation.causes if cause.kind == "restarted")
+
+
+def how(generation: Generation) -> str:
+    """Returns the path that led to the generation, as a clause. Empty without `--in-place`."""
+    return _how(
+        events(generation), generation.path, admitted(generation), why_restarted(generation)
+    )
+
+
+def _how(causes: Sequence[Cause], path: RecoveryPath | None, hosts: Sequence[str], why: str) -> str:
+    if any(cause.kind == "restarted" for cause in causes):
+        return ""  # they say so themselves
+    # A job that waits for hosts has taken no path yet, but its trainers have gone.
+    if why:
+        return f"{'restarted' if path else 'stopped'}, as it could not go on in place: {why}"
+    names = f"host{'s' * (len(hosts) > 1)} {listed(hosts)}"
+    if path == "admitted":
+        return f"admitted {names} in place"
+    return PATH_WORDS.get(path or "", "") + f", and admitted {names}" * bool(hosts)
 
 
 def counts_steps(generation: Generation) -> bool:
@@ -151,10 +211,15 @@ def counts_steps(generation: Generation) -> bool:
     """
     if source(generation) == "script":
         return generation.resumed_at is not None
-    return bool(generation.restore or generation.reached or generation.step_s)
+    return bool(
+        generation.restore or generation.in_place or generation.reached or generation.step_s
+    )
 
 
 def source(generation: Generation) -> str:
+    """Returns where the state at `start_step` comes from."""
+    if generation.in_place and not generation.in_place.reloads:
+        return "trainers"  # `restore` is for joiners, or else only to fall back on
     if generation.own_progress or generation.resumed_at is not None:
         return "script"
     if generation.restore is None:

@@ -137,8 +137,10 @@ def _begin(state: JobState, body: Generation, seq: int) -> JobState:
         continues = not foreign and descends(state, point)
         older = [a for a in state.ancestors if continues and a.generation < point.generation]
         ancestors = (*older, point)[-ANCESTORS_LISTED:]
+    taken: dict[str, int] = {body.path: state.paths.get(body.path, 0) + 1} if body.path else {}
     return replace(
         state,
+        paths={**state.paths, **taken},
         status="open",
         settings=body.opens or state.settings,
         generation=body.number,

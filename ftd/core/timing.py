@@ -6,6 +6,8 @@ through `Pace`, where a constant is only the least that it waits.
 
 from typing import NamedTuple
 
+from ftd.protocol.job.progress import STALLED_S, STALLED_STEPS
+
 # Between hosts. Launchers and daemons answer at their own pace, whatever the trainers are doing.
 
 PING_INTERVAL_S = 0.2
@@ -13,6 +15,9 @@ PING_INTERVAL_S = 0.2
 # host too, and if gossip does not.
 SUSPECT_SILENCE_S = 1.2
 PING_SILENCE_S = 4.0
+# The first of those, for a host that the job can lose without a restart. It leaves gossip time to
+# probe, and exceeds `PAUSE_S`, so that a host does not take its own pause for another's silence.
+SHED_SILENCE_S = 1.05
 # How long a host whose launcher answers may go without its daemon, once the job needs it.
 DAEMON_SILENCE_S = 10.0
 
@@ -20,6 +25,7 @@ REFRESH_S = 1.0  # reports and directives are repeated this often
 REPORT_STALE_S = 3 * REFRESH_S
 PAUSE_S = 1.0  # a gap this long between two turns means that this host was not running
 WATCH_AFTER_S = 2.0  # without a step, launchers begin to look for signs of work
+WATCH_IN_PLACE_AFTER_S = 0.8  # so that they have looked twice before `Pace.awaited_step` is over
 INSPECT_S = 5.0  # for all hosts to send their stacks
 WARM_UP_S = 120.0  # how long joiners wait for a host that is still importing torch
 HEALTH_CHECK_RETRY_S = 60.0
@@ -49,7 +55,9 @@ UPLOAD_RETRY_S = 2.0
 # The least of each wait that follows the job
 
 STALL_S = 0.4  # without a step, plus `STALL_STEPS` typical ones, until hosts are pinged
+SHED_STALL_S = 0.25  # the same, in a job that can lose a host without a restart
 STALL_STEPS = 1.5
+SAMPLED_S = 2.0  # for a rank that works to show it, once it has begun to sample itself
 QUIET_STEP_S = 10.0
 JOIN_WINDOW_S = 2.0
 BARRIER_TIMEOUT_S = 10.0
@@ -69,6 +77,7 @@ COOLDOWN_RESET_S = 3600.0  # without being dropped, until a cooldown stops doubl
 
 MARGIN = 3  # over what was measured
 QUIET_STEPS = 10
+AWAITED_MARGIN = 2  # over the longest that a step has been quiet
 OWN_SAVE_FLUSHES = 6
 # A host that returns and fails again costs two restarts, which the others are to earn first.
 RESTARTS_A_WAIT = 4
@@ -106,6 +115,20 @@ class Pace(NamedTuple):
     snapshot_s: float = 0
     exit_s: float = 0  # from the order to stop until all trainers were gone
     restart_s: float = 0  # from that order until the next generation's first step had finished
+    in_place_s: float | None = None  # the same for a change in place, if hosts can join that way
+
+    @property
+    def join_s(self) -> float:
+        """What it costs the job to take a host in."""
+        return self.restart_s if self.in_place_s is None else self.in_place_s
+
+    def awaited_step(self, longest_quiet_s: float, cost_s: float) -> float:
+        """The hang limit of a rank that the others wait for, in a job that recovers in place.
+
+        `cost_s` is for how long a verdict against its host would stop the job.
+        """
+        sampled_s = max(STALLED_S, STALLED_STEPS * self.step_s) + SAMPLED_S
+        return max(sampled_s, AWAITED_MARGIN * longest_quiet_s, cost_s)
 
     @property
     def quiet_step(self) -> float:
@@ -115,7 +138,7 @@ class Pace(NamedTuple):
     @property
     def join_window(self) -> float:
         """Hosts that arrive this close together join in one resize."""
-        return max(JOIN_WINDOW_S, self.restart_s / 10)
+        return max(JOIN_WINDOW_S, self.join_s / 10)
 
     @property
     def barrier_timeout(self) -> float:

@@ -160,7 +160,9 @@ class IncidentWatch:
                 self.alert(uid, state, alert)
         fold.add(record)
         if incident := fold.unfinished():
-            summary = f"{incident.line()}; {_what_follows(incident)}"
+            summary = "; ".join(
+                filter(None, [incident.line(), incident.how, _what_follows(incident)])
+            )
             self._about_job(uid, state, "job", incident.causes[0].kind, summary, incident.causes)
 
     def alert(self, uid: int, state: JobState, cause: Cause) -> None:

@@ -9,9 +9,10 @@ from typing import NamedTuple, get_args
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
 from ftd.daemon.incidents import Event
-from ftd.protocol.control import JobStatus, Status
+from ftd.protocol.control import InPlaceStatus, JobStatus, Status
 from ftd.protocol.gossip import HostState
 from ftd.protocol.health import GpuStatus, Level
+from ftd.protocol.job.in_place import StandbyState
 from ftd.text import one_line
 
 MAX_LABEL_CHARACTERS = 200
@@ -155,3 +156,17 @@ def _add_job(page: _Page, uid: int, job: JobStatus, named: bool) -> None:
         ("alerts", "Stragglers, and ejections that were withheld.", len(job.alerts)),
     ]:
         page.add(f"job_{name}", meaning, value, **labels)
+    if job.in_place:
+        _add_in_place(page, job.in_place, labels)
+
+
+def _add_in_place(page: _Page, status: InPlaceStatus, labels: Mapping[str, object]) -> None:
+    add = page.add
+    joins = status.possible and not status.no_joins
+    add("job_in_place", "Whether the job can recover in place.", status.possible, **labels)
+    add("job_in_place_joins", "Whether hosts can join it in place.", joins, **labels)
+    for path, count in status.paths.items():
+        add("job_recoveries_total", "Changes of generation, by path.", count, **labels, path=path)
+    for state in get_args(StandbyState) if status.possible is not None else ():
+        count = sum(group.count for group in status.standbys if group.state == state)
+        add("job_standbys", "Spares that set up alone.", count, **labels, state=state)

@@ -13,7 +13,12 @@ from ftd.protocol.job.facts import HostFacts
 from ftd.protocol.job.launcher import Invocation, Orders
 from ftd.protocol.records import Cause, Ended, Generation, JobState, Noticed, View
 
-_SOURCES = {"scratch": "scratch", "memory": "memory", "store": "the store"}
+_SOURCES = {
+    "scratch": "scratch",
+    "memory": "memory",
+    "store": "the store",
+    "trainers": "the trainers' own state",
+}
 HOSTS_LISTED = 8
 
 
@@ -76,7 +81,8 @@ class Console:
             self._say(f"the job {body.outcome}{joiner}{reason}".rstrip())
             self._show_tracebacks(body.causes)
         elif not isinstance(body, Generation) and (incident := self._incidents.add(view.head)):
-            self._say(f"the job is training again: {incident.line()}")
+            path = f"; {incidents.PATH_WORDS[incident.path]}" if incident.path else ""
+            self._say(f"the job is training again: {incident.line()}{path}")
         if isinstance(body, Noticed):
             self._show_tracebacks(tuple(cause for cause in body.causes if cause.stacks))
             for cause in body.causes:
@@ -110,9 +116,11 @@ class Console:
             self._say(f"WARNING: the script's arguments on this host differ from {whose}")
 
     def _announce_generation(self, generation: Generation) -> None:
-        line = f"generation {generation.number}: {incidents.describe(generation.causes)}"
+        line = f"generation {generation.number}: {incidents.describe(incidents.events(generation))}"
         if lost := generation.steps_lost:
             line += f"; {incidents.plural(lost, 'step')} lost"
+        if how := incidents.how(generation):
+            line += f"; {how}"
         if generation.training:
             ranks = generation.ranks()
             hosts = [f"{m.name}={incidents.rank_span(ranks[m.nonce])}" for m in generation.members]

@@ -9,6 +9,7 @@ from ftd.protocol.framing import decode
 from ftd.protocol.gossip import Drain, Host
 from ftd.protocol.health import HostHealth
 from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.in_place import StandbyGroup
 from ftd.protocol.job.launcher import Invocation, Orders
 from ftd.protocol.job.peers import RequestKind
 from ftd.protocol.records import Cause, StackGroup, View
@@ -112,6 +113,18 @@ class MemberStatus(Struct, frozen=True):
     ranks: tuple[int, ...]
 
 
+class InPlaceStatus(Struct, frozen=True):
+    """Of a job with `--in-place`."""
+
+    possible: bool | None  # None until all trainers have said
+    obstacle: str = ""
+    no_joins: str = ""  # why a host can join only by a restart
+    standbys: tuple[StandbyGroup, ...] = ()
+    path: str | None = None  # that led to this generation
+    why_restarted: str = ""
+    paths: dict[str, int] = {}  # how often the job has taken each
+
+
 class JobStatus(Struct, frozen=True):
     name: str
     id: str
@@ -142,6 +155,7 @@ class JobStatus(Struct, frozen=True):
     checkpoint_overdue: str = ""  # the warning, with its reason
     protection: str = ""  # the state's size, the cadence, and whether rescue is on
     own_checkpoints: bool = False  # the script calls `heartbeat()`, and ftd saves nothing
+    in_place: InPlaceStatus | None = None
 
 
 class Status(Struct, frozen=True, tag=True):

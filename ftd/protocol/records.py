@@ -1,6 +1,6 @@
 """The ledger's records, as stored. A new field needs a default, so that old ledgers still open."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec import Struct
 
@@ -12,6 +12,9 @@ LEDGER_FORMAT = 1
 
 Address = tuple[str, int]
 Outcome = Literal["finished", "failed", "stopped"]
+# How a generation of a job with `--in-place` came about. All but the last are in place.
+RecoveryPath = Literal["carried_on", "admitted", "reloaded", "restarted"]
+RECOVERY_PATHS: tuple[RecoveryPath, ...] = get_args(RecoveryPath)
 # `ftd.core.incidents` has the meaning of each.
 KnownCause = Literal[
     "opened", "takeover", "formed", "joined", "lost", "crashed", "collective", "corrupt",
@@ -171,6 +174,8 @@ class DetectorState(Struct, frozen=True, rename=WIRE_NAMES):
     diverged_at: int = 0
     diverged_hosts: tuple[str, ...] = ()  # that were outvoted the last time
     newcomers: tuple[str, ...] = ()  # earlier joiners, with which the job has yet to finish a step
+    knows_pace: bool = False  # the job has finished enough steps to tell a late one
+    early_limit_s: float = 0  # by which the last hang was judged, if that was early
 
 
 class OwnProgress(Struct, frozen=True):
@@ -233,6 +238,16 @@ class Generation(Struct, frozen=True, tag="generation", rename=WIRE_NAMES):
     def set_up_in(self) -> int:
         """The last generation whose trainers were all started afresh."""
         return self.in_place.since if self.in_place else self.number
+
+    @property
+    def path(self) -> RecoveryPath | None:
+        """None if it does not train, or if a recovery in place was never in question."""
+        if self.in_place is not None:
+            if self.in_place.reloads:
+                return "reloaded"
+            return "admitted" if self.in_place.joiners else "carried_on"
+        is_restart = self.training and any(cause.kind == "restarted" for cause in self.causes)
+        return "restarted" if is_restart else None
 
     @property
     def start_step(self) -> int:
@@ -344,6 +359,7 @@ class JobState(Struct, frozen=True):
     first_world_size: int = 0  # of the first generation that trained
     own_progress: OwnProgress | None = None  # as last recorded, in any run since the job finished
     in_place_s: float = 0  # what a recovery in place last cost; `restart_s` is only of restarts
+    paths: dict[str, int] = {}  # how many generations have taken each `RecoveryPath`
 
 
 class Record(Struct, frozen=True):

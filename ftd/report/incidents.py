@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ftd import hostlist
-from ftd.core.incidents import ROUTINE_NOTICES, Incident, describe, rank_span
+from ftd.core.incidents import PATH_WORDS, ROUTINE_NOTICES, Incident, describe, rank_span
 from ftd.protocol.records import Cause, Ended, StackGroup
 from ftd.report.markup import Content, Html, block, join, table, tag
 from ftd.report.timeline import Timeline
@@ -27,8 +27,7 @@ _CATEGORY_OF = {
     **dict.fromkeys(("straggler", "degraded", "benched", "hung_again", "corrupted"), "ejection"),
     **dict.fromkeys(("slow", "kept", "overdue", "stalled", "outage", "needed"), "alert"),
     **dict.fromkeys(("drift", "changed", "inexact", "unrescued", *ROUTINE_NOTICES), "alert"),
-    "own_checkpoint": "alert",
-    "restarted": "planned",
+    **dict.fromkeys(("own_checkpoint", "restarted"), "alert"),
     "called_off": "planned",
 }
 
@@ -43,6 +42,7 @@ class ReportItem(NamedTuple):
     afterwards: str
     steps_lost: int | None = None
     seconds_lost: float | None = None
+    path: str | None = None
 
     @property
     def kind(self) -> str:
@@ -78,10 +78,13 @@ def _change(incident: Incident, has_steps: bool) -> ReportItem:
         where = f" from step {incident.step:,}, {point}" if point else " from scratch"
         where *= incident.source != "script" or incident.counts_steps
     afterwards = f"Generation {incident.generation} {afterwards}{where if has_steps else ''}."
+    afterwards += f" The job {incident.how}." * bool(incident.how)
     # What a script without the hooks lost depends on its own checkpoints.
-    cost = (incident.steps_lost, incident.seconds_lost) if has_steps else (None, None)
+    steps, seconds = (incident.steps_lost, incident.seconds_lost) if has_steps else (None, None)
     causes = incident.causes
-    return ReportItem(0, incident.time, causes, describe(causes), afterwards, *cost)
+    return ReportItem(
+        0, incident.time, causes, describe(causes), afterwards, steps, seconds, incident.path
+    )
 
 
 def _failure(at: float, ended: Ended) -> ReportItem:
@@ -114,6 +117,21 @@ def by_cause(items: Sequence[ReportItem]) -> Html:
 
     heading = "Cause", "Most often on", "Count", "Steps lost", "Time lost"
     return table("causes", heading, map(row, sorted(groups, key=seconds, reverse=True)))
+
+
+def by_path(items: Sequence[ReportItem]) -> Html | None:
+    """Makes the same table for each path of recovery, if the job has `--in-place`."""
+    rows: list[list[Content]] = [
+        [
+            words.capitalize(),
+            f"{len(alike):,}",
+            f"{sum(item.steps_lost or 0 for item in alike):,}",
+            elapsed(sum(item.seconds_lost or 0 for item in alike)),
+        ]
+        for path, words in PATH_WORDS.items()
+        if (alike := [item for item in items if item.path == path])
+    ]
+    return table("paths", ("Path", "Count", "Steps lost", "Time lost"), rows) if rows else None
 
 
 def listing(items: Sequence[ReportItem]) -> Iterator[Html]:
@@ -149,7 +167,7 @@ def _headline(item: ReportItem) -> list[Html]:
         tag("b", str(item.number)),
         tag("time", local_time(item.time)),
         _badge(item.kind),
-        tag("span.words", item.words),
+        tag("span.words", item.words + (f"; {PATH_WORDS[item.path]}" if item.path else "")),
         tag("span.cost", f"{', '.join(cost)} lost" if cost else ""),
     ]
 

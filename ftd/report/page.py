@@ -19,6 +19,7 @@ ACTIVITIES: dict[Activity, tuple[str, str]] = {
     "lost": ("Lost steps", "Steps that were discarded, or never saved"),
     "stopping": ("Noticing and stopping", "From a generation's last step until the next begins"),
     "restarting": ("Restarting", "From a new generation until its first step begins"),
+    "reconnecting": ("Reconnecting", "From a generation in place until its first step begins"),
     "waiting": ("Waiting for hosts", "With fewer hosts than the minimum"),
     "starting": ("Starting", "Gathering hosts, importing and loading, at the start of a run"),
     "ending": ("Ending", "The last checkpoint, and whatever follows the loop"),
@@ -48,11 +49,13 @@ def render(timeline: Timeline, location: str, missing: str = "") -> str:
         charts = Charts(timeline, spans, items)
         times = _section("Where the time went", _time_table(seconds))
         causes = _section("Cost by cause", incidents.by_cause(items)) if items else None
+        paths = incidents.by_path(items)
         listing = incidents.listing(items) if items else tag("p", "There were none.")
         parts += [
             tag("div.figures", _figures(timeline, seconds, items)),
             _timeline_section(timeline, charts, "lost" in seconds),
             tag("div.pair", times, causes),
+            *([_section("Cost by path of recovery", paths)] if paths else []),
             _section("Incidents", listing),
         ]
     now, zone = local_time(time.time()), time.strftime("%Z")

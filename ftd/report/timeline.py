@@ -10,14 +10,14 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from ftd.core.incidents import Incident, Incidents
+from ftd.core.incidents import Incident, Incidents, source
 from ftd.protocol import records
 from ftd.protocol.records import Cause, Ended, Generation, JobState, Record
 from ftd.protocol.snapshots import SnapshotId
 
 Activity = Literal[
     "training", "running", "lost", "stopping", "restarting", "waiting", "starting", "ending",
-    "unknown", "off",
+    "unknown", "off", "reconnecting",
 ]  # fmt: skip
 
 
@@ -39,7 +39,7 @@ class GenerationSummary(Struct):
     start: float
     world_size: int
     start_step: int
-    restored: SnapshotId | None
+    restored: SnapshotId | None  # or the boundary whose state its trainers kept
     is_first: bool  # no generation of its run has trained before it
     is_leaving: bool  # its members have all been told to go, and stay only to save
     end: float = math.inf
@@ -50,6 +50,7 @@ class GenerationSummary(Struct):
     saves: list[Point] = []
     kept: float = -math.inf  # the job's present state descends from its steps up to this one
     own_checkpoints: bool = False  # its script resumes by itself
+    in_place: bool = False
 
     def progress(self) -> list[Point]:
         """Returns its known steps, from the start of the first to the end of the last."""
@@ -88,7 +89,8 @@ class GenerationSummary(Struct):
             return
         progress = self.progress()
         began = progress[0].time if progress else self.end
-        yield "starting" if self.is_first else "restarting", began
+        recovering: Activity = "reconnecting" if self.in_place else "restarting"
+        yield "starting" if self.is_first else recovering, began
         if progress:
             yield "training", self.first_lost(progress).time
             yield "lost", progress[-1].time
@@ -181,10 +183,11 @@ class Timeline:
             start=now,
             world_size=generation.world_size,
             start_step=generation.reached if generation.own_progress else generation.start_step,
-            restored=generation.restore.snapshot if generation.restore else None,
+            restored=_origin(generation),
             is_first=generation.opens is not None or untrained,
             is_leaving=all(member.name in signalled for member in generation.members),
             own_checkpoints=generation.own_progress is not None,
+            in_place=generation.in_place is not None,
         )
         self.generations.append(summary)
         idle: Activity = "starting" if summary.is_first else "waiting"
@@ -250,10 +253,16 @@ def totals(spans: list[Span]) -> dict[Activity, float]:
     return dict(seconds)
 
 
+def _origin(generation: Generation) -> SnapshotId | None:
+    if source(generation) == "trainers":
+        return SnapshotId(generation.start_step, generation.number - 1)
+    return generation.restore.snapshot if generation.restore else None
+
+
 def _subject(cause: Cause) -> str:
     """Returns what tells two alerts of one kind apart.
 
     A host's standing alert is repeated in other words, but each notice on the state is a new one.
     """
-    is_notice = cause.kind in ("changed", "inexact", "differs", "drift", "own_checkpoint")
-    return cause.detail if is_notice else cause.host
+    notices = "changed", "inexact", "differs", "drift", "own_checkpoint", "restarted"
+    return cause.detail if cause.kind in notices else cause.host

@@ -8,6 +8,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 RESTORED_FROM = {
     "memory": "restored from memory",
     "store": "restored from the store",
+    "trainers": "with the state that the trainers hold",
     "script": "where the script began by itself",
 }
 

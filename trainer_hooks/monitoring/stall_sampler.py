@@ -5,13 +5,16 @@ import threading
 import time
 from collections import deque
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any
 
 import torch
 
 from ftd.protocol.console import say
 from ftd.protocol.job.progress import (
+    STALLED_S,
+    STALLED_STEPS,
+    WAITS_AT_BARRIER,
     WAITS_FOR_DEVICE,
     WAITS_FOR_NOTHING,
     WAITS_FOR_PEERS,
@@ -22,8 +25,6 @@ from ftd.protocol.stacks import MAX_FRAMES, frame_text, own_frame
 from trainer_hooks import internals
 from trainer_hooks.monitoring.breaker import CircuitBreaker
 
-STALLED_S = 1.0
-STALLED_STEPS = 2
 MAX_GROUPS = 32
 PROMPT_CHECK_S = 0.5
 REST_S = 0.4  # after a sign of work
@@ -37,6 +38,9 @@ _WAITS = re.compile(
     r"/torch/(distributed|autograd|nn/parallel)/"
     r"|/trainer_hooks/(links/|state/|monitoring/collective_timer)|/ftd/protocol/"
 )
+# With `--in-place`, a rank waits for its peers here, and may poll while it does.
+_IN_PLACE = re.compile(r"/trainer_hooks/(in_place|loop)/")
+_COMMIT = re.compile(r"/trainer_hooks/in_place/.* in commit$")
 
 
 class StallSampler:
@@ -64,6 +68,10 @@ class StallSampler:
             rank, "no longer counts allocations on the device as a sign of work"
         ).guard(partial(_allocations, device), 0)
 
+    def move(self, rank: int) -> None:
+        """Takes the rank that the process has after a recovery in place."""
+        self._rank, self._position = rank, None
+
     def poll(self, progress: Progress) -> dict[str, Any]:
         """Takes a sample if one is due, and returns the fields of `progress` to change."""
         now = time.monotonic()
@@ -83,7 +91,12 @@ class StallSampler:
             return {}
         frames, collectives = self._frames(), self._collectives()
         computes = self._computes()
-        sample = StallSample(self._rank, collectives, own_frame(frames), self._waits_for(frames))
+        waits_for = self._waits_for(frames)
+        if progress.parked or any(map(_COMMIT.search, frames)):
+            waits_for = WAITS_AT_BARRIER
+        sample = StallSample(self._rank, collectives, own_frame(frames), waits_for)
+        if waits_for == WAITS_AT_BARRIER or _IN_PLACE.search(_innermost(frames)):
+            frames, computes = _without_our_waits(frames), False
         if not progress.stall_samples:
             # Sent first, as a rank that waits inside the allocator would block the next sample.
             return {"stall_samples": (sample,)}
@@ -99,10 +112,10 @@ class StallSampler:
         CUDA is not asked, as the call could block too, or spoil a graph that is being captured.
         """
         on_device = self._device is not None
-        innermost = next((f for f in reversed(frames) if not _STANDARD_LIBRARY.search(f)), "")
+        innermost = _innermost(frames)
         if on_device and (sum(self._runs) >= RUNS_NEEDED or "/torch/cuda/" in innermost):
             return WAITS_FOR_DEVICE
-        if _WAITS.search(innermost):
+        if _WAITS.search(innermost) or _IN_PLACE.search(innermost):
             return WAITS_FOR_PEERS
         is_known = frames and (not on_device or len(self._runs) == RECENT_SAMPLES)
         return WAITS_FOR_NOTHING if is_known else ""
@@ -136,6 +149,16 @@ class StallSampler:
             return internals.cpu_time_without_gil(self._cpu_clock) > _RUN_S
         except OSError:  # the thread has ended
             return False
+
+
+def _innermost(frames: list[str]) -> str:
+    return next((frame for frame in reversed(frames) if not _STANDARD_LIBRARY.search(frame)), "")
+
+
+def _without_our_waits(frames: list[str]) -> list[str]:
+    """Drops the innermost frames, as long as they belong to a wait."""
+    patterns = _STANDARD_LIBRARY, _WAITS, _IN_PLACE
+    return [*dropwhile(lambda frame: any(p.search(frame) for p in patterns), reversed(frames))]
 
 
 def _allocations(device: int | None) -> int:

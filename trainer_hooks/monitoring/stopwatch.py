@@ -85,6 +85,15 @@ class Stopwatch:
         self._mark = self.breaker.guard(self._clock.mark, None)
         self._weigh = self.breaker.guard(_elements, 0)
 
+    def move(self, rank: int) -> None:
+        """Takes the rank that the process has after a recovery in place.
+
+        The steps so far, which were of another size or were spoilt, go into no timing.
+        """
+        self._rank, self._marks, self._serial = rank, [], 0
+        self._pending.clear()
+        self._window, self._window_began = [], time.monotonic()
+
     def _begin(self, part: int) -> None:
         self._clock.begin()
         self._marks, self._parts, self._load, self.part = [self._clock.mark()], [part], 0, part

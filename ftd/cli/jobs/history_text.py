@@ -9,7 +9,18 @@ from msgspec.structs import asdict, replace
 from ftd import text
 from ftd.cli.common.open_job import checkpoint_json, open_job, require_ledger, warn_of_gaps
 from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, show, show_json, warn
-from ftd.core.incidents import all_incidents, counts_steps, describe, grounds, plural, source
+from ftd.core.incidents import (
+    admitted,
+    all_incidents,
+    counts_steps,
+    describe,
+    events,
+    grounds,
+    how,
+    plural,
+    source,
+    why_restarted,
+)
 from ftd.protocol.records import Cause, Ended, Generation, Noticed, Record, Resumed
 from ftd.report.wording import RESTORED_FROM, local_time, outcome
 from ftd.store.base import Store
@@ -112,13 +123,12 @@ def _items(records: Sequence[Record]) -> Iterator[_HistoryItem]:
             yield _HistoryItem(record, describe(body.causes), body.causes, WARNING)
         elif isinstance(body, Generation) and body.number - 1 not in formed:
             incident = incidents.get(body.number)
-            words = incident.line() if incident else describe(body.causes)
+            words = incident.line() if incident else describe(events(body))
             if body.opens:
                 words = f"run began: {words}"
-            afterwards = _next_generation(formed.get(body.number, body))
-            yield _HistoryItem(
-                record, f"{words}; {afterwards}" if words else afterwards, body.causes
-            )
+            following = formed.get(body.number, body)
+            clauses = filter(None, [words, how(following), _next_generation(following)])
+            yield _HistoryItem(record, "; ".join(clauses), body.causes)
 
 
 def _step(generation: Generation) -> int:
@@ -135,12 +145,14 @@ def _next_generation(generation: Generation) -> str:
     if source(generation) == "script":
         known = f" from step {generation.start_step}, {RESTORED_FROM['script']}"
         return ranks + known * counts_steps(generation)
+    if source(generation) == "trainers":
+        return f"{ranks} from step {generation.start_step}, {RESTORED_FROM['trainers']}"
     if generation.restore is None:
         is_first = any(cause.kind == "formed" for cause in generation.causes)
         return f"{ranks} from scratch" if is_first or counts_steps(generation) else ranks
     origin = generation.restore.origin
-    how = f"restored from {origin}" if origin else RESTORED_FROM[source(generation)]
-    return f"{ranks} from step {generation.start_step}, {how}"
+    whence = f"restored from {origin}" if origin else RESTORED_FROM[source(generation)]
+    return f"{ranks} from step {generation.start_step}, {whence}"
 
 
 def _as_json(
@@ -178,6 +190,9 @@ def _generation_json(generation: Generation, time: float) -> dict[str, Any]:
         "world_size": generation.world_size,
         "step": _step(generation),
         "source": source(generation),
+        "path": generation.path,
+        "admitted": admitted(generation),
+        "why_restarted": why_restarted(generation),
         "causes": generation.causes,
         "members": [{"name": m.name, "ranks": list(ranks[m.nonce])} for m in generation.members],
     }

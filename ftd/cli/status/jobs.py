@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from ftd import hostlist, text
 from ftd.cli.common.output import ALARM, HEADING, WARNING, Line, field
-from ftd.core.incidents import describe, plural, rank_span
-from ftd.protocol.control import JobStatus
+from ftd.core.incidents import PATH_WORDS, describe, plural, rank_span
+from ftd.protocol.control import InPlaceStatus, JobStatus
 
 MEMBERS_LISTED = 6
 ALERTS_LISTED = 4
 EVIDENCE_LISTED = 4
+_STANDBY_WORDS = {"setting_up": "setting up", "ready": "standing by", "problem": "cannot stand by"}
 
 
 def job_lines(jobs: Sequence[JobStatus], now: float, everything: bool) -> Iterator[Line]:
@@ -29,6 +30,7 @@ def job_lines(jobs: Sequence[JobStatus], now: float, everything: bool) -> Iterat
         yield field("store", job.location)
         yield from _members(job, everything)
         yield from _pace(job)
+        yield from _in_place(job.in_place) if job.in_place else ()
         yield from _state(job, now)
 
 
@@ -82,6 +84,30 @@ def _pace(job: JobStatus) -> Iterator[Line]:
         yield field("goodput", f"{job.goodput:.1%}")
     if job.restarts:
         yield field("restarts", f"{job.restarts} after trainer failures")
+
+
+def _in_place(status: InPlaceStatus) -> Iterator[Line]:
+    if status.possible is None:
+        yield field("in place", "not known until every trainer has finished a step")
+    elif status.obstacle:
+        yield field("in place", f"NO, each recovery is a restart: {status.obstacle}", WARNING)
+    elif status.no_joins:
+        yield field("in place", f"yes, but a join is a restart: {status.no_joins}", WARNING)
+    else:
+        yield field("in place", "yes")
+    for group in status.standbys:
+        unnamed = group.count - len(group.hosts)
+        hosts = hostlist.fold(group.hosts) + f" and {unnamed} more" * bool(unnamed)
+        words = text.with_reason(_STANDBY_WORDS.get(group.state, group.state), group.problem)
+        yield field("spare", f"{hosts}, {words}", WARNING if group.problem else "")
+    counts = [
+        f"{count} {PATH_WORDS.get(path, path)}" for path, count in status.paths.items() if count
+    ]
+    if counts:
+        yield field("recoveries", ", ".join(counts))
+    if status.path:
+        words = text.with_reason(PATH_WORDS.get(status.path, status.path), status.why_restarted)
+        yield field("", f"the last: {words}")
 
 
 def _state(job: JobStatus, now: float) -> Iterator[Line]:

@@ -8,6 +8,7 @@ from ftd.core.coordinator.exit_watch import NOT_STOPPED, ExitWatch
 from ftd.core.coordinator.holders import without_recyclable
 from ftd.core.coordinator.restart_policy import seems_to_progress
 from ftd.core.detection.detectors import Detectors
+from ftd.core.detection.outlook import admits_in_place
 from ftd.core.detection.progress import LocalTrainers
 from ftd.core.incidents import counts_steps
 from ftd.core.lifecycle import Lifecycle, Phase
@@ -51,6 +52,8 @@ class RollCaller:
         stopping_s = lifecycle.stop_timer.elapsed(now)
         is_overdue = stopping_s > pace.stop(rescue_s)
         present, behind, lost = self._sort_members(view, heard, needs_all, is_overdue, now)
+        if admits_in_place(view, present):
+            pace = pace._replace(in_place_s=view.state.in_place_s)
         if lifecycle.is_stopping:
             present = self.exits.update(present, stopping_s, pace, rescue_s)
         spares = [

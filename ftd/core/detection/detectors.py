@@ -1,7 +1,7 @@
 """Judges the hosts that answer: whether the job has hung, and who is slow or unhealthy.
 
 The measuring is in `hangs.py` and `stragglers.py`, and each host brings its own health verdict.
-This module turns those into two things: `Detectors.hang`, which restarts the job, and ejections.
+This module turns those into two things: `Detectors.hang`, which starts a recovery, and ejections.
 
 An ejection is an entry in `Detectors._ejected`. It marks the host's report as leaving, so the host
 then takes the same path as a drained one. Every `_eject_*` method asks the `EjectionBudget` first,
@@ -15,10 +15,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ftd.core import timing
+from ftd.core.detection.early_hangs import find_early_hang, stacks_agree
 from ftd.core.detection.ejection import EjectionBudget, broken_hosts, health_cause, still_out
 from ftd.core.detection.hang_blame import has_answered, name_hang, name_stall, stall_samples
 from ftd.core.detection.hangs import FIRST_START_WATCHED_S, STALLED_START_S, HangWatch
 from ftd.core.detection.newcomers import newcomers
+from ftd.core.detection.outlook import cost_of_losing, outlook
 from ftd.core.detection.stragglers import Straggler, Stragglers
 from ftd.core.incidents import describe
 from ftd.core.membership.roll_call import RollCall
@@ -63,6 +65,8 @@ class Detectors:
         self._broken: dict[str, Cause] = {}  # ejected whatever the budget says
         self._stalled: Cause | None = None
         self._told_of_stall = False
+        self._early_limit_s = 0.0  # of `hang`, if it was judged early
+        self._doubted_since: float | None = None  # the stall whose stacks belied its samples
         self._alerts: dict[str, _Alert] = {}  # by host name, as first worded
         self._noted: list[Cause] = []
         self._noticed: dict[tuple[str, str], float] = {}
@@ -136,7 +140,9 @@ class Detectors:
         spares = sum(can_join(r) and not is_resting(r) for r in roll.candidates)
         before = self.findings.alerts
         shown = tuple(alert.worded for alert in self._alerts.values())[:MAX_ALERTS]
-        self.findings = Findings(shown, self._stragglers.slowest, spares, self.hang_watch.durations)
+        self.findings = Findings(
+            shown, self._stragglers.slowest, spares, self.hang_watch.durations, outlook(roll)
+        )
         # Launchers print each new note, so it holds the newest alerts alone.
         fresh = [alert for alert in shown if alert not in before]
         self._noted = fresh or [alert for alert in self._noted if alert in shown] or list(shown)
@@ -158,12 +164,24 @@ class Detectors:
 
     def _watch_for_hang(self, roll: RollCall, now: float) -> None:
         """Declares the hang once its limit has passed and the stacks are in."""
-        self.hang_watch.start_at(roll.generation.start_step)
-        left_s = self.hang_watch.update(roll.present, roll.pace, now)
-        if left_s > min(INSPECT_EARLY_S, self.hang_watch.limits.quiet_s / 4):
+        watch = self.hang_watch
+        watch.start_at(roll.generation.start_step)
+        left_s, limit_s = watch.update(roll.present, roll.pace, now), watch.limits.quiet_s
+        early = None
+        if watch.quiet_since != self._doubted_since:
+            early = find_early_hang(roll, watch, self._hung_lately(roll), now)
+        if early and early.limit_s - watch.quiet_for(now) < left_s:
+            left_s, limit_s = early.limit_s - watch.quiet_for(now), early.limit_s
+        else:
+            early = None
+        if left_s > min(INSPECT_EARLY_S, limit_s / 4):
             self._watch_first_start(roll, now)
         elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
-            self.hang = name_hang(roll, self.hang_watch, self.inspection, now)
+            if early and not stacks_agree(roll, early, self.inspection):
+                self.inspection, self._doubted_since = "", watch.quiet_since
+                return
+            self.hang = name_hang(roll, watch, self.inspection, now, early)
+            self._early_limit_s = early.limit_s if early else 0
             self._skip_silent_in_rescue(roll)
 
     def _watch_first_start(self, roll: RollCall, now: float) -> None:
@@ -270,7 +288,8 @@ class Detectors:
         same_rank = straggler.timing.rank == carried.slow_rank
         if same_rank and straggler.host != carried.slow_host and straggler.from_the_start:
             return "this rank was slow on another host too, so the script gives it more to do"
-        return None if straggler.is_persistent(bool(report.symptoms), roll.pace.restart_s) else ""
+        cost_s = cost_of_losing(roll, report.member)
+        return None if straggler.is_persistent(bool(report.symptoms), cost_s) else ""
 
     def notice(self, view: View, now: float) -> Noticed | None:
         """Returns the record for the alerts that the ledger has yet to hold."""
@@ -295,6 +314,8 @@ class Detectors:
             ejected=tuple(ejected.values()),
             durations=self.hang_watch.durations,
             newcomers=newcomers(roll),
+            knows_pace=roll.settings.in_place and self.hang_watch.knows_pace,
+            early_limit_s=0 if self.cleared else carried.early_limit_s,
         )
         for cause in self._ejected.values():
             if cause.kind == "straggler":
@@ -304,6 +325,7 @@ class Detectors:
         hung = dict.fromkeys(filter(None, (*self._hung_lately(roll), self.hang.host)))
         return replace(
             carried,
+            early_limit_s=self._early_limit_s,
             hang_step=roll.reached,
             hang_stage=self.hang_watch.stage,
             hangs=carried.hangs + 1 if roll.reached == carried.hang_step else 1,

@@ -1,13 +1,16 @@
 """Gathers the stacks and samples of a hang, and words the verdict of `hang_suspects.py`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
 
-from ftd.core.detection.hang_suspects import find_suspects
+from msgspec.structs import replace
+
+from ftd.core.detection.hang_suspects import AWAITED, find_suspects
 from ftd.core.detection.hangs import HangWatch
 from ftd.core.incidents import rank_span
 from ftd.core.membership.roll_call import RollCall
 from ftd.protocol.job.peers import Report
-from ftd.protocol.job.progress import StallSample
+from ftd.protocol.job.progress import WAITS_AT_BARRIER, StallSample
 from ftd.protocol.records import Cause, StackGroup
 from ftd.protocol.stacks import own_frame
 
@@ -19,6 +22,13 @@ _STAGE_WORDS = {
     "save": "while saving or restoring step {step}",
     "phase": "in a phase at step {step}",
 }
+
+
+class EarlyHang(NamedTuple):
+    """The ranks of one host that the others wait for, and for how long they may show no work."""
+
+    ranks: frozenset[int]
+    limit_s: float
 
 
 def merge_stacks(groups: Iterable[StackGroup]) -> list[StackGroup]:
@@ -40,16 +50,26 @@ def has_answered(report: Report, inspection: str) -> bool:
 
 
 def stall_samples(roll: RollCall) -> dict[int, StallSample]:
-    return {s.rank: s for r in roll.present if r.progress for s in r.progress.stall_samples}
+    """By rank. A parked host's ranks wait, whatever their last samples say."""
+    samples = {s.rank: s for r in roll.present if r.progress for s in r.progress.stall_samples}
+    parked = [r.member.nonce for r in roll.present if r.progress and r.progress.parked]
+    spans = roll.generation.ranks() if parked else {}
+    for rank in (rank for nonce in parked for rank in spans[nonce]):
+        samples[rank] = replace(
+            samples.get(rank, StallSample(rank, (), "")), waits_for=WAITS_AT_BARRIER
+        )
+    return samples
 
 
-def hosts_of(roll: RollCall, ranks: set[int]) -> tuple[str, ...]:
+def hosts_of(roll: RollCall, ranks: Set[int]) -> tuple[str, ...]:
     """The names of the members that run any of these ranks."""
     spans = roll.generation.ranks()
     return tuple(m.name for m in roll.generation.members if not ranks.isdisjoint(spans[m.nonce]))
 
 
-def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> Cause:
+def name_hang(
+    roll: RollCall, watch: HangWatch, inspection: str, now: float, early: EarlyHang | None = None
+) -> Cause:
     """Returns the cause to record: `hung` if one host is to blame, and otherwise `stuck`."""
     groups, seen = gathered_stacks(roll.present, inspection), stall_samples(roll)
     exited = {rank for report in roll.present for rank in report.facts.exited}
@@ -59,15 +79,21 @@ def name_hang(roll: RollCall, watch: HangWatch, inspection: str, now: float) -> 
         rank for r in roll.present if not r.facts.attached for rank in spans[r.member.nonce]
     }
     suspects, why = find_suspects(ranks, starting, seen, groups)
+    if early and suspects != early.ranks:
+        suspects, why = set(early.ranks), AWAITED
     hosts = hosts_of(roll, suspects)
     when = _STAGE_WORDS[watch.stage].format(step=roll.reached)
     quiet_s, limits = watch.quiet_for(now), watch.limits
+    if early:
+        limits = limits._replace(quiet_s=early.limit_s)
     evidence = [
         f"no rank has shown a sign of work for {quiet_s:.0f} s; the limit is {limits.quiet_s:.0f} s"
         if quiet_s >= limits.quiet_s
         else f"stalled for {watch.stalled_for(now):.0f} s; the limit is {limits.working_s:.0f} s",
         why,
     ]
+    if early:
+        evidence[0] += ", as the others wait for one host and the job recovers in place"
     first = min(suspects, default=ranks[0] if ranks else 0)
     groups.sort(key=lambda group: first not in group.ranks)
     place = own_frame(groups[0].frames) if groups and first in groups[0].ranks else ""

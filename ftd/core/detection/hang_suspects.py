@@ -6,13 +6,21 @@ and how far it gets differs from rank to rank. So a silent rank, a low count of 
 odd stack are each weaker evidence than a rank that stands still while it waits for nothing.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ftd.core.incidents import rank_span
-from ftd.protocol.job.progress import WAITS_FOR_DEVICE, WAITS_FOR_NOTHING, StallSample
+from ftd.protocol.job.progress import (
+    WAITS_AT_BARRIER,
+    WAITS_FOR_DEVICE,
+    WAITS_FOR_NOTHING,
+    WAITS_FOR_PEERS,
+    StallSample,
+)
 from ftd.protocol.records import StackGroup
 from ftd.protocol.stacks import IN_KERNEL, IN_LAUNCH, STOPPED
+
+AWAITED = "the other ranks wait for it"
 
 
 class Verdict(NamedTuple):
@@ -28,14 +36,12 @@ def find_suspects(
 ) -> Verdict:
     """`starting` has the ranks of hosts on which some rank has yet to enter `supervise`."""
 
-    def noted(note: str) -> set[int]:
-        return {rank for group in groups if group.note == note for rank in group.ranks}
-
-    launching = noted(IN_LAUNCH).difference(starting)
+    launching = _noted(groups, IN_LAUNCH).difference(starting)
     # A rank that has blocked with the GIL held cannot take back an earlier sample.
     seen = {rank: sample for rank, sample in samples.items() if rank not in launching}
     silent = {rank for rank in ranks if rank not in seen and rank not in launching}
-    if frozen := noted(STOPPED) | (silent & {*starting, *noted(IN_KERNEL)} if seen else set()):
+    held = {*starting, *_noted(groups, IN_KERNEL)}
+    if frozen := _noted(groups, STOPPED) | (silent & held if seen else set()):
         return _silent(frozen)
 
     behind_device = launching | {r for r, s in seen.items() if s.waits_for == WAITS_FOR_DEVICE}
@@ -54,14 +60,53 @@ def find_suspects(
     if behind_device:
         # Rank 0 often blocks before the others, only because it reads the loss to log it.
         behind, _ = _compare_counts(sample for rank, sample in seen.items() if rank)
-    if behind:
-        return _lagging(set(behind), behind)
-    if odd := _odd_stack(groups, behind_device):
+    done = {r for r, s in seen.items() if s.waits_for == WAITS_AT_BARRIER}
+    if lagging := behind.keys() - done:
+        return _lagging(lagging, behind)
+    if done and idle:
+        return Verdict(idle, AWAITED)
+    if odd := _odd_stack(groups, behind_device | done) - done:
         return Verdict(odd, "its stack differs from the other ranks'")
     if len(ranks) == 1:
         return Verdict(set(ranks), "it is the only rank")
     where = "a GPU, the network" if behind_device else "the network"
     return Verdict(set(), f"no rank stands out, which points at {where} or the collective itself")
+
+
+def awaited_ranks(ranks: Collection[int], samples: Mapping[int, StallSample]) -> set[int]:
+    """Returns the ranks that the others are seen to wait for, or none if anything is in doubt.
+
+    They wait for nothing, or else send no sample, which the stacks have to explain.
+    """
+    states = {sample.waits_for for sample in samples.values()}
+    if not states <= {WAITS_FOR_NOTHING, WAITS_FOR_PEERS, WAITS_AT_BARRIER, WAITS_FOR_DEVICE}:
+        return set()
+    behind, ahead = _compare_counts(samples.values())
+    idle = {rank for rank, sample in samples.items() if sample.waits_for == WAITS_FOR_NOTHING}
+    found = idle or {rank for rank in ranks if rank not in samples}
+    # A rank that waits for its GPU may only have given it much to do.
+    is_awaited = states & {WAITS_FOR_PEERS, WAITS_AT_BARRIER} or (
+        WAITS_FOR_DEVICE in states and found <= behind.keys()
+    )
+    return found if is_awaited and ahead.isdisjoint(found) else set()
+
+
+def is_borne_out(awaited: Set[int], silent: Set[int], groups: Sequence[StackGroup]) -> bool:
+    """Whether the stacks agree with `awaited_ranks`. `silent` has other hosts' unsampled ranks.
+
+    A rank that is blocked in the kernel is most likely reading or writing on slow storage.
+    """
+    launching = _noted(groups, IN_LAUNCH)
+    excused = launching | _noted(groups, IN_KERNEL)
+    return (
+        awaited.isdisjoint(excused)
+        and silent <= launching
+        and not (_noted(groups, STOPPED) - awaited)
+    )
+
+
+def _noted(groups: Sequence[StackGroup], note: str) -> set[int]:
+    return {rank for group in groups if group.note == note for rank in group.ranks}
 
 
 def _silent(ranks: set[int]) -> Verdict:

@@ -7,13 +7,14 @@ no rank shows a sign of work, and a long one while some rank does. Each hang at 
 them, so a wait that is merely long gets through in the end.
 
 `HangWatch.update` says how much time is left. `Detectors._watch_for_hang` declares the hang when
-none is, and `hang_suspects.py` names the rank.
+none is, and `hang_suspects.py` names the rank. `early_hangs.py` has the one case in which it does
+not wait that long.
 """
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ftd.core.timing import QUIET_STEP_S, Pace
+from ftd.core.timing import QUIET_STEP_S, QUIET_STEPS, Pace
 from ftd.protocol.job.peers import Report
 from ftd.protocol.job.progress import STAGES, Stage
 from ftd.protocol.records import Generation, JobState, StageDuration
@@ -89,6 +90,20 @@ class HangWatch:
     def longest_s(self) -> float:
         return max((duration.total_s for duration in self._durations.values()), default=0)
 
+    @property
+    def longest_quiet_step_s(self) -> float:
+        return self._durations["step"].quiet_s if "step" in self._durations else 0
+
+    @property
+    def knows_pace(self) -> bool:
+        carried = self._generation.detector_state
+        return carried.knows_pace or self._floor - self._start >= QUIET_STEPS
+
+    @property
+    def is_in_known_step(self) -> bool:
+        """Whether all ranks are in an ordinary step, of a job that has shown what those take."""
+        return self.stage == "step" and self._floor > self._start and self.knows_pace
+
     def adopt(self, durations: Iterable[StageDuration]) -> None:
         """Takes in durations, and keeps the longest of each stage."""
         for duration in durations:
@@ -104,6 +119,10 @@ class HangWatch:
         self._began_at = self._worked_at = now
         self._longest_quiet = 0.0
 
+    @property
+    def quiet_since(self) -> float:
+        return self._worked_at
+
     def quiet_for(self, now: float) -> float:
         return now - self._worked_at
 
@@ -112,7 +131,9 @@ class HangWatch:
 
     def update(self, reports: Sequence[Report], pace: Pace, now: float) -> float:
         """Returns the seconds left until the job counts as hung."""
-        if any(report.progress and report.progress.at_prompt for report in reports):
+        at_prompt = any(report.progress and report.progress.at_prompt for report in reports)
+        # Parked ranks wait for the coordinator, which has deadlines of its own.
+        if at_prompt or all(report.progress and report.progress.parked for report in reports):
             self.restart(now)
             return float("inf")
         steps = [report.progress.step for report in reports if report.progress]
@@ -143,25 +164,36 @@ class HangWatch:
         )
         carried = self._generation.detector_state
         if self._reached == carried.hang_step and self.stage != "start" and floor > self._floor:
-            usual = self._durations.get("first") if self.stage == "first" else None
-            beyond_s = duration.quiet_s - max(usual.quiet_s if usual else 0, pace.step_s)
+            usual_s = self._usual_first_s if self.stage == "first" else 0
+            beyond_s = duration.quiet_s - max(usual_s, pace.step_s)
             self.outlasted |= beyond_s >= max(QUIET_STEP_S, pace.step_s)
+        if carried.early_limit_s and self.stage in ("step", "first") and floor > self._floor:
+            # A new process's first step is long for reasons of its own.
+            is_comparable = self.stage == "step" or self._is_warm
+            self.outlasted |= is_comparable and duration.quiet_s >= int(carried.early_limit_s)
         if self.stage in self._starting:
             self._starting[self.stage] = _longer(duration, self._starting[self.stage])
         elif self.stage not in _STARTING:
             self.adopt([duration])
         if floor > self._start and self._starting:
-            first, usual = (
-                self._starting["first"],
-                self._durations.get("first", StageDuration("first", 0, 0)),
-            )
+            first, usual_s = self._starting["first"], self._usual_first_s
             self.adopt(self._starting.values())
             # The step that was taken for a hang has ended after all, and its like will come again.
             if self._start == self._generation.detector_state.hang_step:
-                self.adopt(
-                    [StageDuration("step", max(first.quiet_s - usual.quiet_s, 0), first.total_s)]
-                )
+                self.adopt([StageDuration("step", max(first.quiet_s - usual_s, 0), first.total_s)])
             self._starting = {}
+
+    @property
+    def _is_warm(self) -> bool:
+        """Whether every rank has finished steps in the process that it has now."""
+        in_place = self._generation.in_place
+        return in_place is not None and not in_place.joiners
+
+    @property
+    def _usual_first_s(self) -> float:
+        """How long this generation's first step may be quiet only for being the first."""
+        known = self._durations.get("first")
+        return known.quiet_s if known and not self._is_warm else 0
 
     def _limits(self, stage: Stage, pace: Pace) -> HangLimits:
         rule, learnt = _RULES[stage], self._durations.get(stage)

@@ -24,6 +24,7 @@ class LocalTrainers:
         self._nproc = nproc
         self.step_s = self.snapshot_s = self._interval_s = 0.0
         self.persist_every: int | None = None
+        self.stall_s = timing.STALL_S
         self.begin(-1, 0, now)
 
     def begin(self, generation: int, start_step: int, now: float, first_rank: int = 0) -> None:
@@ -75,7 +76,7 @@ class LocalTrainers:
         return now - self._advanced_at
 
     def stalls_in(self, now: float) -> float:
-        return timing.STALL_S + timing.STALL_STEPS * self._interval_s - self.idle_for(now)
+        return self.stall_s + timing.STALL_STEPS * self._interval_s - self.idle_for(now)
 
     def is_stalled(self, now: float) -> bool:
         """Whether the next step is late, or the first one has yet to finish."""

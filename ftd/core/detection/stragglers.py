@@ -54,10 +54,10 @@ class Straggler(NamedTuple):
             lines.append(f"{who}, in ms: {parts}, waiting {waiting:.1f}")
         return lines
 
-    def is_persistent(self, corroborated: bool, restart_s: float = 0) -> bool:
+    def is_persistent(self, corroborated: bool, cost_s: float = 0) -> bool:
         """Whether it has been slow for long enough to be ejected.
 
-        Slowness may pass by itself, so it must first have cost as much as a restart would.
+        Slowness may pass by itself, so it must first have cost as much as ejecting it, `cost_s`.
         `corroborated` is whether its GPUs show a cause.
         """
         patience = CORROBORATED_PATIENCE_S if corroborated else PATIENCE_S
@@ -65,7 +65,7 @@ class Straggler(NamedTuple):
             patience = GROSS_PATIENCE_S
         lasted = self.rounds >= ROUNDS_TO_EJECT and self.seconds >= patience
         lost_s = self.seconds * (1 - 1 / self.ratio)
-        return lasted and lost_s >= restart_s and math.log(self.at_least) >= SLOW
+        return lasted and lost_s >= cost_s and math.log(self.at_least) >= SLOW
 
 
 class _Streak:

@@ -29,6 +29,7 @@ from ftd.core.membership.suspects import BENCHED_NOTE, benched
 from ftd.core.timing import ConditionTimer
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
 from ftd.protocol.job.facts import HostFacts, UploadOrder
+from ftd.protocol.job.in_place import Outlook
 from ftd.protocol.job.launcher import (
     Append,
     Appended,
@@ -95,6 +96,7 @@ class Job:
         self._polling = self._opening = self._pushing = False
         self._polled_at = self._opened_at = self._store_worked_at = now
         self._store_error = ""
+        self._outlook: Outlook | None = None  # as a coordinator last gave it
         self._enter(view.generation, now)
 
     # What the host learns
@@ -162,13 +164,31 @@ class Job:
             kinds = {cause.kind for cause in generation.causes if cause.host == self.me.name}
             # Making way for a world multiple is no fault of this host's.
             if "lost" in kinds or generation.number > self.local.generation + 1:
-                self._cooldown.strike(max(timing.COOLDOWN_S, self.view.state.restart_s), now)
+                self._cooldown.strike(max(timing.COOLDOWN_S, self._return_s(generation)), now)
         self._cooldown_cleared &= not self.is_member
         ranks = generation.ranks()[self.me.nonce] if self.is_member else range(0)
         self.local.begin(generation.number, generation.start_step, now, ranks.start)
         self.peers.enter(generation, now)
         self.directive = self.trainer_orders = None
         self._lost_touch = False
+        self._follow(None)
+
+    def _return_s(self, generation: Generation) -> float:
+        """What it would cost the job to take back this host, which it has gone on without."""
+        state, outlook = self.view.state, self._outlook
+        in_place = generation.in_place and not (outlook and outlook.no_joins)
+        return state.in_place_s if in_place else state.restart_s
+
+    def _follow(self, outlook: Outlook | None) -> None:
+        """Gives up sooner on the silent hosts that the job can lose without a restart."""
+        if outlook == self._outlook:
+            return
+        self._outlook, generation = outlook, self.view.generation
+        first = outlook.sheds_from if outlook else None
+        spans = generation.ranks().items() if generation else ()
+        sheddable = {nonce for nonce, span in spans if first is not None and span.start >= first}
+        self.peers.liveness.sheddable = sheddable
+        self.local.stall_s = timing.SHED_STALL_S if sheddable else timing.STALL_S
 
     def _notice_pause(self, now: float) -> None:
         """Starts all waits again if this host has not been running, as under SIGSTOP."""
@@ -208,6 +228,8 @@ class Job:
             self.tick = min(self.tick, ALERT_TICK_S)
         if (directive := self.directive) is not None:
             self._lost_touch |= directive.lost_touch
+            # Once a member has gone quiet, the coordinator cannot tell any more.
+            self._follow(directive.findings.outlook or self._outlook)
             trainer_orders = TrainerOrders(
                 directive.period,
                 directive.barrier,
@@ -385,7 +407,8 @@ class Job:
             return replace(orders, trainers=self.orders.trainers)
         idle_s = self.local.idle_for(now)
         counts_steps = self.facts.attached or generation.step_s > 0
-        watch = idle_s > timing.WATCH_AFTER_S and (counts_steps or idle_s < FIRST_START_WATCHED_S)
+        after_s = timing.WATCH_IN_PLACE_AFTER_S if self._outlook else timing.WATCH_AFTER_S
+        watch = idle_s > after_s and (counts_steps or idle_s < FIRST_START_WATCHED_S)
         return replace(orders, trainers=directive.stop or "run", watch=watch)
 
     def _upload(self) -> UploadOrder | None:

@@ -3,11 +3,13 @@
 from msgspec.structs import replace
 
 from ftd.core.checkpoint.protection import describe_protection
-from ftd.core.incidents import describe
+from ftd.core.incidents import describe, why_restarted
 from ftd.core.job.job import Job
 from ftd.core.lifecycle import status_phase
-from ftd.protocol.control import JobStatus, MemberStatus
+from ftd.protocol.control import InPlaceStatus, JobStatus, MemberStatus
+from ftd.protocol.job.in_place import Outlook
 from ftd.protocol.job.peers import Findings
+from ftd.protocol.records import RECOVERY_PATHS, View
 
 
 def job_status(job: Job) -> JobStatus:
@@ -51,6 +53,20 @@ def job_status(job: Job) -> JobStatus:
         protection=describe_protection(job.facts.protection, job.orders.retention, state.settings),
         checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
         own_checkpoints=own_checkpoints,
+        in_place=_in_place(job.view, findings.outlook) if state.settings.in_place else None,
+    )
+
+
+def _in_place(view: View, known: Outlook | None) -> InPlaceStatus:
+    generation, outlook = view.generation, known or Outlook()
+    return InPlaceStatus(
+        possible=not known.obstacle if known else None,
+        obstacle=outlook.obstacle,
+        no_joins=outlook.no_joins,
+        standbys=outlook.standbys,
+        path=generation.path if generation else None,
+        why_restarted=why_restarted(generation) if generation else "",
+        paths={path: view.state.paths.get(path, 0) for path in RECOVERY_PATHS},
     )
 
 

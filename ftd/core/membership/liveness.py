@@ -16,6 +16,7 @@ class Liveness:
 
     def __init__(self) -> None:
         self.suspects: Set[str] = frozenset()  # host names that gossip doubts
+        self.sheddable: Set[str] = frozenset()  # nonces that the job can lose without a restart
         self.unanswered_since: dict[str, float] = {}  # by nonce; nobody else can be gone
         self.deadline = float("inf")  # when a ping or a verdict next comes due
         self._pinged_at: dict[str, float] = {}
@@ -58,7 +59,7 @@ class Liveness:
         since = self.unanswered_since.pop(nonce, now) if alive else now
         if not alive:
             self.unanswered_since.setdefault(nonce, now)
-        return alive != before or now - since >= timing.SUSPECT_SILENCE_S
+        return alive != before or now - since >= self._suspect_patience(nonce)
 
     def forget(self) -> None:
         """Drops all that it knew. Silence proves nothing if this host was not listening."""
@@ -79,4 +80,8 @@ class Liveness:
         return since is not None and (self.refused(member) or now >= since + self._patience(member))
 
     def _patience(self, member: Member) -> float:
-        return timing.SUSPECT_SILENCE_S if member.name in self.suspects else timing.PING_SILENCE_S
+        is_suspect = member.name in self.suspects
+        return self._suspect_patience(member.nonce) if is_suspect else timing.PING_SILENCE_S
+
+    def _suspect_patience(self, nonce: str) -> float:
+        return timing.SHED_SILENCE_S if nonce in self.sheddable else timing.SUSPECT_SILENCE_S

@@ -5,6 +5,8 @@ a step boundary. A spare *stands by*: its trainers run the script's set-up alone
 `supervise`. The next generation, whose record has an `InPlace`, connects them all anew.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -59,3 +61,24 @@ class Standby(Struct, frozen=True):
     since: int
     fitness: Fitness | None = None  # once every local trainer waits in `supervise`
     problem: str = ""  # why they never will
+
+
+StandbyState = Literal["setting_up", "ready", "problem"]
+
+
+class StandbyGroup(Struct, frozen=True):
+    """Spares that have got on alike."""
+
+    state: str  # a `StandbyState`, or one from a later release
+    count: int
+    hosts: tuple[str, ...]  # the first few
+    problem: str = ""
+
+
+class Outlook(Struct, frozen=True):
+    """Whether the job's next recovery can be in place, as its coordinator sees it."""
+
+    obstacle: str = ""
+    no_joins: str = ""
+    sheds_from: int | None = None  # it can go on without a host whose ranks begin here or later
+    standbys: tuple[StandbyGroup, ...] = ()

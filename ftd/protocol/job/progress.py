@@ -47,8 +47,11 @@ class Timing(Struct, frozen=True):
         return self.input_s + self.forward_s + self.backward_s + self.other_s
 
 
+# A rank samples itself once its step has lasted for the longer of these.
+STALLED_S, STALLED_STEPS = 1.0, 2
 # Plain strings, so that a later release can add to them.
 WAITS_FOR_NOTHING, WAITS_FOR_PEERS, WAITS_FOR_DEVICE = "nothing", "peers", "device"
+WAITS_AT_BARRIER = "barrier"  # parked, or at the commit barrier: it has done its part
 
 
 class StallSample(Struct, frozen=True):

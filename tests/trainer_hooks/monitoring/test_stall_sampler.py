@@ -7,6 +7,7 @@ from itertools import cycle
 import pytest
 from msgspec.structs import replace
 
+from ftd.protocol.job.in_place import Parked
 from ftd.protocol.job.progress import Progress
 from trainer_hooks.monitoring import stall_sampler
 from trainer_hooks.monitoring.stall_sampler import StallSampler
@@ -97,3 +98,23 @@ def test_a_long_operation_is_seen_from_the_core_that_it_runs_on():
         done.set()
         trainer.join(30)
         os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.parametrize(
+    ("inner", "parked", "waits_for"),
+    [
+        ("trainer_hooks/in_place/handles.py:{} in wait", None, "peers"),
+        ("trainer_hooks/loop/supervised.py:{} in arrive", None, "peers"),
+        ("trainer_hooks/in_place/world.py:{} in commit", None, "barrier"),
+        ("trainer_hooks/links/daemon_client.py:{} in park", Parked(1), "barrier"),
+    ],
+)
+def test_a_rank_that_polls_for_its_peers_is_waiting_and_not_at_work(inner, parked, waits_for):
+    sampler, progress, lines = StallSampler(0, None), Progress(step=1, parked=parked), cycle("12")
+    sampler._frames = lambda: ["train.py:1 in <module>", f"{SITE}/{inner.format(next(lines))}"]
+    sampler._runs_without_the_gil = lambda: True
+    sampler.move(3)
+    for _ in range(20):
+        progress = poll(sampler, progress)
+    [sample] = progress.stall_samples
+    assert (sample.rank, sample.waits_for, progress.work) == (3, waits_for, 0)
