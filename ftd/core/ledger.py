@@ -14,6 +14,7 @@ from ftd.protocol.records import (
     Created,
     Ended,
     Generation,
+    InPlace,
     JobState,
     Noticed,
     OwnProgress,
@@ -71,6 +72,10 @@ def extend(view: View | None, body: Body, author: str, nonce: str, time: float) 
         _require(any(m.nonce == author for m in members), "its author is not a member")
     seq = view.head.seq + 1
     state = _apply(view.state, body, seq, time)
+    if isinstance(body, Generation) and body.in_place:
+        _check_in_place(view.generation, body, body.in_place)
+    elif isinstance(body, Resumed) and view.generation and view.generation.in_place:
+        state = replace(state, restart_s=view.state.restart_s, in_place_s=body.restart_s)
     generation = body if isinstance(body, Generation) else view.generation
     return View(Record(LEDGER_FORMAT, seq, nonce, author, time, body, state), generation)
 
@@ -155,6 +160,20 @@ def _begin(state: JobState, body: Generation, seq: int) -> JobState:
         first_world_size=state.first_world_size or body.world_size,
         own_progress=body.own_progress or state.own_progress,
     )
+
+
+def _check_in_place(last: Generation | None, body: Generation, in_place: InPlace) -> None:
+    trained = last.members if last and last.training and last.set_up_in == in_place.since else ()
+    kept = {member.nonce for member in body.members}.difference(in_place.joiners)
+    _require(
+        bool(kept) and kept <= {member.nonce for member in trained},
+        "it keeps trainers that are not running",
+    )
+    _require(body.training and not (body.opens or body.rolls_back), "that takes a restart")
+    step = body.restore.snapshot.step if body.restore else None
+    if in_place.joiners or in_place.reloads:
+        _require(step == in_place.step, "it loads another step than it goes on from")
+    _require(step is None or step <= in_place.step, "it goes on from before its restore point")
 
 
 def _commit(state: JobState, body: Committed, time: float) -> JobState:

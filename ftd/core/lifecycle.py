@@ -1,7 +1,8 @@
 """A job's state machine: its phases, and every legal transition between them.
 
 Every change of hosts, planned or not, takes one path: the trainers stop, the coordinator appends
-a new generation to the ledger, and new trainers start.
+a new generation to the ledger, and new trainers start. With `--in-place` they park instead, if they
+can, and the new generation connects them anew.
 
 The coordinator (`ftd.core.coordinator.coordinator`) picks a `Transition` on every turn and passes
 it to `Lifecycle.advance`, which asserts that it is legal in the present phase. A ledger record ends
@@ -30,6 +31,7 @@ class Phase(Enum):
     HOLDING = "Each rank reports its next step boundary, and waits there."
     FLUSHING = "Each rank goes on to the highest of those boundaries, and saves there."
     BACKOFF = "A trainer has failed. The others get time to fail too, which shows who is to blame."
+    PARKING = "With `--in-place`, surviving trainers give up their collectives, and wait."
     QUITTING = "The trainers stop, with nothing left to save."
     RESCUING = "Surviving trainers save the last finished step if they can, and then stop."
     ENDING = "Every trainer has finished, and the last checkpoint is being committed."
@@ -44,6 +46,7 @@ STOPPING = (Phase.QUITTING, Phase.RESCUING)
 # These follow from the members' reports, so they end if the member that reported it is lost.
 _TENTATIVE = (Phase.BACKOFF, Phase.ENDING)
 _LIVE = (*TRAINING, *_TENTATIVE)
+_ALIVE = (*_LIVE, Phase.PARKING)
 _BETWEEN = (Phase.FORMING, *STOPPING)
 
 
@@ -76,7 +79,7 @@ class Transition(Enum):
     NOT_STARTED = _LIVE, Phase.QUITTING, "A change finds a rank without hooks, or not yet training."
 
     # A fault
-    RANKS_DIFFER = _LIVE, Phase.QUITTING, "Ranks differ in state that should be equal."
+    RANKS_DIFFER = _ALIVE, Phase.QUITTING, "Ranks differ in state that should be equal."
     FAILURE_REPORTED = (
         (*TRAINING, Phase.ENDING),
         Phase.BACKOFF,
@@ -87,7 +90,27 @@ class Transition(Enum):
     HANG = _LIVE, Phase.RESCUING, "No step has finished within the hang limit."
     LEAVES_NOW = _LIVE, Phase.RESCUING, "A host's hardware has failed, or its drain was forced."
     NO_BOUNDARY = _LIVE, Phase.RESCUING, "A planned change ran out of time before its flush."
-    UNRECOVERABLE = _LIVE, Phase.RESCUING, "A replica stays wrong, or `--max-checkpoint-age` is up."
+    UNRECOVERABLE = (
+        _ALIVE,
+        Phase.RESCUING,
+        "A replica stays wrong, or `--max-checkpoint-age` is up.",
+    )
+
+    # A recovery in place
+    PARKS = _LIVE, Phase.PARKING, "A fault leaves trainers that may be able to go on."
+    ALL_HELD = (
+        (Phase.HOLDING, Phase.FLUSHING, *_TENTATIVE),
+        Phase.PARKING,
+        "Every rank waits at the agreed step, for a change that needs no restart.",
+    )
+    RECONNECTED = (
+        (Phase.PARKING,),
+        Phase.RUNNING,
+        "Every survivor has parked, and any joiner has done its set-up.",
+    )
+    CANNOT_STAY = (Phase.PARKING,), Phase.RESCUING, "The trainers cannot follow the change."
+    NOT_PARKED = (Phase.PARKING,), Phase.RESCUING, "A survivor did not park, or save, in time."
+    SAVED = (Phase.PARKING,), Phase.QUITTING, "They cannot follow it, and every rank has saved."
 
     # The end
     TRAINERS_DONE = (*TRAINING, Phase.BACKOFF), Phase.ENDING, "Every trainer has finished."
@@ -123,6 +146,20 @@ class Lifecycle:
         return self.phase in STOPPING
 
     @property
+    def is_parking(self) -> bool:
+        return self.phase is Phase.PARKING
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether the generation has finished its last step."""
+        return self.is_stopping or self.is_parking
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the trainers were stopped before any of them had failed."""
+        return self.phase is Phase.QUITTING and self.transition is not Transition.SAVED
+
+    @property
     def stop_order(self) -> Literal["", "quit", "rescue"]:
         """How the launchers are told to stop their trainers, if at all."""
         if self.phase is Phase.QUITTING:
@@ -152,6 +189,8 @@ class Lifecycle:
 def _transition_of(record: Generation | Ended) -> Transition:
     if isinstance(record, Ended):
         return _BY_OUTCOME[record.outcome]
+    if record.in_place is not None:
+        return Transition.RECONNECTED
     return Transition.ENOUGH_HOSTS if record.training else Transition.TOO_FEW_HOSTS
 
 
@@ -161,6 +200,6 @@ def status_phase(view: View, directive: Directive | None) -> str:
         return view.state.status
     if view.generation is None or not view.generation.training:
         return "forming"
-    if directive and directive.stop:
+    if directive and (directive.stop or directive.park):
         return "stopping"
     return "flushing" if directive and directive.barrier else "running"

@@ -195,6 +195,7 @@ class InPlace(Struct, frozen=True):
     step: int
     joiners: tuple[str, ...] = ()  # nonces of the hosts that stood by, which load `restore`
     reloads: bool = False  # the others load it too
+    compared: bool = False  # the ranks have been, in some generation since `since`
 
     def is_loaded_by(self, member: Member) -> bool:
         """Whether that member's trainers load the restore point."""

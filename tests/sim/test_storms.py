@@ -128,7 +128,7 @@ def let_go_of_the_restore_point(patch):
 
 
 def stop_without_a_flush(patch):
-    def wrong(self, roll, leaving, wants_snapshot, now):
+    def wrong(self, roll, leaving, wants_snapshot, outlook, now):
         return Transition.NOT_STARTED if any(report.leave for report in roll.present) else None
 
     patch.setattr(PlannedChanges, "update", wrong)

@@ -81,6 +81,13 @@ class SnapshotCompletion:
                     self.void_through, self._given_up = snapshot, self._given_up + (not hurry)
         self._grew = grew
 
+    def make_room(self, inventory: dict[SnapshotId, SnapshotCopies]) -> None:
+        """Voids what a lost host has left useless, so that parked ranks get a slot to save in."""
+        for snapshot in sorted(filter(self.is_pending, inventory)):
+            if snapshot.final or inventory[snapshot].usable:
+                return
+            self.void_through = snapshot
+
     def _copying_s(self, copies: SnapshotCopies) -> float:
         size = max(holding.size for _, holding in copies.holders)
         return (COPYING_S + size / SLOWEST_TRANSFER) * 2.0 ** min(self._given_up, MAX_DOUBLINGS)

@@ -50,7 +50,9 @@ class Checkpointing:
         hurry = (
             at_barrier or self.request.step is not None or any(progress.left for progress in hosts)
         )
-        self.completion.update(roll.inventory, hosts, now, not stopping, hurry)
+        # Parked trainers' launchers still recycle slots, and the record on its way names one.
+        if not self._ledger_writer.is_reconnecting:
+            self.completion.update(roll.inventory, hosts, now, not stopping, hurry)
 
         due = self.due = self._unsaved.due(roll.view, roll.pace, now)
         if due is None or roll.view.state.saving:

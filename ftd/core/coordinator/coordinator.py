@@ -9,7 +9,7 @@ Each turn does the same things, whatever has happened:
 1. Call the roll: who is present, lost or spare, and which snapshots they hold.
 2. Let the detectors review it. They mark the hosts to eject as leaving.
 3. Advance the lifecycle (`ftd.core.lifecycle`). `_choose_transition` is where that is decided.
-4. Once every trainer has stopped, draft the record that closes the generation.
+4. Once every trainer has stopped or parked, draft the record that closes the generation.
 5. Append the next record, unless this may be the minority's side of a partition.
 
 `directives` then tells every host what it should be doing.
@@ -23,6 +23,8 @@ from ftd.core import timing
 from ftd.core.coordinator.checkpointing import Checkpointing
 from ftd.core.coordinator.failure_watch import FailureWatch
 from ftd.core.coordinator.holders import HolderWait
+from ftd.core.coordinator.in_place.recovery import InPlaceRecovery
+from ftd.core.coordinator.in_place.survivors import Survivors
 from ftd.core.coordinator.leaving import Finishers, stop_signal
 from ftd.core.coordinator.ledger_writer import LedgerWriter
 from ftd.core.coordinator.next_generation import needs_new_standby, next_generation
@@ -75,6 +77,8 @@ class Coordinator:
         self._completion = self._checkpointing.completion
         self._changes = PlannedChanges(self._me.nonce, self._arrivals, now)
         self._failures = FailureWatch()
+        self._in_place = InPlaceRecovery(now)
+        self._survivors: Survivors  # as of this turn
         self._holder_wait = HolderWait(self._liveness, now)
         self._partition = PartitionGuard(self._me.nonce, self._liveness, self._local)
         self._detectors = Detectors(self._me.nonce, view, now)
@@ -93,13 +97,14 @@ class Coordinator:
     @property
     def is_changing(self) -> bool:
         """Whether it is waiting on the members, and so must know if they are alive."""
-        return self.lifecycle.is_stopping or bool(self._changes.barrier or self._failures)
+        return self.lifecycle.is_halted or bool(self._changes.barrier or self._failures)
 
     def adopt(self, directive: Directive | None) -> None:
         """Takes over what an earlier coordinator knew, and the ledger does not hold."""
         self._finishers.adopt(directive)
         if directive is not None:
             self._detectors.hang_watch.adopt(directive.findings.durations)
+            self._in_place.expect_spares(directive.findings.spares)
 
     def store_answered(self, event: Appended | ClaimsRead, now: float) -> None:
         if isinstance(event, Appended):
@@ -115,6 +120,7 @@ class Coordinator:
         self._join_timer.reset()
         self._holder_wait = HolderWait(self._liveness, now)
         self._changes.paused()
+        self._in_place.paused()
         self._detectors.paused(now)
         self.ledger_writer.begin()
         self._partition.paused()
@@ -138,11 +144,12 @@ class Coordinator:
 
     def _review(self, roll: RollCall, heard: LastReports, now: float) -> RollCall:
         """Runs the detectors. Returns the roll with ejected hosts leaving and bad snapshots out."""
-        stopping, writer = self.lifecycle.is_stopping, self.ledger_writer
+        stopping, writer = self.lifecycle.is_halted, self.ledger_writer
         silent = [
             r for r in roll.present if now - heard[r.member.nonce][1] >= timing.REPORT_STALE_S
         ]
         stopped = stopping and roll.trainers_have_stopped
+        stopped |= self.lifecycle.is_parking and self._in_place.is_still
         roll = self._consistency.review(roll, self._completion.complete, stopped, now)
         self._consistency.eject_culprits(partial(self._detectors.eject, roll))
         roll = self._detectors.review(roll, not silent, stopping, now)
@@ -159,7 +166,7 @@ class Coordinator:
         closing_record: Generation | Ended | None,
         now: float,
     ) -> list[Append | PostClaim]:
-        deciding = bool(roll.lost) and (self.lifecycle.is_stopping or not self._generation.training)
+        deciding = bool(roll.lost) and (self.lifecycle.is_halted or not self._generation.training)
         claims = self._partition.claims(roll, heard, deciding, now)
         if deciding and (quorum := self._partition.quorum) and not self._partition.permits(roll):
             if roll.is_complete:
@@ -171,6 +178,7 @@ class Coordinator:
             return [*claims]
         savable = self._completion.savable(roll.inventory)
         due = self._checkpointing.due
+        self.ledger_writer.makes_way = self._in_place.is_urgent(now)
         appends = self.ledger_writer.write(roll, closing_record, savable, due, now)
         for append in appends:
             if isinstance(append.body, Generation | Ended):
@@ -189,10 +197,16 @@ class Coordinator:
         if lifecycle.is_stopping:
             lifecycle.advance(lifecycle.transition, now)
         else:
-            lifecycle.advance(
-                Transition.UNRECOVERABLE if fatal else self._choose_transition(roll, now), now
-            )
+            self._survivors = Survivors(roll, self._detectors.hang, self._consistency.known)
+            if not lifecycle.is_parking:
+                chosen = Transition.UNRECOVERABLE if fatal else self._choose_transition(roll, now)
+                lifecycle.advance(self._in_place.divert(self._survivors, chosen), now)
+            if lifecycle.is_parking:
+                lifecycle.advance(self._follow_parking(roll, bool(fatal), now), now)
             self._stop_signal = stop_signal(roll.present) if self._is_planned_stop(roll) else ""
+        if lifecycle.is_parking:
+            is_due = self._in_place.plan and not self._consistency.is_undecided(roll)
+            return self._next_generation(roll, now) if is_due else None
         if lifecycle.phase is Phase.ENDING and not self._consistency.audit:
             return Ended("finished", f"after step {roll.reached}" if roll.reached else "")
         if not lifecycle.is_stopping:
@@ -206,6 +220,20 @@ class Coordinator:
             return None
         self._exit_s = self._exit_s or self._roll_caller.exits.slowest_s
         return fatal or self._next_generation(roll, now)
+
+    def _follow_parking(self, roll: RollCall, is_fatal: bool, now: float) -> Transition:
+        """Returns the transition to a restart, or else the one that led to PARKING."""
+        in_place, stay = self._in_place, self.lifecycle.transition
+        self._lost_touch |= bool(self._missing(roll))
+        if self.ledger_writer.is_reconnecting:
+            return stay  # the record on its way counts on these trainers
+        if is_fatal or self._consistency.must_go_back:
+            return in_place.give_up(
+                Transition.UNRECOVERABLE if is_fatal else Transition.RANKS_DIFFER
+            )
+        if in_place.park.save and not self._survivors.are_all:
+            self._completion.make_room(roll.inventory)
+        return in_place.pursue(self._survivors, self._failures.late, now) or stay
 
     def _follow_own_checkpoints(self, roll: RollCall, now: float) -> None:
         """Follows the save of a script that calls `heartbeat()`, and records what is amiss."""
@@ -235,8 +263,11 @@ class Coordinator:
             return Transition.LEAVES_NOW
         if self._failures.has_waited(roll, now):
             return Transition.TRAINER_FAILED
-        wants_snapshot = self._requests.wants_snapshot
-        if transition := self._changes.update(roll, self._leaving(roll), wants_snapshot, now):
+        wants_snapshot, leaving = self._requests.wants_snapshot, self._leaving(roll)
+        outlook = self._in_place.look_ahead(self._survivors, leaving, now)
+        if self._checkpointing.due and not roll.view.state.saving:
+            outlook = outlook._replace(flushes=True)  # or changes in a row could put it off
+        if transition := self._changes.update(roll, leaving, wants_snapshot, outlook, now):
             return transition
         if self._failures:
             return Transition.FAILURE_REPORTED
@@ -266,7 +297,8 @@ class Coordinator:
 
     def _rescue_timeout(self, roll: RollCall) -> float:
         """How long a surviving rank may take to finish its step."""
-        if self._detectors.hang or self.lifecycle.transition is Transition.NO_BOUNDARY:
+        timeouts = (Transition.NO_BOUNDARY, Transition.NOT_PARKED)
+        if self._detectors.hang or self.lifecycle.transition in timeouts:
             return timing.HURRIED_RESCUE_S  # the ranks have had their time
         complete = self._completion.complete
         return roll.pace.rescue((roll.reached - (complete.step if complete else 0)) * roll.step_s)
@@ -285,15 +317,17 @@ class Coordinator:
         return [r for r in roll.present if r.leave and r.member not in self._finishers]
 
     def _next_generation(self, roll: RollCall, now: float) -> Generation | Ended:
-        carried = self._consistency.carry_over(self._detectors.carry_over(roll))
+        plan = self._in_place.plan
+        carried = self._consistency.carry_over(self._detectors.carry_over(roll), bool(plan))
         hang, late = self._detectors.hang, self._failures.late
         own_save = self._changes.own_save
         found = (*self._consistency.causes, *own_save.causes)
-        record = next_generation(roll, carried, hang, late, found, own_save.saved_step(roll))
+        record = next_generation(roll, carried, hang, late, found, own_save.saved_step(roll), plan)
         if isinstance(record, Ended):
             return record
         exit_s = self._exit_s if self.lifecycle.is_stopping else self._generation.exit_s
-        return replace(record, unsaved_s=self._unsaved.age(now), exit_s=exit_s)
+        causes = record.causes + (() if plan else self._in_place.restart_causes(roll))
+        return replace(record, causes=causes, unsaved_s=self._unsaved.age(now), exit_s=exit_s)
 
     # A generation with too few hosts
 
@@ -332,7 +366,8 @@ class Coordinator:
     def directives(self, gossip: Address | None) -> tuple[Directive, dict[str, Directive]]:
         """Returns the directive for most hosts, and by nonce those for the others."""
         writer, completion = self.ledger_writer, self._completion
-        note = writer.note or self._note or self._changes.note or self._detectors.note
+        note = writer.note or self._note or self._in_place.note or self._changes.note
+        note = note or self._detectors.note
         common = Directive(
             generation=self._generation.number,
             retention=Retention(
@@ -359,12 +394,17 @@ class Coordinator:
             saving=self._saving,
             audit=self._consistency.audit,
             short_of_hosts=bool(note) and note == self._shortfall,
+            park=self._in_place.park if self.lifecycle.is_parking else None,
         )
         upload = writer.uploads.upload
         orders = upload.orders if upload and not upload.abandoned else {}
         special = {nonce: replace(common, upload=order) for nonce, order in orders.items()}
         for nonce in self._detectors.not_rescuing if self.lifecycle.is_stopping else ():
             special[nonce] = replace(special.get(nonce, common), stop="quit")
+        for nonce in self._in_place.quitting:
+            special[nonce] = replace(special.get(nonce, common), stop="quit")
+        for nonce, stand_by in self._in_place.stand_by.items():
+            special[nonce] = replace(special.get(nonce, common), stand_by=stand_by)
         for nonce, reply in self._requests.replies.items():
             special[nonce] = replace(special.get(nonce, common), answer=reply)
         for nonce in sorted(self._roll_caller.benched):

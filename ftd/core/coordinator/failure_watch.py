@@ -32,7 +32,7 @@ class FailureWatch:
             report.member.name: self._failed_at.get(report.member.name, now)
             for report in roll.present
             if report.facts.generation == roll.generation.number
-            and (report.facts.failure or report.facts.trainers == "stopped")
+            and (report.facts.failure or report.facts.trainers == "stopped" or report.parking)
         }
 
     def has_waited(self, roll: RollCall, now: float) -> bool:

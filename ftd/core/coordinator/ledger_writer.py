@@ -31,6 +31,8 @@ class LedgerWriter:
         self.uploads = UploadDriver(now)
         self.notice: Noticed | None = None  # until the ledger shows it
         self.wanted_step: int | None = None  # an operator waits for a checkpoint this recent
+        self.makes_way = False  # for a generation that is about to be due
+        self.is_reconnecting = False  # the record on its way is of a generation in place
         self._local = local
         self._warning: Cause | None = None  # until the ledger shows it
         self._notices: deque[Cause] = deque(maxlen=NOTICES_A_RECORD)  # likewise
@@ -72,7 +74,7 @@ class LedgerWriter:
         return self._store_down.elapsed(now)
 
     def appended(self, event: Appended, now: float) -> None:
-        self._appending = False
+        self._appending = self.is_reconnecting = False
         if event.permanent and self.uploads.upload:
             self.uploads.upload.abandoned = event.error
         elif event.error:
@@ -103,6 +105,7 @@ class LedgerWriter:
         if append is None or self._appending or now < self._append_at:
             return []
         self._appending = True
+        self.is_reconnecting = isinstance(append.body, Generation) and bool(append.body.in_place)
         return [append]
 
     def _next_record(
@@ -121,8 +124,10 @@ class LedgerWriter:
         if isinstance(closing, Generation):
             return Append(seq, closing)
         if not view.state.resumed and (after_s := self._local.first_step_after) is not None:
-            restart_s = after_s + roll.generation.exit_s
+            restart_s = after_s + (0 if roll.generation.in_place else roll.generation.exit_s)
             return Append(seq, Resumed(after_s, restart_s, self._local.resumed_at))
+        if self.makes_way and closing is None:
+            return None
         self._ending.update(closing is not None, now)
         if self._warning:
             return Append(seq, Noticed((self._warning,)))

@@ -5,6 +5,7 @@ else the job's failure.
 """
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,8 +16,16 @@ from ftd.core.detection.failure_blame import find_fault
 from ftd.core.detection.overdue import saved_step
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.membership.suspects import benched
-from ftd.protocol.records import Cause, DetectorState, Ended, Generation, Member, Restore
+from ftd.protocol.records import Cause, DetectorState, Ended, Generation, InPlace, Member, Restore
 from ftd.protocol.snapshots import SnapshotId
+
+
+class InPlacePlan(NamedTuple):
+    """What a recovery in place has chosen for the next generation."""
+
+    members: tuple[Member, ...]
+    restore: Restore | None
+    in_place: InPlace
 
 
 def next_generation(
@@ -26,6 +35,7 @@ def next_generation(
     late: Collection[str],
     found: Sequence[Cause],
     saved_at: int | None,
+    plan: InPlacePlan | None,
 ) -> Generation | Ended:
     """Returns the next generation, or the job's end if a restart would not help.
 
@@ -41,12 +51,12 @@ def next_generation(
     if decision.give_up:
         return Ended("failed", decision.give_up, tuple(causes))
 
-    members = roll.next_members(decision.counts.suspects)
+    members = list(plan.members) if plan else roll.next_members(decision.counts.suspects)
     out = set(benched(decision.counts.suspects)) - {member.name for member in members}
     causes += [Cause("benched", m.name) for m in roll.staying() if members and m.name in out]
     known_bad = {s.host for s in decision.counts.suspects if s.benched and s.proven}
     causes += [Cause("needed", member.name) for member in members if member.name in known_bad]
-    restore, rolls_back = _restore_point(roll, decision)
+    restore, rolls_back = (plan.restore, False) if plan else _restore_point(roll, decision)
     if restore is None and any(cause.kind == "corrupt" for cause in causes):
         reason = "no older checkpoint is left; repair the store, or start again under a new id"
         return Ended("failed", reason, tuple(causes))
@@ -57,7 +67,7 @@ def next_generation(
         first = decision.causes[0]
         causes.append(Cause("skipped", first.host, first.ranks, f"step {decision.unfinished}"))
 
-    start = restore.snapshot.step if restore else 0
+    start = plan.in_place.step if plan else restore.snapshot.step if restore else 0
     causes += _why_not_rescued(roll, start)
     chosen = members or _standby_members(roll)
     causes += [
@@ -98,6 +108,7 @@ def next_generation(
         useful_s=max(generation.useful_s + kept * roll.step_s, 0),
         wasted_s=0 if generation.opens else generation.wasted_s + wasted_s,
         own_progress=own,
+        in_place=plan.in_place if plan else None,
     )
 
 
@@ -128,9 +139,9 @@ def _restore_point(roll: RollCall, decision: RestartDecision) -> tuple[Restore |
             older = choose_restore(view, roll.inventory, checkpoints, current.snapshot)
             return older, True
         loaded = any(report.facts.attached for report in roll.present)
-        if loaded and roll.reached <= current.snapshot.step:
+        if loaded and roll.reached <= roll.generation.start_step:
             # Memory holds only near relatives of the state that crashes.
-            earlier = SnapshotId(current.snapshot.step, -1)
+            earlier = SnapshotId(roll.generation.start_step, -1)
             if older := choose_restore(view, {}, checkpoints, earlier):
                 return older, True
     limit = None

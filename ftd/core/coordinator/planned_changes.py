@@ -2,11 +2,16 @@
 
 A step barrier brings all ranks to one boundary, where they flush a snapshot. Only when every host
 holds that snapshot are the trainers told to quit. A script that calls `heartbeat()` saves by itself
-at that boundary, and is waited for instead.
+at that boundary, and is waited for instead. For a change in place the ranks park there, and flush
+only if somebody has to load.
 """
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from ftd.core.coordinator.in_place.outlook import Outlook
+from ftd.core.coordinator.in_place.survivors import parked_of
 from ftd.core.coordinator.leaving import boundary_patience, start_up_patience
 from ftd.core.coordinator.own_checkpoints import OwnSaveWait
 from ftd.core.coordinator.step_barrier import BarrierDriver
@@ -25,6 +30,7 @@ class PlannedChanges:
         self.note = ""
         self.own_save = OwnSaveWait()
         self._arrivals = arrivals
+        self._parks, self._flushes = False, True
         self._barrier_driver = BarrierDriver(me, now)
         self._starting = ConditionTimer()  # a change waits for the script's start-up
         self._leaving = ConditionTimer()  # a host waits to leave
@@ -32,7 +38,10 @@ class PlannedChanges:
 
     @property
     def barrier(self) -> StepBarrier | None:
-        return self._barrier_driver.barrier
+        barrier = self._barrier_driver.barrier
+        if barrier is None or barrier.ends_loop or not self._parks:
+            return barrier
+        return replace(barrier, parks=True, flushes=self._flushes)
 
     @property
     def awaits_members(self) -> bool:
@@ -45,16 +54,22 @@ class PlannedChanges:
         self.own_save.paused()
 
     def update(
-        self, roll: RollCall, leaving: Sequence[Report], wants_snapshot: bool, now: float
+        self,
+        roll: RollCall,
+        leaving: Sequence[Report],
+        wants_snapshot: bool,
+        outlook: Outlook,
+        now: float,
     ) -> Transition | None:
-        """Returns the transition that stops the trainers, or None while they go on."""
+        """Returns the transition that stops or parks the trainers, or None while they go on."""
         members, number = roll.generation.members, roll.generation.number
         is_agreed = self.barrier is not None and self.barrier.at is not None
         if self.own_save.step is not None or (roll.own_checkpoints and is_agreed):
             return self._await_own_save(roll, leaving, now)
-        changing = self._is_growing(roll, now) or bool(leaving)
-        if self._awaits_start_up(roll, leaving, changing, now):
+        changing = self._is_growing(roll, now) or bool(leaving) or outlook.parks
+        if self._awaits_start_up(roll, leaving, changing, now) or outlook.waits:
             changing, leaving = False, ()
+        self._parks, self._flushes = changing and outlook.parks, outlook.flushes or wants_snapshot
         self._leaving.update(bool(leaving), now)
         progress = {report.member.nonce: report.progress for report in roll.present}
         finishing = any(report.facts.is_done(number) for report in roll.present)
@@ -70,9 +85,14 @@ class PlannedChanges:
             finals = (s for s in roll.inventory if s.final and s.generation == number)
             latest = max((s for s in finals if s.step >= barrier.at), default=None)
             flushed = roll.inventory[latest] if latest else None
-            if changing and flushed and flushed.whole and flushed.shared_copies == len(members):
+            is_flushed = flushed and flushed.whole and flushed.shared_copies == len(members)
+            if changing and is_flushed and not barrier.parks:
                 return Transition.FLUSHED
-        if changing and self._barrier_driver.not_started:
+            is_held = barrier.parks and all(map(parked_of, roll.present))
+            if is_held and (is_flushed or not barrier.flushes):
+                return Transition.ALL_HELD
+        # Trainers that are being handed over hold steps that no snapshot has.
+        if changing and self._barrier_driver.not_started and not roll.generation.in_place:
             return Transition.NOT_STARTED
         self._flushed.update(flushed is not None, now)
         if flushed is not None:

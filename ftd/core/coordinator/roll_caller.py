@@ -11,7 +11,7 @@ from ftd.core.detection.detectors import Detectors
 from ftd.core.detection.outlook import admits_in_place
 from ftd.core.detection.progress import LocalTrainers
 from ftd.core.incidents import counts_steps
-from ftd.core.lifecycle import Lifecycle, Phase
+from ftd.core.lifecycle import Lifecycle
 from ftd.core.membership import suspects
 from ftd.core.membership.liveness import Liveness
 from ftd.core.membership.peers import LastReports
@@ -95,12 +95,12 @@ class RollCaller:
                 replace(r, cooling=True) if r.member.nonce in self.benched else r for r in spares
             ],
             inventory=take_inventory(
-                view, map(without_recyclable, hosts) if lifecycle.is_stopping else hosts
+                view, map(without_recyclable, hosts) if lifecycle.is_halted else hosts
             ),
             reached=reached,
             progressed=progressed,
             hooked=hooked,
-            planned=lifecycle.phase is Phase.QUITTING,
+            planned=lifecycle.is_planned,
             step_s=step_s,
             idle_s=idle_s,
             starting_s=self._local.starting_s,
@@ -150,7 +150,7 @@ class RollCaller:
             return "it stopped answering"
         # Trainers outlive a daemon, so its silence counts only while something waits for it.
         never_began = report is None and not view.state.resumed
-        is_idle = self._lifecycle.is_stopping or not self._generation.training or self._local.done
+        is_idle = self._lifecycle.is_halted or not self._generation.training or self._local.done
         quiet_for = now - max(heard_at if report else 0, self.listening_since)
         if (needs_all or is_idle or never_began) and quiet_for > timing.DAEMON_SILENCE_S:
             return "its daemon does not answer"

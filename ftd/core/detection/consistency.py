@@ -187,14 +187,14 @@ class ConsistencyCheck:
             self._culprits.append(Cause("corrupted", host, detail=keys, evidence=evidence))
         return None
 
-    def carry_over(self, carried: DetectorState) -> DetectorState:
-        """Adds what the next generation inherits."""
+    def carry_over(self, carried: DetectorState, in_place: bool) -> DetectorState:
+        """Adds what the next generation inherits. Processes that go on keep all differences."""
         own = self._carried
         count, step, hosts = own.divergences, own.diverged_at, own.diverged_hosts
         if self._corrupt and (divergence := self._corrupt.divergence):
             count, step = count + 1, self._corrupt.snapshot.step
             hosts = divergence.hosts[:NAMED] if divergence.outvoted else ()
-        differing = tuple(s for s in self.known.differing if s.kind not in _EXPECTED)
+        differing = tuple(s for s in self.known.differing if in_place or s.kind not in _EXPECTED)
         return replace(
             carried,
             differing=differing,

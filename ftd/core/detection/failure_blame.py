@@ -47,9 +47,9 @@ def find_fault(roll: RollCall, hang: Cause | None, late: Collection[str]) -> Fau
     current = [r for r in roll.present if r.facts.generation == roll.generation.number]
     # What fails on broken hardware says nothing about the script.
     failures = [
-        (report.member, report.facts.failure)
+        (report.member, failure)
         for report in current
-        if report.facts.failure
+        if (failure := report.facts.failure or report.parked_on)
         and not is_excused(report.facts)
         and not (report.leave and report.leave.kind == "unhealthy")
     ]

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from ftd.core import timing
 from ftd.core.checkpoint.completion import has_missed
 from ftd.core.detection.hangs import most_patient
+from ftd.core.detection.parked import common_fitness, common_parked
 from ftd.core.timing import Pace
 from ftd.protocol.job.facts import HostFacts
+from ftd.protocol.job.in_place import Parked
 from ftd.protocol.job.progress import Progress, Stage, StepBarrier, Timing
 from ftd.protocol.records import View
 from ftd.protocol.snapshots import SnapshotId
@@ -36,6 +38,7 @@ class LocalTrainers:
         self.first_step_after: float | None = None
         self.progress: Progress | None = None
         self.done = False
+        self.first_parked: tuple[int, Parked] | None = None  # for good, with its rank
         self._summed_for: tuple[HostFacts, StepBarrier | None] | None = None
         self._timing: Timing | None = None
         self._agreed_stop: int | None = None  # outlives the host that called `run.stop()`
@@ -47,6 +50,8 @@ class LocalTrainers:
         self._interval_s = progress.interval_s or self._interval_s
         self.snapshot_s = progress.snapshot_s or self.snapshot_s
         self.persist_every = progress.persist_every
+        if self.first_parked is None and progress.parked and not progress.parked.held:
+            self.first_parked = self._first_rank + local_rank, progress.parked
         if self.resumed_at is None and progress.resumed_at is not None:
             self.step = self.resumed_at = progress.resumed_at
         if progress.step > self.step:
@@ -107,6 +112,8 @@ class LocalTrainers:
             self.progress = Progress(barrier_id=barrier_id, stage="start") if barrier_id else None
             return
         stops = [self._agreed_stop, *(p.stop_at for p in ranks)]
+        fitness = [p.fitness for _, p in sorted(self._ranks.items()) if p.fitness]
+        parked = [p.parked for p in ranks if p.parked]
         self.progress = Progress(
             step=max(p.step for p in ranks),
             step_s=self.step_s,
@@ -126,6 +133,8 @@ class LocalTrainers:
             begun=max((p.begun for p in ranks if p.left_at is None), default=0),
             left_at=min((p.left_at for p in ranks if p.left_at), default=None),
             resumed_at=self.resumed_at,
+            fitness=common_fitness(fitness) if len(fitness) == self._nproc else None,
+            parked=common_parked(parked) if len(parked) == self._nproc else None,
         )
 
     def _stages(self, facts: HostFacts) -> list[Stage]:

@@ -21,6 +21,7 @@ from ftd.core.detection.progress import LocalTrainers
 from ftd.core.gossip.events import ProbeHost
 from ftd.core.job import events
 from ftd.core.job.events import Effect
+from ftd.core.job.in_place import InPlaceOrders
 from ftd.core.job.readmission import Readmission
 from ftd.core.job.spare import Cooldown, TakeoverLease, config_conflict, opening, restore_holders
 from ftd.core.ledger import is_committed
@@ -92,6 +93,7 @@ class Job:
         self._ejection_paused = self._cooldown_cleared = self._lost_touch = False
         self._lease, self._cooldown = TakeoverLease(), Cooldown()
         self._readmission = Readmission(self.me.name, orders.health_check)
+        self._in_place = InPlaceOrders(self.me, self.local, orders.stand_by)
         self._exiting = ConditionTimer()
         self._polling = self._opening = self._pushing = False
         self._polled_at = self._opened_at = self._store_worked_at = now
@@ -107,6 +109,7 @@ class Job:
             case events.TrainerReported(generation, rank, progress):
                 if generation == self.local.generation and 0 <= rank < self.me.nproc:
                     self.local.heard(rank, progress, now)
+                    self._in_place.notice_parked()
             case events.HealthChecked():
                 self._health = event
             case events.HostsSuspected(names):
@@ -169,6 +172,7 @@ class Job:
         ranks = generation.ranks()[self.me.nonce] if self.is_member else range(0)
         self.local.begin(generation.number, generation.start_step, now, ranks.start)
         self.peers.enter(generation, now)
+        self._in_place.begin()
         self.directive = self.trainer_orders = None
         self._lost_touch = False
         self._follow(None)
@@ -222,6 +226,11 @@ class Job:
         if leaving is None:
             effects += self._consult_store(now)
         orders = self._orders(leaving, now)
+        wants_out = bool(leaving or self._leave())
+        if order := self._in_place.stand_by(
+            self.view, self.facts, self.directive, orders, wants_out
+        ):
+            orders = replace(orders, stand_by=order)
         if orders != self.orders:
             self.orders = orders
             effects.append(orders)
@@ -230,12 +239,14 @@ class Job:
             self._lost_touch |= directive.lost_touch
             # Once a member has gone quiet, the coordinator cannot tell any more.
             self._follow(directive.findings.outlook or self._outlook)
+            self._in_place.obey(directive)
             trainer_orders = TrainerOrders(
                 directive.period,
                 directive.barrier,
                 directive.snapshot_at,
                 directive.retention.known_differences,
                 serves_heartbeats=True,
+                park=self._in_place.park,
             )
             if trainer_orders != self.trainer_orders:
                 self.trainer_orders = trainer_orders
@@ -288,6 +299,7 @@ class Job:
         return bool(
             self.local.is_stalled(now)
             or self.facts.failure
+            or self._in_place.is_parking
             or self.facts.trainers != "running"
             or self._leave()
             or self.peers.is_disputed(now)
@@ -318,6 +330,9 @@ class Job:
         self.local.update(self.facts, self.directive.barrier if self.directive else None)
         agrees = self.invocation.settings == self.view.state.settings
         is_reachable = self.peers.has_heard_a_coordinator(now)
+        is_told_to_stop = (
+            self.orders.generation == self.view.state.generation and self.orders.trainers != "run"
+        )
         return Report(
             member=self.me,
             seq=self.view.head.seq,
@@ -338,6 +353,9 @@ class Job:
             request=self._request,
             lost_touch=self._lost_touch,
             cooldown_cleared=self._cooldown_cleared,
+            parking=self._in_place.is_parking,
+            stopping=self.view.state.settings.in_place and self.is_member and is_told_to_stop,
+            parked_on=self._in_place.parked_on,
         )
 
     def _retention(self) -> Retention:

@@ -74,6 +74,8 @@ class Turns:
         progress, directive = job.local.progress, job.directive
         if not progress or not directive or directive.barrier or directive.stop or progress.left:
             return 0
+        if directive.park or job.local.first_parked:
+            return 0
         if job.facts.trainers != "running" or job.facts.failure or job.local.is_stalled(now):
             return 0
         return min(job.local.step_s, LONGEST_STEP_S)

@@ -38,6 +38,10 @@ class Parked(Struct, frozen=True):
     in_doubt: bool = False
     held: bool = False  # only by a step barrier, so it trains on if that is dropped
     saved: bool = False  # it has sealed a final snapshot of `step`, or found that it cannot
+    error: str = ""  # of the collective that made it park, if one did
+    # Of several ranks, whose `step` is None unless they are at one boundary:
+    alike: bool = True  # their digests are equal
+    sure_of: int | None = None  # the highest step of those that are not in doubt
 
 
 class Park(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ftd.protocol.consistency import KnownDifferences
-from ftd.protocol.job.facts import Audit, HostFacts, UploadOrder
+from ftd.protocol.job.facts import Audit, Failure, HostFacts, UploadOrder
 from ftd.protocol.job.in_place import Outlook, Park, StandBy
 from ftd.protocol.job.progress import Progress, StepBarrier
 from ftd.protocol.records import (
@@ -92,6 +92,10 @@ class Report(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
     request: OperatorRequest | None = None
     lost_touch: bool = False  # as any coordinator of this generation has said
     cooldown_cleared: bool = False  # an operator has undrained it since it was dropped
+    # With `--in-place`. A trainer takes back neither, so the next coordinator must know of them.
+    parking: bool = False  # a rank has parked for good, or has been told to
+    stopping: bool = False  # its launcher has been told to stop the trainers
+    parked_on: Failure | None = None  # the failed collective, if a rank parked unasked
 
 
 class Directive(Struct, frozen=True, tag=True, rename=WIRE_NAMES):
