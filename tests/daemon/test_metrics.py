@@ -9,9 +9,10 @@ import psutil
 from msgspec.structs import replace
 
 from ftd.daemon.metrics import Readings, render
-from ftd.protocol.control import JobStatus, Status
+from ftd.protocol.control import InPlaceStatus, JobStatus, Status
 from ftd.protocol.gossip import Host, HostInfo
 from ftd.protocol.health import GpuStatus, HostHealth
+from ftd.protocol.job.in_place import StandbyGroup
 from tests.cli.support import ROOT, status_at, until
 from tests.daemon.support import Service, is_hung_up_on, launcher_hello, value_of
 
@@ -20,6 +21,12 @@ JOB = JobStatus(
     *("secret-name", "id", "/secret-store", "n1", "member", "running", 3, (), 8, 70, 0.5, 60, 50),
     *(0.0, True, "secret-note", 1, 2, 4, 5, "n2", 1.5, 0.9),
     steps_at_risk=20,
+)
+IN_PLACE = InPlaceStatus(
+    True,
+    no_joins="secret",
+    standbys=(StandbyGroup("problem", 1, ("n2",), "secret"), StandbyGroup("problem", 2, ("n3",))),
+    paths={"carried_on": 2},
 )
 GPU = GpuStatus("GPU-1", 1, "H100", "degraded", "hot", 91, 0.5, 1980, 3, 0, 10.0, 20.0)
 READINGS = Readings(
@@ -71,7 +78,8 @@ def test_text_forges_no_series_and_a_copied_id_replaces_none():
 
 
 def test_the_manual_lists_exactly_the_series():
-    served = set(re.findall(r"^ftd_\w+", page(job_detail="named"), re.MULTILINE))
+    text = page(job_detail="named", jobs=[(1000, replace(JOB, in_place=IN_PLACE))])
+    served = set(re.findall(r"^ftd_\w+", text, re.MULTILINE))
     assert served == set(re.findall(r"`(ftd_\w+)", (ROOT / "docs/monitoring.md").read_text()))
 
 
@@ -112,3 +120,14 @@ def test_a_taken_port_and_bad_callers_stop_nothing(shell):
         service.reload()
         until(lambda: service.log.count("serving metrics") == 2)
         assert service.metric("ftd_job_info", name="job") == 1
+
+
+def test_only_a_job_with_in_place_has_its_series_and_they_hold_no_reasons():
+    assert not re.search("in_place|recoveries|standbys", page())
+    text = page(jobs=[(1000, replace(JOB, in_place=IN_PLACE))])
+    assert value_of(text, "ftd_job_in_place") == 1
+    assert value_of(text, "ftd_job_in_place_joins") == 0
+    assert value_of(text, "ftd_job_recoveries_total", path="carried_on") == 2
+    counts = [value_of(text, "ftd_job_standbys", state=s) for s in ("problem", "ready")]
+    assert counts == [3, 0]
+    assert "secret" not in text

@@ -9,7 +9,7 @@ breaker.
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -49,7 +49,8 @@ class CollectiveTimer(ExitStack):
     def _hook(self, modules: Sequence[torch.nn.Module], cuda: bool) -> None:
         self._switch, self._resume = uncompiled(self._switch), uncompiled(self._resume)
         self.enter_context(around_backward(self._backward_begins, self._backward_ends))
-        self._patch(dist.Work, "wait")
+        for work in (dist.Work, *_our_works(dist.Work)):
+            self._patch(work, "wait")
         self._patch(dist, internals.BUFFER_BROADCAST)
         for module, owner, names in internals.STREAM_WAITS if cuda else ():
             for name in names if module in sys.modules else ():
@@ -113,3 +114,11 @@ class CollectiveTimer(ExitStack):
             self._queued = False
         else:
             self._switch(WAITING)
+
+
+def _our_works(base: type[dist.Work]) -> Iterator[type[dist.Work]]:
+    """Yields the kinds of `Work` that wait in a way of their own, as those of `--in-place` do."""
+    for kind in base.__subclasses__():
+        if kind.__module__.startswith("trainer_hooks.") and "wait" in vars(kind):
+            yield kind
+        yield from _our_works(kind)

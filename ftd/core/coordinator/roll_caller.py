@@ -8,8 +8,8 @@ from ftd.core.coordinator.exit_watch import NOT_STOPPED, ExitWatch
 from ftd.core.coordinator.holders import without_recyclable
 from ftd.core.coordinator.restart_policy import seems_to_progress
 from ftd.core.detection.detectors import Detectors
-from ftd.core.detection.outlook import admits_in_place
 from ftd.core.detection.progress import LocalTrainers
+from ftd.core.detection.prospects import admits_in_place
 from ftd.core.incidents import counts_steps
 from ftd.core.lifecycle import Lifecycle
 from ftd.core.membership import suspects

@@ -20,7 +20,7 @@ from ftd.core.detection.ejection import EjectionBudget, broken_hosts, health_cau
 from ftd.core.detection.hang_blame import has_answered, name_hang, name_stall, stall_samples
 from ftd.core.detection.hangs import FIRST_START_WATCHED_S, STALLED_START_S, HangWatch
 from ftd.core.detection.newcomers import newcomers
-from ftd.core.detection.outlook import cost_of_losing, outlook
+from ftd.core.detection.prospects import cost_of_losing, job_prospects
 from ftd.core.detection.stragglers import Straggler, Stragglers
 from ftd.core.incidents import describe
 from ftd.core.membership.roll_call import RollCall
@@ -141,7 +141,7 @@ class Detectors:
         before = self.findings.alerts
         shown = tuple(alert.worded for alert in self._alerts.values())[:MAX_ALERTS]
         self.findings = Findings(
-            shown, self._stragglers.slowest, spares, self.hang_watch.durations, outlook(roll)
+            shown, self._stragglers.slowest, spares, self.hang_watch.durations, job_prospects(roll)
         )
         # Launchers print each new note, so it holds the newest alerts alone.
         fresh = [alert for alert in shown if alert not in before]

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from ftd.core.detection.hang_blame import EarlyHang, gathered_stacks, hosts_of, stall_samples
 from ftd.core.detection.hang_suspects import awaited_ranks, is_borne_out
 from ftd.core.detection.hangs import HangWatch
-from ftd.core.detection.outlook import cost_of_losing, recovers_in_place
+from ftd.core.detection.prospects import cost_of_losing, recovers_in_place
 from ftd.core.membership.roll_call import RollCall
 from ftd.protocol.job.progress import STALLED_S
 

@@ -30,7 +30,7 @@ from ftd.core.membership.suspects import BENCHED_NOTE, benched
 from ftd.core.timing import ConditionTimer
 from ftd.exit_codes import DISMISSED, FAILED, FINISHED, STOPPED, USAGE
 from ftd.protocol.job.facts import HostFacts, UploadOrder
-from ftd.protocol.job.in_place import Outlook
+from ftd.protocol.job.in_place import Prospects
 from ftd.protocol.job.launcher import (
     Append,
     Appended,
@@ -98,7 +98,7 @@ class Job:
         self._polling = self._opening = self._pushing = False
         self._polled_at = self._opened_at = self._store_worked_at = now
         self._store_error = ""
-        self._outlook: Outlook | None = None  # as a coordinator last gave it
+        self._prospects: Prospects | None = None  # as a coordinator last gave it
         self._enter(view.generation, now)
 
     # What the host learns
@@ -179,16 +179,16 @@ class Job:
 
     def _return_s(self, generation: Generation) -> float:
         """What it would cost the job to take back this host, which it has gone on without."""
-        state, outlook = self.view.state, self._outlook
-        in_place = generation.in_place and not (outlook and outlook.no_joins)
+        state, prospects = self.view.state, self._prospects
+        in_place = generation.in_place and not (prospects and prospects.no_joins)
         return state.in_place_s if in_place else state.restart_s
 
-    def _follow(self, outlook: Outlook | None) -> None:
+    def _follow(self, prospects: Prospects | None) -> None:
         """Gives up sooner on the silent hosts that the job can lose without a restart."""
-        if outlook == self._outlook:
+        if prospects == self._prospects:
             return
-        self._outlook, generation = outlook, self.view.generation
-        first = outlook.sheds_from if outlook else None
+        self._prospects, generation = prospects, self.view.generation
+        first = prospects.sheds_from if prospects else None
         spans = generation.ranks().items() if generation else ()
         sheddable = {nonce for nonce, span in spans if first is not None and span.start >= first}
         self.peers.liveness.sheddable = sheddable
@@ -238,7 +238,7 @@ class Job:
         if (directive := self.directive) is not None:
             self._lost_touch |= directive.lost_touch
             # Once a member has gone quiet, the coordinator cannot tell any more.
-            self._follow(directive.findings.outlook or self._outlook)
+            self._follow(directive.findings.prospects or self._prospects)
             self._in_place.obey(directive)
             trainer_orders = TrainerOrders(
                 directive.period,
@@ -425,7 +425,7 @@ class Job:
             return replace(orders, trainers=self.orders.trainers)
         idle_s = self.local.idle_for(now)
         counts_steps = self.facts.attached or generation.step_s > 0
-        after_s = timing.WATCH_IN_PLACE_AFTER_S if self._outlook else timing.WATCH_AFTER_S
+        after_s = timing.WATCH_IN_PLACE_AFTER_S if self._prospects else timing.WATCH_AFTER_S
         watch = idle_s > after_s and (counts_steps or idle_s < FIRST_START_WATCHED_S)
         return replace(orders, trainers=directive.stop or "run", watch=watch)
 

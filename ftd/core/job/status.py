@@ -7,7 +7,7 @@ from ftd.core.incidents import describe, why_restarted
 from ftd.core.job.job import Job
 from ftd.core.lifecycle import status_phase
 from ftd.protocol.control import InPlaceStatus, JobStatus, MemberStatus
-from ftd.protocol.job.in_place import Outlook
+from ftd.protocol.job.in_place import Prospects
 from ftd.protocol.job.peers import Findings
 from ftd.protocol.records import RECOVERY_PATHS, View
 
@@ -53,17 +53,17 @@ def job_status(job: Job) -> JobStatus:
         protection=describe_protection(job.facts.protection, job.orders.retention, state.settings),
         checkpoint_overdue=describe([job.unsaved.warning]) if job.unsaved.warning else "",
         own_checkpoints=own_checkpoints,
-        in_place=_in_place(job.view, findings.outlook) if state.settings.in_place else None,
+        in_place=_in_place(job.view, findings.prospects) if state.settings.in_place else None,
     )
 
 
-def _in_place(view: View, known: Outlook | None) -> InPlaceStatus:
-    generation, outlook = view.generation, known or Outlook()
+def _in_place(view: View, known: Prospects | None) -> InPlaceStatus:
+    generation, prospects = view.generation, known or Prospects()
     return InPlaceStatus(
         possible=not known.obstacle if known else None,
-        obstacle=outlook.obstacle,
-        no_joins=outlook.no_joins,
-        standbys=outlook.standbys,
+        obstacle=prospects.obstacle,
+        no_joins=prospects.no_joins,
+        standbys=prospects.standbys,
         path=generation.path if generation else None,
         why_restarted=why_restarted(generation) if generation else "",
         paths={path: view.state.paths.get(path, 0) for path in RECOVERY_PATHS},

@@ -79,7 +79,7 @@ class StandbyGroup(Struct, frozen=True):
     problem: str = ""
 
 
-class Outlook(Struct, frozen=True):
+class Prospects(Struct, frozen=True):
     """Whether the job's next recovery can be in place, as its coordinator sees it."""
 
     obstacle: str = ""

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ftd.protocol.consistency import KnownDifferences
 from ftd.protocol.job.facts import Audit, Failure, HostFacts, UploadOrder
-from ftd.protocol.job.in_place import Outlook, Park, StandBy
+from ftd.protocol.job.in_place import Park, Prospects, StandBy
 from ftd.protocol.job.progress import Progress, StepBarrier
 from ftd.protocol.records import (
     Address,
@@ -56,7 +56,7 @@ class Findings(Struct, frozen=True, rename=WIRE_NAMES):
     slowest: tuple[str, int, float] | None = None  # host, rank, and ratio to the other hosts
     spares: int = 0
     durations: tuple[StageDuration, ...] = ()  # for whoever coordinates next
-    outlook: Outlook | None = None  # with `--in-place`, once the trainers have said
+    prospects: Prospects | None = None  # with `--in-place`, once the trainers have said
 
 
 class Retention(Struct, frozen=True, rename=WIRE_NAMES):

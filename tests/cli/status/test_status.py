@@ -3,12 +3,14 @@
 import json
 
 from ftd.protocol.control import (
+    InPlaceStatus,
     JobStatus,
     MemberStatus,
     Refused,
 )
 from ftd.protocol.gossip import Drain, HostInfo
 from ftd.protocol.health import GpuStatus, HostHealth
+from ftd.protocol.job.in_place import StandbyGroup
 from ftd.protocol.records import Cause
 from tests.cli.scripted_daemon import host, job
 from tests.cli.support import HOSTILE, HOSTILE_SHOWN, assert_fails
@@ -164,3 +166,33 @@ def test_one_bad_daemon_does_not_hide_the_others_but_stops_a_drain(shell, daemon
     assert "n1" in result.stdout
     assert_fails(shell.run("drain", "n1", **searching), "another version")
     assert not good.orders
+
+
+def test_status_says_whether_a_job_can_recover_in_place_and_how_its_spares_stand(shell, daemon):
+    standbys = (
+        StandbyGroup("problem", 1, ("n9",), HOSTILE),
+        StandbyGroup("ready", 5, ("n3", "n4")),
+        StandbyGroup("setting_up", 1, ("n8",)),
+    )
+    paths = {"carried_on": 2, "admitted": 0, "restarted": 1}
+    states = [
+        InPlaceStatus(True, "", "", standbys, "restarted", "rank 1 raised an error", paths),
+        InPlaceStatus(False, obstacle="the backend is mpi"),
+        InPlaceStatus(True, no_joins="its set-up sends too much"),
+        InPlaceStatus(None),
+    ]
+    daemon([host("n1")], [job(id=f"id-{i}", in_place=state) for i, state in enumerate(states)])
+    lines = shell.out("status").splitlines()
+    assert [
+        line for line in lines if line.startswith(("  in place", "  spare", "  rec", "   "))
+    ] == [
+        "  in place    yes",
+        f"  spare       n9, cannot stand by: {HOSTILE_SHOWN}",
+        "  spare       n[3-4] and 3 more, standing by",
+        "  spare       n8, setting up",
+        "  recoveries  2 carried on in place, 1 restarted",
+        "              the last: restarted: rank 1 raised an error",
+        "  in place    NO, each recovery is a restart: the backend is mpi",
+        "  in place    yes, but a join is a restart: its set-up sends too much",
+        "  in place    not known until every trainer has finished a step",
+    ]

@@ -88,3 +88,22 @@ def test_the_hooks_survive_copies_and_leave_nothing_behind(group):
         torch.save(copy.deepcopy(model.module), io.BytesIO())
     assert [dict(vars(owner)) for owner in owners] == before
     assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+def test_a_timing_after_a_move_has_the_new_rank_and_none_of_the_old_steps(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stopwatch._HostClock, "mark", lambda self: now[0])
+    monkeypatch.setattr(stopwatch, "WINDOW_S", 0)
+    watch = Stopwatch(3, None)
+
+    def step(seconds):
+        watch.begin(OTHER)
+        now[0] += seconds
+        return watch.end()
+
+    assert [step(1) for _ in range(4)] == [None] * 4
+    watch.begin(OTHER)
+    watch.move(2)
+    *early, timing = [watch.end(), *(step(7) for _ in range(5))]
+    assert early == [None] * 5
+    assert (timing.rank, timing.step_s) == (2, 7)

@@ -6,9 +6,10 @@ Waits follow this. It decides no recovery: if it is wrong, a wait is only too sh
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ftd.core.detection.parked import common_fitness
 from ftd.core.membership.roll_call import RollCall
 from ftd.core.membership.selection import is_resting, pick
-from ftd.protocol.job.in_place import Fitness, Outlook, Standby, StandbyGroup, StandbyState
+from ftd.protocol.job.in_place import Fitness, Prospects, Standby, StandbyGroup, StandbyState
 from ftd.protocol.job.peers import Report
 from ftd.protocol.records import Member, View
 
@@ -23,15 +24,8 @@ def job_fitness(view: View, present: Sequence[Report]) -> Fitness | None:
     known = [r.progress.fitness for r in present if r.progress and r.progress.fitness]
     if obstacle := next((fitness.obstacle for fitness in known if fitness.obstacle), ""):
         return Fitness(obstacle)
-    if not known or len(known) < len(view.generation.members):
-        return None
-    return Fitness(
-        no_joins=next((fitness.no_joins for fitness in known if fitness.no_joins), ""),
-        block=max(fitness.block for fitness in known),
-        resizes=all(fitness.resizes for fitness in known),
-        pinned=max(fitness.pinned for fitness in known),
-        follows_rank=all(fitness.follows_rank for fitness in known),
-    )
+    is_known = known and len(known) == len(view.generation.members)
+    return common_fitness(known) if is_known else None
 
 
 def admits_in_place(view: View, present: Sequence[Report]) -> bool:
@@ -73,12 +67,12 @@ def _first_movable(fitness: Fitness) -> int:
     return max(fitness.pinned, 0 if fitness.follows_rank else 1)
 
 
-def outlook(roll: RollCall) -> Outlook | None:
+def job_prospects(roll: RollCall) -> Prospects | None:
     """Returns what every host is told of the chances of a recovery in place."""
     if (fitness := job_fitness(roll.view, roll.present)) is None:
         return None
     can_shed = _goes_on_without(roll, fitness, roll.generation.members[-1])
-    return Outlook(
+    return Prospects(
         fitness.obstacle,
         fitness.no_joins,
         _first_movable(fitness) if can_shed else None,
