@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from ftd.cli.common.start_up import lasting_imports
 from tests.cli.support import new_shell
 from tests.s3_server import s3_server
 
@@ -12,6 +13,13 @@ def pytest_configure():
         signal.signal(signal.SIGHUP, lambda *_: None)
     # A shell's `&` ignores it, and some tests raise it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests' modules bring torch and the frameworks, which each `supervise` would search."""
+    with lasting_imports():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

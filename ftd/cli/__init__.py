@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ftd import exit_codes, text
+from ftd.cli.common.start_up import lasting_imports
 from ftd.errors import FtdError, leaves
 
 COMMANDS = {
@@ -81,7 +82,9 @@ def _dispatch(argv: list[str]) -> int:
         hint = text.did_you_mean(argv[0], COMMANDS) or "`ftd --help` lists them"
         top.error(f"no command is named {argv[0]!r}; {hint}")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    command, description = load_command(name), text.sentence(COMMANDS[name])
+    with lasting_imports():
+        command = load_command(name)
+    description = text.sentence(COMMANDS[name])
     parser = argparse.ArgumentParser(f"ftd {name}", description=description, allow_abbrev=False)
     command.configure(parser)
     return command.execute(parser.parse_args(argv[1:])) or exit_codes.FINISHED

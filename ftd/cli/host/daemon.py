@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 
+from ftd.cli.common.start_up import lasting_imports
 from ftd.protocol.signals import leave_signals_to_the_launcher
 from ftd.sockets import SOCKET_VARIABLE
 
@@ -30,10 +31,11 @@ def execute(args: argparse.Namespace) -> None:
     if args.private:
         leave_signals_to_the_launcher()  # before the imports, which take a while
 
-    import trio
+    with lasting_imports():
+        import trio
 
-    from ftd.daemon.config import effective_config
-    from ftd.daemon.process import run_daemon, run_private_daemon
+        from ftd.daemon.config import effective_config
+        from ftd.daemon.process import run_daemon, run_private_daemon
 
     read_config = partial(effective_config, args.config, args.socket, args.node_name, args.private)
     if args.private:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ftd.cli.common.arguments import add_stored_job_argument
 from ftd.cli.common.job_requests import add_job_arguments, request_of_job
 from ftd.cli.common.output import say
+from ftd.cli.common.start_up import lasting_imports
 from ftd.errors import OneLineError
 from ftd.text import sentence
 
@@ -52,9 +53,10 @@ def execute(args: argparse.Namespace) -> None:
         say(f"job {job.name} has a checkpoint of step {job.checkpoint_step} in {job.location}")
         return
 
-    import trio
+    with lasting_imports():
+        import trio
 
-    from ftd.cli.jobs import checkpoint_actions as actions
+        from ftd.cli.jobs import checkpoint_actions as actions
 
     if args.action == "list":
         trio.run(actions.show_list, args.job, args.json)

@@ -3,6 +3,7 @@
 import argparse
 
 from ftd.cli.common.arguments import add_stored_job_argument
+from ftd.cli.common.start_up import lasting_imports
 
 RECORDS_TOLD = 10_000
 
@@ -30,8 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    import trio
+    with lasting_imports():
+        import trio
 
-    from ftd.cli.jobs.history_text import show_history
+        from ftd.cli.jobs.history_text import show_history
 
     trio.run(show_history, args.job, args.json, args.records)

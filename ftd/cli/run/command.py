@@ -3,6 +3,7 @@
 import argparse
 from contextlib import ExitStack
 
+from ftd.cli.common.start_up import lasting_imports
 from ftd.cli.run.options import configure as configure
 from ftd.cli.run.values import HANDLED_SIGNALS
 
@@ -13,12 +14,13 @@ def execute(args: argparse.Namespace) -> int:
 
     exit_on_signals(args.signals_to_handle or HANDLED_SIGNALS)
 
-    import trio
+    with lasting_imports():
+        import trio
 
-    from ftd.cli.run.plan import plan
-    from ftd.launcher.console import say
-    from ftd.launcher.launch import launch
-    from ftd.protocol.console import outlive_console
+        from ftd.cli.run.plan import plan
+        from ftd.launcher.console import say
+        from ftd.launcher.launch import launch
+        from ftd.protocol.console import outlive_console
 
     outlive_console()
     with ExitStack() as held:
