@@ -1,6 +1,8 @@
 """Logs each step, and trains until a file named `finish` appears in the test's folder."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import random
@@ -39,6 +41,9 @@ parser.add_argument(
 )
 parser.add_argument("--late-every", type=int, default=1, help="steps; the ranks take turns")
 args = parser.parse_args()
+
+# Collecting torch's own objects is most of a warm trainer's exit. The other scripts' exits do it.
+atexit.unregister(gc.unfreeze)
 
 host, generation = os.environ["FTD_NODE_NAME"], int(os.environ["FTD_GENERATION"])
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -63,6 +63,9 @@ class ForkedChild:
         _reset_inherited_state(preloaded)
         # The parent froze `__main__`, and what is frozen is never finalized.
         atexit.register(gc.unfreeze)
+        # These run first, in place of a collection by Python that would walk all of torch too.
+        atexit.register(gc.disable)
+        atexit.register(gc.collect)
         atexit.register(flush_files)  # the collector may close a file before its buffer
         run_script(self._kind, self._command, self._logs_errors)
 
