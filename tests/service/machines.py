@@ -35,7 +35,9 @@ class Machine:
         stack.callback(self._remove_cgroup)
         scratch = fleet.folder / f"{name}.root"
         scratch.mkdir()
-        folders = [fleet.folder, fleet.packages, CHECKOUT, sys.base_prefix, sys.prefix]
+        folders = [fleet.folder, fleet.packages, CHECKOUT]
+        # The machine has /usr already, and dpkg must be able to write there.
+        folders += [path for path in (sys.base_prefix, sys.prefix) if path != "/usr"]
         folders += [path for path in PACKAGE_FOLDERS if not path.startswith(sys.prefix)]
         # Not `ip netns exec`, which hides the cgroups.
         network = f"--net=/run/netns/{fleet.network.enter(name)[-1]}"
