@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 
 # One worker for each of two cores. tests/conftest.py says which tests share a worker.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-FAST := $(addprefix tests/,core sim protocol launcher trainer_hooks released report store cli/run)
+# These run in virtual time, so no verdict of theirs depends on the machine's speed.
+VIRTUAL := tests/core tests/sim
+FAST := $(VIRTUAL) $(addprefix tests/,protocol launcher trainer_hooks released report store cli/run)
 FAST += $(addprefix tests/daemon/test_,config.py decoders.py metrics.py turn_timer.py pool.py)
 FAST += $(addprefix tests/health/test_,kernel_log.py probes.py)
 FAST += $(filter-out tests/test_demo.py tests/test_examples.py,$(wildcard tests/test_*.py))
@@ -14,7 +16,7 @@ GPU := tests/trainer_hooks/cuda tests/health/test_real_gpu.py tests/test_demo.py
 GPU += tests/e2e/test_gpu.py tests/e2e/test_cuda_graphs.py
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.ready)),$(BIN)/python,$(PYTHON))
 
-.PHONY: demo bytecode test test-with test-fast test-gpu lint bench package
+.PHONY: demo bytecode test test-with test-fast test-virtual test-gpu lint bench package
 
 demo: .venv/.installed
 	$(BIN)/ftd demo
@@ -24,6 +26,8 @@ bytecode: $(VENV)/.ready
 	$(BIN)/python -m compileall -q ftd trainer_hooks
 
 # TESTS may name files or tests. Then one of the two passes may find none, and exit with 5.
+# WITHOUT_VIRTUAL leaves out what `make test-virtual` runs.
+test: TESTS ?= $(if $(WITHOUT_VIRTUAL),$(addprefix --ignore=,$(VIRTUAL)))
 test: bytecode
 	-scripts/install-seaweedfs
 	-scripts/install-promtool
@@ -37,6 +41,9 @@ test-with:
 
 test-fast: bytecode
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m 'not alone and not s3 and not long' $(FAST)
+
+test-virtual: $(VENV)/.ready
+	$(BIN)/pytest $(VIRTUAL)
 
 # Installs nothing, and runs ftd from this folder: a GPU host may have no network.
 test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -62,14 +69,19 @@ bench: .venv/.ready
 package:
 	PYTHON=$(PYTHON) packaging/build
 
+# pip compiles on one core. Like pip, this passes over files that are for another Python.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+
 # ftd and torch, which is all that the demo needs.
 .venv/.installed: pyproject.toml
 	@echo "Installing ftd and torch into .venv. torch brings a few GB of CUDA libraries."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install torch==2.13.0 --editable '.[torch]'
+	$(BIN)/pip install --no-compile torch==2.13.0 --editable '.[torch]'
+	$(COMPILE)
 	touch $@
 
 .venv/.ready: .venv/.installed
 	@echo "Adding the tools for tests and lint to .venv."
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --no-compile --quiet --editable '.[dev]'
+	$(COMPILE)
 	touch $@
