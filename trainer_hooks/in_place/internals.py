@@ -11,8 +11,10 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import wraps
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -333,3 +335,183 @@ def end_coalescing(group: Any, device: torch.device) -> Any:
 
 def set_timeout(backend: Any, timeout: timedelta) -> None:
     (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
+
+
+# Who called a collective of the set-up. A process group is told neither why it is called, nor for
+# which module, so that is read from the callers' frames.
+
+_C10D = "torch.distributed.distributed_c10d"
+_NOT_THE_SCRIPT = {"torch", "trainer_hooks", "ftd", *sys.stdlib_module_names}
+# The functions in which torch moves weights, and the variable that says whose they are.
+WEIGHT_MOVERS = {
+    ("torch.distributed.utils", "_sync_module_states"): "module",
+    ("torch.nn.parallel.distributed", "_sync_buffers"): "self",
+    ("torch.distributed.checkpoint.state_dict", "_load_model_state_dict"): "model",
+    ("torch.distributed.checkpoint.state_dict", "_load_optim_state_dict"): "optimizers",
+    ("torch.distributed.tensor.parallel.api", "parallelize_module"): "module",
+    ("torch.distributed.tensor._api", "distribute_module"): "module",
+}
+_SHAPE_CHECK = ("torch.distributed.utils", "_verify_param_shape_across_processes")
+_MAX_SCRIPT_FRAMES = 8
+
+
+@dataclass
+class Caller:
+    """What the stack says about the collective that is being called."""
+
+    lines: list[str] = field(default_factory=list)  # the script's, innermost first
+    function: str = ""  # of torch's, that the script called
+    root: int | None = None  # within the group, of a broadcast or a reduce
+    is_sum: bool = True  # unless it is known to be another reduction
+    is_pickle: bool = False  # its result is about to be unpickled, or is the size of one
+    is_shape_check: bool = False  # DDP's
+    owners: Sequence[Any] = ()  # the modules or optimizers whose weights torch is moving
+    whole: torch.Tensor | None = None  # this rank's argument of `distribute_tensor`
+    chunks: Sequence[torch.Tensor] = ()  # of that, which this rank would scatter as the source
+
+
+def collective_caller() -> Caller:
+    caller = Caller()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(caller.lines) < _MAX_SCRIPT_FRAMES:
+        module, code = str(frame.f_globals.get("__name__")), frame.f_code
+        package = module.partition(".")[0]
+        if package not in _NOT_THE_SCRIPT:
+            caller.lines.append(f"{os.path.basename(code.co_filename)}:{frame.f_lineno}")
+        elif package == "torch" and not caller.lines:
+            _read_frame(caller, (module, code.co_name), frame)
+        # What started the script may differ between a member and a standby.
+        if (module, code.co_name) == ("__main__", "<module>") or package == "multiprocessing":
+            break
+        frame = frame.f_back
+    return caller
+
+
+def _read_frame(caller: Caller, function: tuple[str, str], frame: FrameType) -> None:
+    module, name = function
+    if name == "__init__":
+        caller.function = frame.f_code.co_qualname.partition(".")[0]
+    elif "<locals>" not in frame.f_code.co_qualname and not name.startswith("_"):
+        caller.function = name
+    if function in WEIGHT_MOVERS and not caller.owners:
+        owner = frame.f_locals.get(WEIGHT_MOVERS[function], ())
+        caller.owners = owner if isinstance(owner, tuple) else (owner,)
+    elif function == _SHAPE_CHECK:
+        caller.is_shape_check = True
+    elif function == ("torch.distributed.tensor._api", "distribute_tensor"):
+        caller.whole = frame.f_locals.get("tensor")
+    elif function == ("torch.distributed.tensor._collective_utils", "mesh_scatter"):
+        caller.chunks = frame.f_locals.get("scatter_list") or ()
+    elif module == _C10D and name in ("broadcast", "reduce"):
+        caller.root = frame.f_locals.get("group_src" if name == "broadcast" else "group_dst")
+    elif module == _C10D and name == "all_reduce":
+        caller.is_sum = frame.f_locals.get("op") == dist.ReduceOp.SUM
+    elif module == _C10D and "_object" in name:
+        caller.is_pickle = True
+
+
+# Warming up compiled modules
+
+# What `mark_dynamic` and its like leave on a tensor, which nothing public reads.
+_MARKS = {
+    "mark_dynamic": "_dynamo_dynamic_indices",
+    "maybe_mark_dynamic": "_dynamo_weak_dynamic_indices",
+    "mark_static": "_dynamo_static_indices",
+}
+_CALL = "_compiled_call_impl"
+
+
+def graphs_compiled() -> int:
+    """Returns how many graphs Dynamo has compiled. It has no public count."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
+def compile_wrapper_types() -> tuple[type[torch.nn.Module], ...]:
+    """Returns the private class of what `torch.compile(module)` gives, if there can be any."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return (module.OptimizedModule,) if module else ()
+
+
+def was_compile_called() -> bool:
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return module is not None and any(module.cached_backends.values())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or has had its `compile()` called."""
+    return isinstance(module, compile_wrapper_types()) or vars(module).get(_CALL) is not None
+
+
+def intercept_calls(module: torch.nn.Module, around: Callable[..., Any]) -> Callable[[], None]:
+    """Has `around(call, args, kwargs)` make each call of a module, until the result is called.
+
+    Hooks will not do: after `module.compile()` they are traced, and stay in the graph.
+    """
+    attributes = vars(module)
+    compiled = attributes.get(_CALL)
+    call = compiled or module._call_impl
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        # Within a compiled function, in its graphs or between them, the call is left alone.
+        if torch.compiler.is_compiling() or _eval_frame.get_eval_frame_callback() is not None:
+            return call(*args, **kwargs)
+        return around(call, args, kwargs)
+
+    def undo() -> None:
+        if attributes.get(_CALL) is intercepted:
+            del attributes[_CALL]
+            attributes.update({_CALL: compiled} if compiled else {})
+
+    torch._dynamo.eval_frame.skip_code(intercepted.__code__)
+    attributes[_CALL] = intercepted
+    return undo
+
+
+def dynamic_marks(tensor: torch.Tensor) -> dict[str, list[int]]:
+    return {mark: sorted(d) for mark, name in _MARKS.items() if (d := getattr(tensor, name, None))}
+
+
+def mark_dimensions(tensor: torch.Tensor, marks: dict[str, list[int]]) -> None:
+    for mark in _MARKS.keys() & marks.keys():
+        getattr(torch._dynamo, mark)(tensor, marks[mark])
+
+
+def backward_retains_graph() -> bool:
+    """Whether the running backward pass has `retain_graph`, which changes what is compiled."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def module_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """Returns a module's tables of hooks. Hooks can be registered but not listed."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return [vars(module)[name] for name in names]
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[dict[int, Any]]:
+    tables = (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+    return [table for table in tables if table]
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def end_fsdp_iteration(module: Any, has_failed: bool) -> None:
+    """Leaves a module of FSDP2's sharded and idle, with none of the gradients that it hides."""
+    state = module._get_fsdp_state()
+    if has_failed and state._is_root:
+        if hasattr(module, "reset_iter_state"):
+            module.reset_iter_state()
+        else:
+            state._comm_ctx.all_gather_state = None
+            state._root_post_backward_final_callback()
+            state._state_ctx.iter_forward_root = None
+    groups = getattr(state, "_fsdp_param_groups", None)
+    for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        group._partial_reduce_output = None
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = parameter.sharded_param.grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+    module.reshard()
