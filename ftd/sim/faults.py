@@ -8,6 +8,7 @@ from ftd.core.job.events import OperatorAsked
 from ftd.protocol.job.peers import HealthVerdict, OperatorRequest, RequestKind
 from ftd.sim.cluster import Cluster
 from ftd.sim.host import Host
+from ftd.sim.script import Ranks
 
 PLANNED = ("drain", "signal", "rolling_drain")
 OF_THE_STORE = ("outage", "full")
@@ -21,6 +22,8 @@ FAULTS = (
     *("partition", "one_way", "cut", "loss", "delay"),
     *("no_store", "corrupt"),
 )
+
+OF_IN_PLACE = ("tear", "spoil")
 
 Mend = Callable[[], object]  # a fault that leaves nothing to mend returns None
 
@@ -83,6 +86,38 @@ class Faults:
         if host.trainers and host.trainers.stage == "step" and self._may_fail():
             self.hangs += 1
             host.hang(holding_gil=self.random.random() < 0.3)
+
+    def tear(self, host: Host) -> Mend:
+        """Kills the host at the next commit barrier, which only some of the others then pass."""
+        script = self.cluster.script
+        torn: tuple[int, int] | None = None  # the generation and the step
+
+        def misses_commit(trainers: Ranks) -> bool:
+            nonlocal torn
+            here = trainers.generation.number, trainers.step
+            if host.me in trainers.generation.members and torn is None:
+                torn = here
+                self.cluster.later(0, host.kill)
+            return torn == here and self.random.random() < 0.6
+
+        def mend() -> None:
+            script.misses_commit = lambda trainers: False
+            if not host.alive:
+                self.restart(host)
+
+        script.misses_commit = misses_commit
+        return mend
+
+    def spoil(self, host: Host) -> Mend:
+        """Kills the host, and leaves some of the others unable to undo their step."""
+        script, restart = self.cluster.script, self.kill(host)
+        script.is_spoilt = lambda trainers: self.random.random() < 0.5
+
+        def mend() -> None:
+            script.is_spoilt = lambda trainers: False
+            restart()
+
+        return mend
 
     def slow(self, host: Host) -> Mend:
         host.slowdown = self.random.choice([1.3, 3])

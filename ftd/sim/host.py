@@ -7,7 +7,13 @@ from ftd.core.job.events import CooldownCleared, DrainOrdered, HealthChecked
 from ftd.core.job.job import Job
 from ftd.exit_codes import FINISHED
 from ftd.protocol.consistency import KeyDigests
-from ftd.protocol.job.facts import STOP_COMMAND, Audit, HealthCheckResult, StackDump, UploadProgress
+from ftd.protocol.job.facts import (
+    STOP_COMMAND,
+    Audit,
+    HealthCheckResult,
+    StackDump,
+    UploadProgress,
+)
 from ftd.protocol.job.launcher import (
     Exit,
     Invocation,
@@ -27,6 +33,7 @@ from ftd.sim.daemon import SimDaemon
 from ftd.sim.environment import Environment
 from ftd.sim.heartbeats import HeartbeatTrainers
 from ftd.sim.machine import Machine
+from ftd.sim.parking import ParkingTrainers, StandbyTrainers
 from ftd.sim.script import Script
 from ftd.sim.store_client import StoreClient
 from ftd.sim.trainers import SimTrainers
@@ -67,6 +74,7 @@ class Host(Machine):
         self.invocation = Invocation(member, settings, "store/job", self.view.head.seq, start_from)
         self.exit: Exit | None = None
         self.trainers: SimTrainers | None = None
+        self.standby: StandbyTrainers | None = None
         self.drained: Cause | None = None
         self.drained_now = False
         self.unfit: HealthVerdict | None = None  # the health monitor's verdict
@@ -104,6 +112,8 @@ class Host(Machine):
     def crash_trainer(self) -> None:
         if self.trainers and self.trainers.alive and not self.frozen:
             self.trainers.fail("signal", "SIGKILL")
+        elif self.standby and not self.frozen:
+            self.standby.start()
 
     def hang(self, holding_gil: bool = False) -> None:
         """Keeps the present trainers from reaching another collective."""
@@ -252,7 +262,7 @@ class Host(Machine):
     def _reconcile_trainers(self) -> None:
         """Stops trainers that should not run, or moves on to the ordered generation."""
         orders, facts, trainers = self.orders, self.facts, self.trainers
-        if facts.trainers == "running" and trainers:
+        if facts.trainers == "running" and trainers and not self._keeps(trainers):
             must_stop = facts.generation != orders.generation or orders.trainers != "run"
             if must_stop and self._stopping is not trainers:
                 self._stopping = trainers
@@ -271,14 +281,46 @@ class Host(Machine):
             )
             if run:
                 self._start_trainers(self.cluster.worlds[orders.generation])
+        self._reconcile_standby()
+
+    def _reconcile_standby(self) -> None:
+        order = None if self.facts.trainers == "running" else self.orders.stand_by
+        if self.standby and self.standby.order != order:
+            self.standby.end()
+            self.standby = None
+        if order and not self.standby:
+            self.standby = StandbyTrainers(self, order)
+
+    def _keeps(self, trainers: SimTrainers) -> bool:
+        """Whether the ordered generation takes these trainers over."""
+        following = self.view.generation
+        if following is None or following.in_place is None or self._stopping is trainers:
+            return False
+        is_next = self.orders.generation == following.number == trainers.generation.number + 1
+        is_member = self.orders.trainers == "run"
+        return is_next and is_member and self.me.nonce not in following.in_place.joiners
+
+    def _hand_over(self, world: World) -> bool:
+        """Returns whether the trainers that a generation in place counts on are still there."""
+        in_place, trainers = world.generation.in_place, self.trainers
+        if in_place and self.me.nonce in in_place.joiners:
+            return self.standby is not None and self.standby.is_ready
+        if not (isinstance(trainers, ParkingTrainers) and trainers.alive and not trainers.failed):
+            return False
+        trainers.hand_over(world)
+        return True
 
     def _start_trainers(self, world: World) -> None:
-        kind = HeartbeatTrainers if self.cluster.script.own else SimTrainers
+        kind = ParkingTrainers if self.invocation.settings.in_place else SimTrainers
+        kind = HeartbeatTrainers if self.cluster.script.own else kind
+        is_missing = world.generation.in_place is not None and not self._hand_over(world)
         self.trainers = kind(self, self.buffers, world)
         self.trainers.orders = (self.job and self.job.trainer_orders) or TrainerOrders()
         told, recorded = self.view.generation, world.generation
         points = [g and g.restore and g.restore.snapshot for g in (told, recorded)]
         require(points[0] == points[1], RESTORE, f"{self.name} restores {points[0]} alone")
+        if is_missing:
+            self.trainers.fail("exit", "ended while it waited for the new ranks")
         self.buffers.serve()
 
     def _freeze_trainers(self, trainers: SimTrainers) -> None:

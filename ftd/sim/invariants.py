@@ -17,7 +17,7 @@ HEALTHY_AFTER_S = 20.0
 ENTRIES_PER_RANK = 4
 SPARE_ENTRIES = 32
 OWN_LIMITS = {"Syncer._seeds": MAX_SEEDS, "Syncer._unanswered": MAX_SEEDS}
-PLANNED_CAUSES = ("joined", "drained", "signalled", "degraded", "straggler")
+PLANNED_CAUSES = ("joined", "drained", "signalled", "degraded", "straggler", "restarted")
 
 
 class Invariants:
@@ -58,14 +58,23 @@ class Invariants:
         world = self._cluster.worlds.get(snapshot.generation)
         if world is None:
             return (-1,) * snapshot.step
-        restore = world.generation.restore
-        earlier = self._history(restore.snapshot) if restore else ()
+        earlier = self._history_before(world.generation)
         is_real = len(earlier) <= snapshot.step <= world.reached
         require(is_real, HISTORY, f"no trainer computed {snapshot}")
         return earlier + (snapshot.generation,) * (snapshot.step - len(earlier))
 
+    def _history_before(self, generation: Generation) -> tuple[int, ...]:
+        """Returns the history of the state that the generation's trainers begin with."""
+        if generation.in_place and not generation.in_place.reloads:
+            return self._history(SnapshotId(generation.start_step, generation.number - 1))
+        return self._history(generation.restore.snapshot) if generation.restore else ()
+
     def _check_generation(self, generation: Generation, view: View) -> None:
         history = self._history(generation.restore.snapshot) if generation.restore else ()
+        if in_place := generation.in_place:
+            held = self._history_before(generation)
+            fits = history == (held if in_place.joiners else held[: len(history)])
+            require(fits, RESTORE, f"generation {generation.number} mixes two histories")
         if generation.rolls_back or (generation.opens and self._cluster.state.passed_over):
             checkpoints = view.state.checkpoints
             self._durable = self._history(checkpoints[-1].snapshot) if checkpoints else ()

@@ -6,6 +6,7 @@ from random import Random
 from typing import Literal
 from zlib import crc32
 
+from ftd.protocol.job.in_place import Fitness
 from ftd.sim.script import Ranks, Script
 
 # Each range with its weight. A run costs CPU by its virtual length, so the long ones are rare.
@@ -61,6 +62,18 @@ def draw_script(random: Random, large: bool) -> tuple[Script, RankSpread]:
         spread.skew_s = 0.2 * script.start_s
         script.extra_start_s = lambda t: spread.skew_s * (crc32(t.name.encode()) % 5) / 4
     return script, spread
+
+
+def draw_fitness(random: Random, script: Script) -> None:
+    """Draws what the script can follow in place. Most can follow anything."""
+    fitness = Fitness(
+        obstacle="it never calls run.attempt()" * (random.random() < 0.03),
+        no_joins="its set-up needs its peers" * (random.random() < 0.08),
+        pinned=random.choice([0] * 9 + [2]),
+        follows_rank=random.random() < 0.85,
+        scripted=random.random() < 0.2,
+    )
+    script.fitness, script.block = lambda trainers: fitness, random.choice([0, 2])
 
 
 @dataclass(frozen=True)

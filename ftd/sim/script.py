@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from ftd.protocol.consistency import Section
+from ftd.protocol.job.in_place import Fitness
 from ftd.protocol.records import Generation
 from ftd.sim.clock import NEVER
 
@@ -78,3 +79,11 @@ class Script:
     allocate_s: float = 0  # that a new slot takes
     replica_s: float = 0.01
     growth: int = 0  # bytes that each step adds to the state
+    # With `--in-place`:
+    block: int = 0  # ranks that share one sharded copy, as under HSDP; 0 if all do
+    fitness: Callable[[Ranks], Fitness] = lambda trainers: Fitness(follows_rank=True)
+    attempts: Callable[[Ranks], bool] = lambda trainers: True  # the step is in `run.attempt()`
+    misses_commit: Callable[[Ranks], bool] = lambda trainers: False  # which others may pass
+    is_spoilt: Callable[[Ranks], bool] = lambda trainers: False  # by a step that it has to leave
+    digest: Callable[[Ranks], int] = lambda trainers: 0  # of its small values
+    earliest: Callable[[Ranks], int] = lambda trainers: 0  # the first step of its present loop

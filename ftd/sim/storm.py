@@ -7,9 +7,9 @@ from xxhash import xxh3_64
 
 from ftd.exit_codes import DISMISSED, FINISHED, STOPPED
 from ftd.sim.cluster import SMALL, Cluster
-from ftd.sim.faults import FAULTS, HARMLESS, OF_THE_STORE, PLANNED, Faults
+from ftd.sim.faults import FAULTS, HARMLESS, OF_IN_PLACE, OF_THE_STORE, PLANNED, Faults
 from ftd.sim.host import Host
-from ftd.sim.jobs import Defect, afflict, draw_script
+from ftd.sim.jobs import Defect, afflict, draw_fitness, draw_script
 from ftd.sim.storm_invariants import StormInvariants
 from ftd.sim.violation import HISTORY, RESUMES, require
 
@@ -50,12 +50,13 @@ def inject_loss_and_pauses(
 class Storm:
     """One run, drawn wholly from its seed: a job, its bad hosts, and the faults that strike it."""
 
-    def __init__(self, seed: int, hosts: int | None = None) -> None:
+    def __init__(self, seed: int, hosts: int | None = None, in_place: bool = False) -> None:
         self.random = random = Random(seed)
         drawn = random.randint(2, 5)  # drawn in any case, so that naming it replays the run
         self.names = host_names(hosts or drawn)
         # A few kinds, repeated, reach corners that all kinds at once would hide.
-        self.faults = random.sample(FAULTS, random.choice([1, 2, 3, 5, 8, len(FAULTS)]))
+        kinds = (*FAULTS, *OF_IN_PLACE) if in_place else FAULTS
+        self.faults = random.sample(kinds, random.choice([1, 2, 3, 5, 8, len(kinds)]))
         if random.random() < PLANNED_ONLY:
             self.faults = list(PLANNED)
         self.log: list[tuple[float, str]] = []
@@ -63,6 +64,9 @@ class Storm:
         script, spread = draw_script(random, large)
         most = count - random.randint(0, min(max(count - 2, 0), 3))
         multiple = 2 if most > 1 and random.random() < 0.2 else 1
+        if in_place:
+            draw_fitness(random, script)
+            multiple = script.block if script.sharded and script.block and most > 1 else multiple
         least = random.randint(1, most - most % multiple)
         self.cluster = cluster = Cluster(
             self.names,
@@ -73,6 +77,7 @@ class Storm:
             keep_last=2 if "corrupt" in self.faults else 1,
             world_multiple=multiple,
             persist_interval=random.choice([5, 5, 20, 300]),
+            in_place=in_place,
         )
         cluster.latency = random.choice([0.001, 0.02])
         cluster.store_s = random.choice([0.002, 0.05])

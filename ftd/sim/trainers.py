@@ -86,7 +86,7 @@ class SimTrainers:
         self._sent_at, self._stepped_at = -NEVER, host.cluster.now
         self._window = self.step + 1, host.cluster.now  # a first step is never timed
         world.trainers[host.me.nonce] = self
-        self.later(self.script.start_s + self.script.extra_start_s(self), self._import)
+        self._start()
 
     @property
     def stage(self) -> Stage:
@@ -165,6 +165,9 @@ class SimTrainers:
 
     # Start-up
 
+    def _start(self) -> None:
+        self.later(self.script.start_s + self.script.extra_start_s(self), self._import)
+
     def _import(self) -> None:
         if self.script.lacks_data(self):
             self._miss_data()
@@ -190,10 +193,13 @@ class SimTrainers:
             self.collectives += 1
             self.world.join(self, then)
 
+    def _load(self) -> tuple[FailureKind, str] | None:
+        return self.world.restore_failure(self.host)
+
     def _enter_block(self) -> None:
         self.host.tell(attached=True)
         try:
-            failure = self.world.restore_failure(self.host)
+            failure = self._load()
         except StoreError:
             return self.later(STORE_RETRY_S, self._enter_block)
         if failure:
@@ -221,7 +227,9 @@ class SimTrainers:
 
     def _arrive(self) -> None:
         """Does what the barrier says at this boundary, or waits while it holds them."""
-        action = self._hold.arrive(self.step, self._has_flushed, self._cluster.now)
+        barrier = self.orders.barrier
+        needs_no_flush = self._has_flushed or (barrier is not None and not barrier.flushes)
+        action = self._hold.arrive(self.step, needs_no_flush, self._cluster.now)
         was_held, self._is_held = self._is_held, action is None
         if action is BoundaryAction.GO:
             self._begin_step()
@@ -305,7 +313,8 @@ class SimTrainers:
             return
         if self.late_until > -NEVER:
             self._count_step()
-        if self.step > self.generation.start_step:
+        restore = self.generation.restore
+        if self.step > (restore.snapshot.step if restore else 0):
             snapshot = SnapshotId(self.step, self.generation.number, final=True)
             self._buffers.rescue(self._holding(snapshot), self.world.neighbours[self._buffers])
 
