@@ -85,7 +85,7 @@ class Watcher:
             self._graphs += graphs_compiled() - before if call else 0
         for number, tensor in enumerate(tensors_in(output)):
             if call and tensor.grad_fn is not None:
-                tensor.register_hook(partial(_note_gradient, call, number))  # type: ignore[no-untyped-call]
+                tensor.register_hook(partial(_note_gradient, call, number))
         return output
 
     def _note(self, name: str, arguments: Any) -> Call | None:

@@ -64,7 +64,7 @@ def make(node: Any, values: dict[int, bytes], made: dict[int, torch.Tensor]) -> 
     if tag == "enum" and issubclass(kind, Enum):
         return kind[content]
     if tag == "fields" and (kind is SimpleNamespace or dataclasses.is_dataclass(kind)):
-        value = kind.__new__(kind)
+        value = kind.__new__(kind)  # type: ignore[arg-type]
         for name, item in make(content, values, made).items():
             object.__setattr__(value, name, item)
         return value

@@ -61,7 +61,7 @@ def _with_wrappers(roots: dict[str, nn.Module]) -> list[tuple[str, nn.Module]]:
     """Adds wrappers that the state leaves out, as `{"model": model}` may. Outer ones come first."""
     if not internals.was_compile_called():
         return list(roots.items())
-    kinds = (DistributedDataParallel, *internals.compile_wrapper_types())
+    kinds: tuple[type, ...] = (DistributedDataParallel, *internals.compile_wrapper_types())
     wrappers = [m for m in instances(nn.Module) if isinstance(m, kinds) and hasattr(m, "training")]
     inside = {id(part) for root in roots.values() for part in root.modules()}
     found = list(roots.items())
