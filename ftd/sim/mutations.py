@@ -1,15 +1,19 @@
 """Safeguards that can be taken out, to show that the simulator notices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
+from msgspec.structs import replace
+
 from ftd.core.checkpoint import completion
 from ftd.core.coordinator.coordinator import Coordinator
+from ftd.core.coordinator.in_place import recovery, survivors
 from ftd.core.detection import failure_blame
 from ftd.core.detection.overdue import UnsavedWork
 from ftd.core.membership.quorum import Quorum
+from ftd.protocol.job.in_place import Parked
 from ftd.protocol.records import Record
 from ftd.sim.cluster import Cluster
 
@@ -37,6 +41,15 @@ def _age_by_coordinator() -> AbstractContextManager[object]:
     return patch.object(Coordinator, "__init__", forget)
 
 
+def _take_the_furthest() -> AbstractContextManager[object]:
+    """Goes on from the step of the furthest rank, without letting the others finish it."""
+
+    def furthest(parts: Sequence[Parked]) -> Parked:
+        return replace(max(parts, key=lambda parked: parked.step or 0), in_doubt=False)
+
+    return patch.object(survivors, "common_parked", furthest)
+
+
 def _blame_only(
     is_evidence: Callable[[failure_blame.Fault], bool],
 ) -> Callable[[], AbstractContextManager[object]]:
@@ -58,4 +71,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "overdue-warning": lambda: patch.object(UnsavedWork, "update_warning", lambda *args: None),
     "blaming-aborts": _blame_only(lambda fault: fault.failure.kind != "abort"),
     "blaming-several": _blame_only(lambda fault: len(fault.hosts) == 1),
+    # These two show only with `--in-place`.
+    "settling-doubts": _take_the_furthest,
+    "reloading": lambda: patch.object(recovery, "keeps_state", lambda *args: True),
 }

@@ -46,6 +46,34 @@ def test_a_drain_goes_through_both_rounds_of_the_barrier(path):
     assert path() == "running holding flushing quitting running"
 
 
+def signal_all_as_they_park(cluster):
+    cluster["c"].signal()
+    cluster.run_until(lambda: cluster["a"].job.coordinator.lifecycle.is_parking, within=1)
+    cluster["a"].tell(exiting="SIGTERM")
+
+
+@pytest.mark.parametrize(
+    ("strike", "phases", "transitions"),
+    [
+        (lambda c: c["c"].kill(), "parking running", "PARKS RECONNECTED"),
+        (lambda c: c["c"].drain(), "holding flushing parking running", "ALL_HELD RECONNECTED"),
+        (lambda c: (c["b"].kill(), c["c"].kill()), "parking rescuing", "PARKS CANNOT_STAY"),
+        (lambda c: (c["b"].hang(), c["c"].kill()), "parking rescuing running", "NOT_PARKED"),
+        (signal_all_as_they_park, "holding flushing parking quitting", "ALL_HELD SAVED"),
+    ],
+)
+def test_a_recovery_in_place_goes_through_parking(path, monkeypatch, strike, phases, transitions):
+    cluster, taken = Cluster.training("abc", (2, 3), in_place=True), set()
+    check = Lifecycle._assert_legal
+    monkeypatch.setattr(
+        Lifecycle, "_assert_legal", lambda self, row: (taken.add(row.name), check(self, row))
+    )
+    strike(cluster)
+    cluster.run_until(lambda: cluster.generation.number > 1, within=12)
+    cluster.run(0.1)
+    assert path() == f"running {phases}" and taken >= set(transitions.split())
+
+
 def test_only_a_repeated_failure_backs_off(path):
     cluster = Cluster.training("ab", (2, 2))
     for expected in ("running rescuing running", "running backoff rescuing running"):

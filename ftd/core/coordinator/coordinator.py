@@ -231,6 +231,13 @@ class Coordinator:
             return in_place.give_up(
                 Transition.UNRECOVERABLE if is_fatal else Transition.RANKS_DIFFER
             )
+        has_failed = any(report.facts.failure for report in roll.present)
+        if (
+            has_failed
+            and self._failures
+            and not (roll.lost or self._failures.has_waited(roll, now))
+        ):
+            return stay  # the back-off, which their peers' parking has overtaken
         if in_place.park.save and not self._survivors.are_all:
             self._completion.make_room(roll.inventory)
         return in_place.pursue(self._survivors, self._failures.late, now) or stay

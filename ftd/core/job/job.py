@@ -23,7 +23,8 @@ from ftd.core.job import events
 from ftd.core.job.events import Effect
 from ftd.core.job.in_place import InPlaceOrders
 from ftd.core.job.readmission import Readmission
-from ftd.core.job.spare import Cooldown, TakeoverLease, config_conflict, opening, restore_holders
+from ftd.core.job.spare import Cooldown, config_conflict, opening
+from ftd.core.job.store_reader import StoreReader
 from ftd.core.ledger import is_committed
 from ftd.core.membership.peers import Peers
 from ftd.core.membership.suspects import BENCHED_NOTE, benched
@@ -40,7 +41,6 @@ from ftd.protocol.job.launcher import (
     LauncherEvent,
     LedgerSeen,
     Orders,
-    Poll,
     Polled,
     Probed,
     Received,
@@ -91,13 +91,11 @@ class Job:
         self._drain, self._health = events.DrainOrdered(), events.HealthChecked()
         self._request: OperatorRequest | None = None
         self._ejection_paused = self._cooldown_cleared = self._lost_touch = False
-        self._lease, self._cooldown = TakeoverLease(), Cooldown()
+        self._store, self._cooldown = StoreReader(self.me, self.peers, now), Cooldown()
         self._readmission = Readmission(self.me.name, orders.health_check)
         self._in_place = InPlaceOrders(self.me, self.local, orders.stand_by)
         self._exiting = ConditionTimer()
-        self._polling = self._opening = self._pushing = False
-        self._polled_at = self._opened_at = self._store_worked_at = now
-        self._store_error = ""
+        self._pushing = False
         self._prospects: Prospects | None = None  # as a coordinator last gave it
         self._enter(view.generation, now)
 
@@ -142,21 +140,13 @@ class Job:
                     self._enter(view.generation, now)
                     self.unsaved.enter(view, now)
                 self._pushing |= view.head.author == self.me.nonce
-            case Appended() if self._opening:
-                self._opening, self._opened_at = False, now + timing.STORE_RETRY_S
-                self._store_answered(event.error, now)
+            case Appended() if self._store.is_opening:
+                self._store.opened(event.error, now)
             case Appended() | ClaimsRead() if self.coordinator:
                 self.coordinator.store_answered(event, now)
             case Polled():
-                self._polling = False
-                self._lease.polled(event, self.view.head.seq, self._polled_at, now)
-                self._store_answered(event.error, now)
+                self._store.polled(event, self.view.head.seq, now)
         return True
-
-    def _store_answered(self, error: str, now: float) -> None:
-        if not error or not self._store_error:
-            self._store_worked_at = now
-        self._store_error = error
 
     def _enter(self, generation: Generation | None, now: float) -> None:
         """Moves on to a new generation. A host that was dropped from it starts a cooldown."""
@@ -198,8 +188,7 @@ class Job:
         """Starts all waits again if this host has not been running, as under SIGSTOP."""
         if now - self.turned_at > timing.PAUSE_S:
             self.peers.paused(now)
-            self._lease.restart()
-            self._polled_at = min(self._polled_at, now - timing.CALM_POLL_S)
+            self._store.paused(now)
             if self.coordinator:
                 self.coordinator.paused(now)
         self.turned_at = now
@@ -342,7 +331,7 @@ class Job:
             retention=self._retention(),
             leave=self._leave(),
             eligible=agrees and is_reachable and not self._readmission.pending,
-            reads_store=not self._store_error,
+            reads_store=not self._store.error,
             cooling=now < self._cooldown.until,
             unreachable=() if self.is_member else self.peers.unreachable(now),
             gossip=self._gossip,
@@ -371,31 +360,14 @@ class Job:
 
     def _consult_store(self, now: float) -> list[Effect]:
         """Opens or takes over the job if this host may, and otherwise polls the ledger."""
-        if self._opening:
+        if self._store.is_opening:
             return []
-        if self._may_open(now) and now >= self._opened_at:
-            self._opening = True
+        is_going = self.facts.exiting and not self.is_needed
+        if not is_going and self._store.begins_to_open(self.view, self.is_member, now):
             body = opening(self.view, self.invocation, self._report(now))
             return [Append(self.view.head.seq, body)]
-        calm = self.peers.is_calm(self.view.head.seq, now)
-        if self._polling or now - self._polled_at < (timing.CALM_POLL_S if calm else timing.POLL_S):
-            return []
-        self._polling, self._polled_at = True, now
-        return [Poll(heartbeat=not self.is_member)]
-
-    def _may_open(self, now: float) -> bool:
-        """Whether the job is not open, or its members have all gone for longer than the lease."""
-        if self.facts.exiting and not self.is_needed:
-            return False
-        if self.view.state.status != "open":
-            return True
-        if self.is_member or self.peers.coordinator is not None or self.view.generation is None:
-            return False
-        refused = all(map(self.peers.liveness.refused, self.view.generation.members))
-        first = restore_holders(self.view)
-        # A host that holds unsaved state goes first, or that state would be lost.
-        defers = bool(first) and self.me.nonce not in first
-        return self._lease.has_lapsed(self.view.head.seq, refused, defers)
+        poll = self._store.due_poll(self.view, self.is_member, now)
+        return [poll] if poll else []
 
     def _orders(self, leaving: Exit | None, now: float) -> Orders:
         generation = self.view.generation
@@ -438,8 +410,8 @@ class Job:
 
     def _note(self, now: float) -> str:
         """Returns what the console and `ftd status` say that this host is waiting for."""
-        if self._store_error:
-            return f"cannot read the store: {self._store_error}"
+        if self._store.error:
+            return f"cannot read the store: {self._store.error}"
         if self.view.state.status != "open":
             return ""
         if not self.is_member and (problem := self.peers.link_problem(now)):
@@ -512,8 +484,8 @@ class Job:
         if self.directive is not None and self.directive.abort:
             return Exit(FAILED, self.directive.abort)
         idle = self.facts.trainers != "running" and not self.peers.is_calm(head.seq, now)
-        if self._store_error and idle and now - self._store_worked_at > settings.store_timeout:
-            return Exit(FAILED, f"giving up on the store: {self._store_error}")
+        if self._store.error and idle and now - self._store.worked_at > settings.store_timeout:
+            return Exit(FAILED, f"giving up on the store: {self._store.error}")
         is_open = head.state.status == "open"
         if self.facts.exiting:
             # The coordinator bounds a script's own save, which needs every rank to the end.

@@ -70,6 +70,8 @@ class Survivors:
         roll = self.roll
         if roll.own_checkpoints or not roll.hooked:
             return "the script has not entered supervise(), which --in-place needs"
+        if obstacle := next((f.obstacle for f in self.fitnesses if f.obstacle), ""):
+            return obstacle
         for report in self.awaited:
             if failure := _failure(report):
                 fix = ", in a collective outside run.attempt() or in a restore"
@@ -80,12 +82,18 @@ class Survivors:
             has_exited = facts.generation == report.generation and facts.exited
             if has_exited or (progress and progress.left and not _failure(report)):
                 return f"a rank of host {report.member.name} has left its supervise() block"
-        if obstacle := next((f.obstacle for f in self.fitnesses if f.obstacle), ""):
-            return obstacle
-        # Processes that were handed over say it as soon as they have attached.
-        if self.awaited and self.fitness is None and roll.generation.in_place is None:
-            return NO_FITNESS
-        return ""
+        return NO_FITNESS if any(map(self._is_starting, self.awaited)) else ""
+
+    def _is_starting(self, report: Report) -> bool:
+        """Whether a host lacks fitness for want of a first step, and not only of a message.
+
+        Trainers repeat it to a new daemon, and to each generation that they are handed over to.
+        """
+        generation, progress = self.roll.generation, report.progress
+        if generation.in_place or (progress and progress.fitness):
+            return False
+        has_stepped = progress is None or progress.step > generation.start_step
+        return not (self.roll.view.state.resumed and has_stepped)
 
     @property
     def objection(self) -> str:
