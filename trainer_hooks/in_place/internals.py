@@ -9,22 +9,29 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import wraps
+from functools import cache, wraps
+from itertools import chain
+from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 # torch.distributed has these too, but not for a type checker.
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import TCPStore as TCPStore
+from torch._subclasses.fake_tensor import is_fake
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftd.protocol.records import Address
 from trainer_hooks import internals
@@ -515,3 +522,398 @@ def end_fsdp_iteration(module: Any, has_failed: bool) -> None:
             if hasattr(parameter, "_unsharded_param"):
                 parameter._unsharded_param.grad = None
     module.reshard()
+
+
+# Wrappers that keep ranks where nothing can mend them. Each row is a module, a class, and why.
+
+_PARALLEL = "torch.distributed"
+RANK_KEEPERS = (
+    (f"{_PARALLEL}.fsdp", "FullyShardedDataParallel", "cuts its parameters by rank (FSDP1)"),
+    (f"{_PARALLEL}.optim", "ZeroRedundancyOptimizer", "deals its parameters out by rank"),
+    (f"{_PARALLEL}.pipelining.stage", "_PipelineStageBase", "is bound to its neighbours' ranks"),
+    (f"{_PARALLEL}._shard.sharded_tensor", "ShardedTensor", "lists its shards by rank"),
+    (
+        f"{_PARALLEL}.algorithms.model_averaging.averagers",
+        "ModelAverager",
+        "lets the ranks' weights differ, as in local SGD",
+    ),
+    ("deepspeed", "DeepSpeedEngine", "keeps ranks and shards of its own"),
+)
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """Returns a class, or None if its module has not been imported, so that it has no instances."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def unfinished_sampler(batches: Any) -> object:
+    """Returns the sampler of a DataLoader's iterator that is within its pass, or None."""
+    source: Any = getattr(batches, "_index_sampler", None)
+    sampler = getattr(source, "sampler", source)
+    is_within = isinstance(sampler, Sized) and getattr(batches, "_num_yielded", 0) < len(source)
+    return sampler if is_within and not getattr(batches, "_shutdown", False) else None
+
+
+LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
+
+# DistributedDataParallel. It has no public way to a new reducer, nor to the state of its own.
+
+_native: Any = torch._C._distributed_c10d
+_DDP_METHODS = ("_build_params_for_reducer", "_ddp_init_helper")
+_REDUCER_METHODS = (
+    *("_get_zeros_like_grad_buckets", "_remove_autograd_hooks", "_check_reducer_finalized"),
+    *("_reset_state", "_push_all_rebuilt_params", "_update_process_group", "_rebuild_buckets"),
+)
+# For each reducer, the times of its last backward pass when it was last told to expect another.
+_times_before_backward = weakref.WeakKeyDictionary[Any, list[int]]()
+
+
+def ddp_oddity(ddp: Any) -> str:
+    """Returns what a DDP wrapper has that cannot follow a change of ranks, if anything."""
+    mesh = getattr(ddp, "device_mesh", None)
+    oddities = {
+        "delay_all_reduce_named_params, whose all-reduce nothing waits for": (
+            ddp._delay_all_reduce_params
+        ),
+        "the Python reducer, which compiles the world size in": ddp._use_python_reducer,
+        "mixed_precision=, which swaps the weights out during a step (use torch.autocast)": (
+            ddp.mixed_precision
+        ),
+        "join(), which lets ranks take different numbers of steps": ddp._join_config.enable,
+        "a communication hook for its buffers": hasattr(ddp, "buffer_hook"),
+        "an optimizer that steps in the backward pass": any(
+            hasattr(parameter, "_in_backward_optimizers") for parameter in ddp._module_parameters
+        ),
+        "tensor parallelism inside it (use fully_shard)": mesh and root_mesh(mesh) is not mesh,
+    }
+    if not all(hasattr(ddp, name) for name in _DDP_METHODS) or not all(
+        hasattr(_native.Reducer, name) for name in _REDUCER_METHODS
+    ):
+        return f"a reducer that ftd cannot replace on torch {torch.__version__}"
+    return next((what for what, is_there in oddities.items() if is_there), "")
+
+
+comm_hooks: Callable[[Any], list[tuple[Any, object]]] = attrgetter("_comm_hooks")  # with states
+has_rebuilt_buckets: Callable[[Any], bool] = attrgetter("_has_rebuilt_buckets")
+
+
+def replace_builtin_hooks() -> None:
+    """Has DDP take the Python form of a hook in C++, which cannot read a handle's futures."""
+
+    def register(ddp: Any, kind: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        hook = getattr(default_hooks, f"{kind.name.lower()}_hook")
+        ddp.register_comm_hook(ddp.process_group, hook)
+
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    wrapper._register_builtin_comm_hook = register
+
+
+class _NoZeros(TorchDispatchMode):
+    """Keeps a reducer from allocating all its buckets again, which it does to describe them."""
+
+    def __torch_dispatch__(self, *_: Any, **__: Any) -> Tensor:
+        return torch.empty(0)
+
+
+def buckets_of(ddp: Any) -> list[list[Tensor]]:
+    """Returns the parameters in each bucket, in the order in which they are reduced."""
+    with _NoZeros():  # type: ignore[no-untyped-call]
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return [bucket.parameters() for bucket in buckets]
+
+
+@contextmanager
+def _trained_as_when_wrapped(ddp: Any) -> Iterator[None]:
+    """A reducer has the parameters that were trained when it was made, whatever is frozen since."""
+    reduced = {id(parameter) for bucket in buckets_of(ddp) for parameter in bucket}
+    changed = [p for p in ddp.module.parameters() if p.requires_grad != (id(p) in reduced)]
+    for parameter in changed:
+        parameter.requires_grad_(not parameter.requires_grad)
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad_(not parameter.requires_grad)
+
+
+def reduced_parameters(ddp: Any) -> list[Tensor]:
+    """Returns the module's parameters that the reducer has, in the order that it numbers them."""
+    with _trained_as_when_wrapped(ddp):
+        return list(ddp._build_params_for_reducer()[0])
+
+
+def renew_reducer(ddp: Any) -> None:
+    """Gives DDP a reducer like the one that it began with. No collective is involved."""
+    with _trained_as_when_wrapped(ddp), torch.enable_grad():
+        parameters, are_sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        # The reducer keeps these nodes alive, and with them their hooks and their CUDA streams.
+        accumulators = list(map(torch.autograd.graph.get_gradient_edge, parameters))
+        ddp._remove_autograd_hooks()
+        ddp.reducer = ddp.logger = None  # frees the old buckets before the new are allocated
+        ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+        del accumulators
+    ddp._has_rebuilt_buckets = False
+    if ddp.static_graph:
+        ddp._static_graph_delay_allreduce_enqueued = False
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
+@cache
+def watch_reducers() -> None:
+    """Makes `awaits_backward` work from now on. A reducer does not say what it expects."""
+    kind: Any = _native.Reducer
+    prepare = kind.prepare_for_backward
+
+    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
+        _times_before_backward[reducer] = reducer.get_backward_stats()
+        prepare(reducer, outputs)
+
+    kind.prepare_for_backward = never_compiled(prepare_for_backward)
+
+
+def awaits_backward(ddp: Any) -> bool:
+    """Whether a forward pass has made the reducer expect a backward pass that has not ended."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return bool(_times_before_backward.get(ddp.reducer) == ddp.reducer.get_backward_stats())
+
+
+class _LayoutGiver(dist.ProcessGroup):
+    """Answers the two broadcasts in which a reducer asks rank 0 for the order of its buckets."""
+
+    def __init__(self, layout: Sequence[Sequence[int]]) -> None:
+        super().__init__(0, 1)  # type: ignore[call-arg]
+        self._answers = [[*chain.from_iterable(layout), len(layout)], list(map(len, layout))]
+
+    def broadcast(self, tensors: list[Tensor], *_: Any) -> Any:  # type: ignore[override]
+        tensors[0].copy_(torch.tensor(self._answers.pop(0)))
+        done = torch.futures.Future[list[Tensor]]()
+        done.set_result(tensors)
+        return _native._create_work_from_future(done)
+
+
+def reset_reducer(ddp: Any, layout: Sequence[Sequence[int]]) -> None:
+    """Makes the reducer forget the step under way, with no collective and the same buckets.
+
+    torch's reset would have it order its buckets anew, in a broadcast that the other ranks do not
+    join. So that happens here, against a stand-in for rank 0.
+    """
+    reducer = ddp.reducer
+    _times_before_backward.pop(reducer, None)
+    reducer._reset_state()
+    if ddp._has_rebuilt_buckets:
+        giver = _LayoutGiver(layout)
+        reducer._update_process_group(giver)
+        try:
+            reducer._push_all_rebuilt_params()
+            reducer._rebuild_buckets()
+        finally:
+            reducer._update_process_group(ddp.process_group)
+
+
+# DeviceMesh. It has no way to change, and DTensors and the script refer to the object itself.
+
+
+def root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return device_mesh._mesh_resources.get_root_mesh(mesh)  # before torch 2.10
+
+
+def mesh_groups(mesh: Any) -> list[dist.ProcessGroup]:
+    """Returns a group for each dimension, or none if the mesh has none for this rank."""
+    names = getattr(mesh, "_dim_group_names", ())
+    return list(map(_native._resolve_process_group, names))
+
+
+def _modes(offsets: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the sizes and strides, outermost first, that lead to these offsets from 0."""
+    modes: list[tuple[int, int]] = []
+    while len(offsets) > 1:
+        stride = offsets[1]
+        size = next((n for n, at in enumerate(offsets) if at != n * stride), len(offsets))
+        modes.insert(0, (size, stride))
+        offsets = offsets[::size]
+    return modes
+
+
+def _mesh_layout(old: Any, places: Tensor) -> Any:
+    """Returns a layout of the class of `old`, for a mesh at these places of its root's ranks."""
+    axes = []
+    for dim in range(places.ndim):
+        line = places.movedim(dim, -1).reshape(-1, places.size(dim))[0]
+        modes = _modes((line - line[0]).tolist())
+        axes.append((tuple(size for size, _ in modes), tuple(stride for _, stride in modes)))
+    if hasattr(old, "axes"):  # from torch 2.13
+        return type(old)([type(old.axes[0])(*axis) for axis in axes])
+    nested = [
+        (sizes, strides) if len(sizes) > 1 else (sizes[0], strides[0]) if sizes else (1, before)
+        for (sizes, strides), before in zip(axes, old.stride, strict=True)
+    ]
+    return type(old)(*zip(*nested, strict=True))
+
+
+def mesh_fields(mesh: Any, ranks: Tensor, roots_ranks: Tensor) -> dict[str, Any]:
+    """Returns the attributes that give a mesh these ranks, in a root mesh that has those."""
+    coordinate = (ranks == dist.get_rank()).nonzero()[0].tolist()
+    fields = {"_coordinate_on_dim": type(mesh._coordinate_on_dim)(coordinate)}
+    if not hasattr(mesh, "_layout"):  # before torch 2.10
+        return fields | {"mesh": ranks, "_flatten_mesh_list": tuple(ranks.flatten().tolist())}
+    rank_map = roots_ranks.flatten()
+    places = torch.zeros(dist.get_world_size(), dtype=torch.long, device="cpu")
+    places[rank_map.long()] = torch.arange(len(rank_map), device="cpu")
+    fields |= {
+        "_layout": _mesh_layout(mesh._layout, places[ranks.long()]),
+        "_rank_map": rank_map,
+        "_flatten_rank_map": tuple(rank_map.tolist()),
+    }
+    return fields | ({"_rank": dist.get_rank()} if hasattr(mesh, "_rank") else {})
+
+
+def forget_sharding_decisions(device_type: str) -> None:
+    """Empties DTensor's caches, whose keys are meshes and whose values hold sizes and offsets."""
+    if (tensor := sys.modules.get("torch.distributed.tensor")) is None:
+        return
+    propagator = tensor.DTensor._op_dispatcher.sharding_propagator
+    # Each thread has a cache of its own in this object, so it is replaced whole.
+    per_thread = type(propagator.propagate_op_sharding)
+    propagator.propagate_op_sharding = per_thread(propagator.propagate_op_sharding_non_cached)
+    for owner in (type(propagator), tensor._redistribute, tensor._collective_utils.MeshTopoInfo):
+        for name in vars(owner):
+            if clear := getattr(getattr(owner, name, None), "cache_clear", None):
+                clear()
+    if clear_native := getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", None):
+        clear_native()
+        # That was this thread's, and a device's backward passes run on another.
+        with torch.enable_grad():
+            leaf = torch.zeros((), device=device_type, requires_grad=True)
+            (result := leaf.clone()).register_hook(lambda _: clear_native())
+            torch.autograd.grad(result, leaf)
+
+
+def forget_compiled_graphs() -> None:
+    if "torch._dynamo" in sys.modules:  # or else there are none, and the import is slow
+        torch.compiler.reset()
+
+
+def has_data(tensor: Any) -> bool:
+    """Whether a DTensor is whole and real, unlike those that the compiler traces with."""
+    local = getattr(tensor, "_local_tensor", None)
+    return local is not None and not local.is_meta and not is_fake(local)
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identifies a tensor's memory, even if that is empty and so has no address."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+# FSDP2. All of its state is private.
+
+FSDP_STATE = ("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState")
+_FSDP_FLAGS = ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "is_last_backward")
+_FSDP_STEP_FIELDS = (
+    *("_all_gather_result", "_post_reduce_event", "_reshard_after_forward_event"),
+    *("_partial_reduce_output", "_all_reduce_state"),
+)
+
+
+def fsdp_groups(state: Any) -> list[Any]:
+    """Returns the groups of parameters that one call of `fully_shard` made."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def fsdp_oddity(group: Any) -> str:
+    """Returns what a group of FSDP2's has that cannot follow a change of ranks, if anything."""
+    if not all(hasattr(group, name) for name in _FSDP_STEP_FIELDS):
+        return f"a state that ftd cannot reset on torch {torch.__version__}"
+    comms = [getattr(group, name, None) for name in ("_all_gather_comm", "_reduce_scatter_comm")]
+    if getattr(group, "allocate_memory_from_process_group", False) or any(
+        comm and not type(comm).__name__.startswith("Default") for comm in comms
+    ):
+        return "collectives or memory of its own, which belong to one communicator"
+    has_replicas = group.mesh_info.replicate_mesh_dim is not None
+    if has_replicas and group.gradient_divide_factor not in (None, 1):
+        return "a fixed gradient divide factor, which would not follow the number of replicas"
+    return ""
+
+
+def fsdp_flags(state: Any) -> list[tuple[object, str]]:
+    """Returns the owners and names of the flags that a script lowers for some micro-batches."""
+    owners = (state._state_ctx, *fsdp_groups(state))
+    return [(owner, name) for owner in owners for name in _FSDP_FLAGS if hasattr(owner, name)]
+
+
+def fsdp_copies(parameter: Any) -> list[Tensor]:
+    """Returns what FSDP2 puts in a sharded parameter's place, and gathers anew in each step."""
+    copies = (
+        getattr(parameter, n, None) for n in ("_unsharded_param", "_sharded_post_forward_param")
+    )
+    return [copy for copy in copies if copy is not None]
+
+
+def reset_fsdp(state: Any) -> None:
+    """Makes FSDP2 forget the step under way, with its partial gradients, and shards everything.
+
+    The device must be idle. torch's own reset is newer than 2.9, and keeps the gradients.
+    """
+    idle = type(state._training_state).IDLE
+    state._training_state = idle
+    state._modules_to_run_forward.clear()
+    shared = state._state_ctx
+    shared.iter_forward_root = shared.post_optim_event = None
+    shared.post_backward_final_callback_queued = False
+    pending = vars(state._comm_ctx)  # empty until the first forward pass
+    for name in pending.keys() & {"all_gather_state", "reduce_scatter_state"}:
+        pending[name] = None
+    for name in ("post_forward_order", "reduce_scatter_states", "_last_post_reduce_events"):
+        pending.get(name, []).clear()
+    for group in fsdp_groups(state):
+        vars(group).update(dict.fromkeys(_FSDP_STEP_FIELDS), _training_state=idle)
+        group._post_forward_indices.clear()
+        group._to_sharded()
+        for parameter in group.fsdp_params:
+            for copy in fsdp_copies(parameter):
+                copy.grad = None
+            parameter.unsharded_accumulated_grad = parameter.grad_offload_event = None
+            parameter._sharded_post_forward_param = None
+            parameter._sharded_post_forward_param_data = None
+
+
+def padded_shard(parameter: Any) -> Tensor:
+    """Returns the memory that FSDP2 gathers from, which is as large on every rank."""
+    padded: Tensor = parameter._sharded_param_data
+    return padded
+
+
+def gathered_dtensor(parameter: Any) -> tuple[Any, torch.Size] | None:
+    """For a tensor-parallel parameter, returns its spec and its local shape once it is gathered."""
+    spec = getattr(parameter, "_unsharded_dtensor_spec", getattr(parameter, "_tp_spec", None))
+    return spec and (spec, parameter._orig_size)
+
+
+def refresh_fsdp(group: Any) -> None:
+    """Has a group take its ranks from its process groups, and its sizes from its shards."""
+    for info in (group.mesh_info, group.post_forward_mesh_info):
+        for role in ("shard", "replicate"):
+            if (ranks := getattr(info, f"{role}_process_group", None)) is not None:
+                setattr(info, f"{role}_mesh_rank", ranks.rank())
+                setattr(info, f"{role}_mesh_size", ranks.size())
+    for parameter in group.fsdp_params:
+        shape = parameter.sharded_param._local_tensor.shape
+        if shape != parameter.sharded_size:
+            parameter.sharded_size = shape
+            parameter.contiguous_sharded_stride = torch.empty(shape, device="meta").stride()
+        if group._use_post_forward_mesh:
+            whole = torch.empty(parameter._orig_size, device="meta")
+            parameter._init_sharded_post_forward_param_metadata(whole)

@@ -47,7 +47,7 @@ def local_box(key: str, tensor: torch.Tensor) -> Box:
     """Returns the box that this rank holds, having checked the shard's shape against it."""
     if not is_dtensor(tensor) or tensor.numel() == 0:
         return Box.whole(tensor.shape)
-    box = _box(key, tensor.shape, tensor.device_mesh, tensor.placements)
+    box = box_on(key, tensor.shape, tensor.device_mesh, tensor.placements)
     local = local_shard(tensor)
     if tuple(local.shape) != box.sizes and (local.numel() or box.volume):
         raise StateError(
@@ -85,7 +85,7 @@ def empty_beside(
     if tuple(shape) == like.shape:
         local, stride = torch.empty_like(local_shard(like), dtype=dtype), like.stride()
     else:
-        sizes = _box(key, shape, like.device_mesh, placements).sizes
+        sizes = box_on(key, shape, like.device_mesh, placements).sizes
         local = torch.empty(sizes, dtype=dtype, device=local_shard(like).device)
         stride = contiguous_strides(shape)
     return wrap_shard(local, like.device_mesh, placements, torch.Size(shape), stride)
@@ -95,7 +95,8 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def _box(key: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
+def box_on(key: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
+    """Returns the box that this rank would hold of a tensor of that shape."""
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # this rank holds none of it
         return Box((0,) * max(len(shape), 1), (0,) * max(len(shape), 1))
