@@ -168,17 +168,17 @@ class Detectors:
         watch.start_at(roll.generation.start_step)
         left_s, limit_s = watch.update(roll.present, roll.pace, now), watch.limits.quiet_s
         early = None
-        if watch.quiet_since != self._doubted_since:
+        if watch.still_since != self._doubted_since:
             early = find_early_hang(roll, watch, self._hung_lately(roll), now)
-        if early and early.limit_s - watch.quiet_for(now) < left_s:
-            left_s, limit_s = early.limit_s - watch.quiet_for(now), early.limit_s
+        if early and (early_s := watch.still_since + early.limit_s - now) < left_s:
+            left_s, limit_s = early_s, early.limit_s
         else:
             early = None
         if left_s > min(INSPECT_EARLY_S, limit_s / 4):
             self._watch_first_start(roll, now)
         elif self._has_stacks(roll, now) and left_s <= 0 and self.hang is None:
             if early and not stacks_agree(roll, early, self.inspection):
-                self.inspection, self._doubted_since = "", watch.quiet_since
+                self.inspection, self._doubted_since = "", watch.still_since
                 return
             self.hang = name_hang(roll, watch, self.inspection, now, early)
             self._early_limit_s = early.limit_s if early else 0

@@ -23,7 +23,7 @@ def find_early_hang(
     roll: RollCall, watch: HangWatch, hung_lately: Collection[str], now: float
 ) -> EarlyHang | None:
     """Returns what the samples show, if the job's state and its past allow an early verdict."""
-    if watch.quiet_for(now) < STALLED_S or not _may_judge_early(roll, watch):
+    if now - watch.still_since < STALLED_S or not _may_judge_early(roll, watch):
         return None
     ranks = awaited_ranks(range(roll.generation.world_size), stall_samples(roll))
     hosts = hosts_of(roll, ranks)

@@ -85,7 +85,7 @@ def name_hang(
     when = _STAGE_WORDS[watch.stage].format(step=roll.reached)
     quiet_s, limits = watch.quiet_for(now), watch.limits
     if early:
-        limits = limits._replace(quiet_s=early.limit_s)
+        quiet_s, limits = now - watch.still_since, limits._replace(quiet_s=early.limit_s)
     evidence = [
         f"no rank has shown a sign of work for {quiet_s:.0f} s; the limit is {limits.quiet_s:.0f} s"
         if quiet_s >= limits.quiet_s

@@ -28,6 +28,7 @@ WORKING_MARGIN = 3
 # A run's first start-up cannot be told from a script without hooks, which is watched this long.
 FIRST_START_WATCHED_S = 3600.0
 STALLED_START_S = 30.0
+_BLUR_S = 0.5  # by which two timings of one pause may differ
 
 
 class HangLimits(NamedTuple):
@@ -117,11 +118,9 @@ class HangWatch:
     def restart(self, now: float) -> None:
         """Starts timing anew. Time that went unobserved is no hang, and teaches no limit."""
         self._began_at = self._worked_at = now
+        # Unlike `_worked_at`, this stands when a host only reports a step that others have.
+        self.still_since = now
         self._longest_quiet = 0.0
-
-    @property
-    def quiet_since(self) -> float:
-        return self._worked_at
 
     def quiet_for(self, now: float) -> float:
         return now - self._worked_at
@@ -140,12 +139,17 @@ class HangWatch:
         stage = most_patient(map(_stage, reports))
         floor, reached = min(steps, default=self._floor), max(steps, default=self._reached)
         work = sum(r.facts.work + (r.progress.work if r.progress else 0) for r in reports)
-        self._longest_quiet = max(self._longest_quiet, self.quiet_for(now))
+        # An early verdict goes by `still_since`, so its limit must be learnt on that clock.
+        quiet_s = now - self.still_since if self._settings.in_place else self.quiet_for(now)
+        self._longest_quiet = max(self._longest_quiet, quiet_s)
+        has_moved = stage != self.stage or work != self._work or reached > self._reached
+        still_since = now if has_moved else self.still_since
         if stage != self.stage or floor > self._floor:
             self._learn(floor, pace, now)
             self.restart(now)
-        elif work != self._work or reached > self._reached:
+        elif has_moved:
             self._worked_at = now
+        self.still_since = still_since
         self.stage, self._floor, self._reached, self._work = stage, floor, reached, work
         if not self._counts_steps and any(report.facts.attached for report in reports):
             # The other hosts get as long as this one took to start, on top of their limit.
@@ -159,9 +163,8 @@ class HangWatch:
 
     def _learn(self, floor: int, pace: Pace, now: float) -> None:
         """Records the duration of the stage that has just ended by itself."""
-        duration = StageDuration(
-            self.stage, round(self._longest_quiet), round(self.stalled_for(now))
-        )
+        quiet_s = round(self._longest_quiet, 1 if self._settings.in_place else None)
+        duration = StageDuration(self.stage, quiet_s, round(self.stalled_for(now)))
         carried = self._generation.detector_state
         if self._reached == carried.hang_step and self.stage != "start" and floor > self._floor:
             usual_s = self._usual_first_s if self.stage == "first" else 0
@@ -170,7 +173,7 @@ class HangWatch:
         if carried.early_limit_s and self.stage in ("step", "first") and floor > self._floor:
             # A new process's first step is long for reasons of its own.
             is_comparable = self.stage == "step" or self._is_warm
-            self.outlasted |= is_comparable and duration.quiet_s >= int(carried.early_limit_s)
+            self.outlasted |= is_comparable and quiet_s >= carried.early_limit_s - _BLUR_S
         if self.stage in self._starting:
             self._starting[self.stage] = _longer(duration, self._starting[self.stage])
         elif self.stage not in _STARTING:

@@ -54,7 +54,7 @@ from ftd.protocol.job.peers import (
     RequestReply,
     Retention,
 )
-from ftd.protocol.job.progress import TrainerOrders
+from ftd.protocol.job.progress import STALLED_S, TrainerOrders
 from ftd.protocol.records import Address, Cause, Generation, View
 
 ALERT_TICK_S = 0.05
@@ -269,7 +269,8 @@ class Job:
             elif self.directive is not None:
                 self.unsaved.adopt_warning(self.directive.overdue, now)
             if elected is not None:
-                effects += self.peers.messenger.report(elected, self._report(now), now)
+                eager = self._is_being_timed(now)
+                effects += self.peers.messenger.report(elected, self._report(now), now, eager)
         if pinged := self.peers.due_pings(now, alert, self.is_member):
             effects += [Send(member, LauncherPing()) for member in pinged]
             effects += map(ProbeHost, self.peers.to_probe(pinged, now))
@@ -280,6 +281,15 @@ class Job:
             due_in = min(due_in, ALERT_TICK_S)  # its own report has yet to answer that
         self.tick = min(max(due_in + TIMER_SLACK_S, 0), CALM_TICK_S)
         return effects
+
+    def _is_being_timed(self, now: float) -> bool:
+        """Whether an early verdict on a hang may turn on this host's progress.
+
+        Its clock starts with the last step before a stall, and must stop at any late sign of work.
+        """
+        has_just_stalled = self.local.is_stalled(now) and self.local.idle_for(now) < STALLED_S
+        is_inspected = self.directive is not None and self.directive.inspect
+        return bool(self._prospects and (has_just_stalled or is_inspected))
 
     def _is_alert(self, now: float) -> bool:
         """Whether it matters right now who is alive. While steps finish, everybody is."""

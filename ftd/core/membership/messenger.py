@@ -38,11 +38,16 @@ class Messenger:
     def forget(self, nonce: str) -> None:
         self._directed.pop(nonce, None)
 
-    def report(self, coordinator: Member, report: Report, now: float) -> list[Send]:
-        """Returns the report to send, if it is due. Mere progress waits for the next repeat."""
+    def report(
+        self, coordinator: Member, report: Report, now: float, eager: bool = False
+    ) -> list[Send]:
+        """Returns the report to send, if it is due.
+
+        Mere progress waits for the next repeat, unless it is `eager`.
+        """
         if self._reported is not None and now - self._reported[1] < REFRESH_S:
             last = self._reported[0]
-            if last == report or _stable_fields(last) == _stable_fields(report):
+            if last == report or (not eager and _stable_fields(last) == _stable_fields(report)):
                 return []
         self._reported = report, now
         return [Send(coordinator, report)]
