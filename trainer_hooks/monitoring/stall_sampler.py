@@ -68,10 +68,6 @@ class StallSampler:
             rank, "no longer counts allocations on the device as a sign of work"
         ).guard(partial(_allocations, device), 0)
 
-    def move(self, rank: int) -> None:
-        """Takes the rank that the process has after a recovery in place."""
-        self._rank, self._position = rank, None
-
     def poll(self, progress: Progress) -> dict[str, Any]:
         """Takes a sample if one is due, and returns the fields of `progress` to change."""
         now = time.monotonic()

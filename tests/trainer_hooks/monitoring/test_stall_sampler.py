@@ -113,8 +113,7 @@ def test_a_rank_that_polls_for_its_peers_is_waiting_and_not_at_work(inner, parke
     sampler, progress, lines = StallSampler(0, None), Progress(step=1, parked=parked), cycle("12")
     sampler._frames = lambda: ["train.py:1 in <module>", f"{SITE}/{inner.format(next(lines))}"]
     sampler._runs_without_the_gil = lambda: True
-    sampler.move(3)
     for _ in range(20):
         progress = poll(sampler, progress)
     [sample] = progress.stall_samples
-    assert (sample.rank, sample.waits_for, progress.work) == (3, waits_for, 0)
+    assert (sample.waits_for, progress.work) == (waits_for, 0)
