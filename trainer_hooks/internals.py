@@ -164,6 +164,12 @@ def clone_cuda_scaler(obj: object) -> Any:
     return clone
 
 
+def abandon_scaler_step(scaler: torch.amp.GradScaler) -> None:
+    """Makes it forget an `unscale_()`. The public way is `update()`, which changes the scale."""
+    if scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
 def stop_workers(batches: Iterator[Any] | None) -> None:
     """Stops the workers of a DataLoader's iterator, if it has any.
 

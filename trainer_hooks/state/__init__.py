@@ -6,7 +6,8 @@ The parts, of which each imports only those below it:
     updates         seeing optimizers and CUDA graphs update the weights
     prepared        warnings about the loaders and scalers of Accelerate and Fabric
     between_steps/  finding and undoing what a script changes outside its steps
-    rescue/         saving the last finished step out of a trainer that cannot go on
+    rescue/         saving the last finished step out of a trainer that cannot go on, or going
+                    back to it
     restore/        loading a snapshot, at any world size
     snapshot/       laying the state out in files, and copying it into a buffer
     entries/        modules, optimizers, dicts and other objects, as parts of the state

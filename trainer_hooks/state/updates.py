@@ -47,6 +47,7 @@ class UpdateWatch(ExitStack):
         self.stepped = False  # since the last boundary
         self.unfinished = False  # a step has begun and not ended
         self.were_hooked = False  # the last step's updates were by optimizers, and by no graph
+        self.has_graphs = False  # a CUDA graph has been replayed
         self.moved: list[str] = []  # entries whose tensors a restore could not fill in place
         self._inventory, self._notify, self._on_cuda = inventory, notify, on_cuda
         self._before_update, self._before_capture = before_update, before_capture
@@ -69,6 +70,12 @@ class UpdateWatch(ExitStack):
         self.were_hooked = self.stepped and not self._replayed
         self.stepped = self.unfinished = self._replayed = False
         self._capturing = None
+
+    def restored(self, moved: list[str]) -> None:
+        """Notes a restore, which gave the `moved` entries new tensors."""
+        self.moved = moved
+        self._captured.clear()
+        self.stepped = self.unfinished = self._replayed = False
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer trains something in the state."""
@@ -136,6 +143,7 @@ class UpdateWatch(ExitStack):
         self._harmless.add(graph)
 
     def _replay_begins(self, graph: object) -> None:
+        self.has_graphs = True
         if graph in self._harmless or is_capturing():
             return
         if self.moved and graph not in self._captured:

@@ -105,6 +105,32 @@ def whole(state):
     return torch.utils._pytree.tree_map_only(DTensor, full_tensor, tree)
 
 
+def shards_are_undone_and_reloaded(folder):
+    def addresses():
+        return [s["exp_avg"].to_local().data_ptr() for s in state["optimizer"].state.values()]
+
+    state = build("hsdp", 0)
+    with closing(Snapshotter(state, place(), in_place=True)) as snapshotter:
+        for step in range(3):
+            snapshotter.boundary(step)
+            state["model"](torch.ones(5, 12).double()).sum().backward()
+            state["shadow"].value[0].add_(1)
+            assert snapshotter.undo(), snapshotter.why_not_undone
+            advance(state, [step])
+        assert_at_step(state, 3)
+        snapshotter.boundary(3)
+        sources, before = [None] * dist.get_world_size(), addresses()
+        dist.all_gather_object(sources, take(snapshotter, 3))
+        with torch.no_grad():
+            state["model"][0].weight.add_(1)
+        assert not snapshotter.undo()
+        advance(state, [3])
+        snapshotter.move(place())
+        snapshotter.restore(merged(sources))
+        assert addresses() == before
+        assert_at_step(advance(state, [3]), 4)
+
+
 def assert_at_step(state, steps, optimizer=torch.optim.Adam):
     replay = advance(build("plain", 0, optimizer), range(steps))
     torch.testing.assert_close(whole(state), whole(replay), rtol=0, atol=1e-9)

@@ -16,6 +16,7 @@ GROUPS = {
     4: [
         "save_each_style",
         "reshard",
+        "shards_are_undone_and_reloaded",
         "save_containers",
         "own_file_suffices",
         "replicas_are_saved_once",

@@ -6,14 +6,14 @@ import msgspec
 import torch
 
 from trainer_hooks.internals import local_data, version
-from trainer_hooks.state.encoding.rng import set_generator
+from trainer_hooks.state.encoding.rng import RandomState, set_generator
 from trainer_hooks.state.encoding.values import SMALL_BYTES, Leaf, differing_nodes, named_nodes
-from trainer_hooks.state.entries.entry import Entry, Targets, Tree
+from trainer_hooks.state.entries.entry import Entry, ObjectEntry, Targets, Tree
 from trainer_hooks.state.entries.inventory import Inventory, LoadPreparer
 from trainer_hooks.state.entries.modules import ModuleEntry
 from trainer_hooks.state.entries.optimizers import OptimizerEntry
 from trainer_hooks.state.interface import StateError
-from trainer_hooks.state.tensors.compare import dense, tensor_meta
+from trainer_hooks.state.tensors.compare import same_bits, tensor_meta
 
 _BUDGET_BYTES = 16 << 20
 
@@ -21,15 +21,14 @@ _BUDGET_BYTES = 16 << 20
 class StateBackup:
     """Copies the state's small values and tensors, and notes the versions of the large ones."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
-        view = inventory.now()
-        self._trees, self._random = inventory.trees(view.entries), view.random.encode()
+    def __init__(self, inventory: Inventory, only: Entry | None = None) -> None:
+        self._inventory, self._only = inventory, only
+        self._trees, self._random = self._current_trees(), RandomState.current().encode()
         self._tensors: dict[str, torch.Tensor] = {}
         self._versions: dict[str, int] = {}  # of those that are not copies
         budget = _BUDGET_BYTES
         for entry in (*inventory.objects, *inventory.modules, *inventory.optimizers):
-            for key, leaf in self._trees[entry].leaves.items():
+            for key, leaf in self._trees[entry].leaves.items() if entry in self._trees else ():
                 self._tensors[key] = data = local_data(leaf.tensor)
                 if data.nbytes <= min(SMALL_BYTES, budget):
                     budget -= data.nbytes
@@ -37,13 +36,25 @@ class StateBackup:
                 else:
                     self._versions[key] = version(leaf.tensor)
 
+    def _current_trees(self) -> dict[Entry, Tree]:
+        inventory, only = self._inventory, self._only
+        if only is None:
+            return inventory.trees(inventory.now().entries)
+        if isinstance(only, ObjectEntry):
+            return {only: only.tree(only.view())}
+        views = {entry: entry.view() for entry in (*inventory.modules, only)}
+        if isinstance(only, OptimizerEntry):
+            return {only: only.tree(views[only], inventory.owners(views))}
+        assert isinstance(only, ModuleEntry)
+        return {only: only.tree(views[only], ())}
+
     def changes(self) -> dict[Entry | None, list[str]]:
         """The keys that differ now, by entry. The generators are under None."""
-        view = self._inventory.now()
-        trees, random = self._inventory.trees(view.entries), view.random.encode()
+        trees, random = self._current_trees(), RandomState.current().encode()
         found: dict[Entry | None, list[str]] = {
             entry: list(self._changed_keys(entry, trees[entry]))
             for entry in self._inventory.entries
+            if entry in trees
         }
         found[None] = [f"random.{name}" for name in random if random[name] != self._random[name]]
         return {entry: keys for entry, keys in found.items() if keys}
@@ -65,7 +76,7 @@ class StateBackup:
             return True
         if leaf.key in self._versions and then.data_ptr() == now.data_ptr():
             return version(leaf.tensor) != self._versions[leaf.key]
-        return not _bytes(then).equal(_bytes(now))
+        return not same_bits(then, now)
 
     def roll_back(self) -> list[str]:
         """Undoes the changes. Returns the keys where it cannot, as they are large or reshaped."""
@@ -97,7 +108,3 @@ class StateBackup:
     def _is_overwritten(self, entry: Entry, key: str) -> bool:
         leaf = self._trees[entry].leaves.get(key)
         return leaf is not None and self._versions.get(key) not in (None, version(leaf.tensor))
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return dense(tensor).view(-1).view(torch.uint8)

@@ -42,6 +42,10 @@ class RandomState(NamedTuple):
             "numpy": Encoder().encode(self.numpy, "numpy.random"),
         }
 
+    def put_back(self) -> None:
+        for name, node in self.encode().items():
+            set_generator(name, node)
+
 
 def generator_digests(nodes: dict[str, Node]) -> dict[str, int]:
     return {name: node_digest(node) for name, node in nodes.items()}

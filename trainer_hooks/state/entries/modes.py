@@ -29,6 +29,9 @@ class ModeChanges:
         return self._changes
 
     def load(self, parts: Mapping[str, nn.Module], changes: dict[str, bool]) -> None:
+        # In a process that has trained, parts may have changed since the snapshot.
+        for prefix in (self._changes.keys() - changes.keys()) & parts.keys():
+            parts[prefix].training = self._built.get(prefix, True) and parts[""].training
         self._modes, self._changes = [], changes
         for prefix in changes.keys() & parts.keys():
             parts[prefix].training = changes[prefix]

@@ -67,8 +67,7 @@ class ModuleEntry(Entry):
 
     def _require_supported(self, prefix: str, module: nn.Module) -> None:
         kind = type(module)
-        has_extra_state = kind.get_extra_state is not nn.Module.get_extra_state
-        if has_extra_state and kind.set_extra_state is nn.Module.set_extra_state:
+        if has_extra_state(module) and kind.set_extra_state is nn.Module.set_extra_state:
             problem = f"{kind.__name__} has get_extra_state() but no set_extra_state()"
             raise StateError(f"{self.name}.{prefix}".rstrip(".") + f": {problem}")
 
@@ -144,6 +143,10 @@ def _restore_frozen(nodes: dict[str, Node], view: ModuleView) -> None:
         for key, ref in refs.items():
             if view.items[key].requires_grad != ref.requires_grad:
                 view.items[key].requires_grad_(ref.requires_grad)
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
 def split_key(key: str) -> tuple[str, str]:

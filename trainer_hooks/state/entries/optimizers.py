@@ -263,12 +263,11 @@ class OptimizerEntry(Entry):
             for parameter, values in self.obj.state.items()
             if id(parameter) in names and isinstance(values, dict)
             for key, value in values.items()
-            if type(value) is torch.Tensor and value.layout is torch.strided
-            if (value.ndim or value.is_cuda) and _has_own_elements(value, parameter)
+            if _can_be_filled(value, parameter)
         }
-        plain = [p for p in parameters_of(self.obj) if not is_dtensor(p)]
-        users = Counter(t.untyped_storage().data_ptr() for t in (*tensors.values(), *plain))
-        return {k: t for k, t in tensors.items() if users[t.untyped_storage().data_ptr()] == 1}
+        held = (*tensors.values(), *parameters_of(self.obj))
+        users = Counter(map(_storage_address, held))
+        return {key: t for key, t in tensors.items() if users[_storage_address(t)] == 1}
 
     def _require_same_groups(self, saved: list[list[str]], current: list[list[str]]) -> None:
         if len(saved) != len(current):
@@ -346,6 +345,26 @@ def _are_same(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
     return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
+def _can_be_filled(value: Any, parameter: torch.Tensor) -> bool:
+    if is_dtensor(parameter):
+        if not (is_dtensor(value) and value.shape == parameter.shape):
+            return False
+        if (value.device_mesh, value.placements) != (parameter.device_mesh, parameter.placements):
+            return False
+        value, parameter = local_data(value), local_data(parameter)
+    is_plain = type(value) is torch.Tensor and value.layout is torch.strided
+    return bool(is_plain and (value.ndim or value.is_cuda) and _has_own_elements(value, parameter))
+
+
+def _storage_address(tensor: torch.Tensor) -> int:
+    data = local_data(tensor)
+    return (
+        0
+        if is_dtensor(tensor) and type(data) is not torch.Tensor
+        else data.untyped_storage().data_ptr()
+    )
+
+
 def _has_own_elements(value: torch.Tensor, parameter: torch.Tensor) -> bool:
     """Whether it is contiguous or laid out like its parameter, and so is no expanded view."""
     is_alike = value.shape == parameter.shape and value.stride() == parameter.stride()
@@ -369,7 +388,7 @@ def _decode_state(
 
     def allocate(ref: TensorRef) -> torch.Tensor:
         present, wanted = reusable.get(ref.key), (tuple(ref.shape), ref.dtype, parameter.device)
-        if present is not None and not is_dtensor(parameter) and tensor_meta(present) == wanted:
+        if present is not None and tensor_meta(present) == wanted:
             targets.in_place(ref, present)
             return present
         elementwise = len(ref.shape) == parameter.ndim > 0

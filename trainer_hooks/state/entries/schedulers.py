@@ -90,6 +90,15 @@ class SchedulerEntry(ObjectEntry):
         stride = self._stride_at(sys.modules["accelerate.state"].AcceleratorState().num_processes)
         return Schedule(stride, stride, constants, self._shapes(stride))
 
+    def forget_resume(self) -> None:
+        """Takes out what `resume` has put in, so that it can be called again."""
+        for scheduler, index, function in self._functions:
+            wrapped = scheduler.lr_lambdas[index]
+            if isinstance(wrapped, partial) and wrapped.func is _rescaled:
+                scheduler.lr_lambdas[index] = function
+        if self._is_accelerated and getattr(self.obj.step, "func", None) is _step:
+            del self.obj.step
+
     def _stride_at(self, ranks: int) -> int:
         repeats = self._is_accelerated and self.obj.step_with_optimizer
         return ranks if repeats and not self.obj.split_batches else 1

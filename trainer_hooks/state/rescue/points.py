@@ -12,6 +12,7 @@ from trainer_hooks.rng_caches import NumpyStateCache, PythonStateCache
 from trainer_hooks.state.encoding.rng import RandomState
 from trainer_hooks.state.entries.entry import Entry
 from trainer_hooks.state.entries.inventory import Inventory, StateView
+from trainer_hooks.state.rescue.put_back import Reversal
 from trainer_hooks.state.rescue.recorders import (
     BoundaryRecord,
     ModuleRecorder,
@@ -31,10 +32,19 @@ _ALLOWED_PER_WATCHED_S = 4e-6
 class RescuePointFactory:
     """Makes a rescue point at each boundary, and holds what is reused from one to the next."""
 
-    def __init__(self, inventory: Inventory, device: int | None) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        device: int | None,
+        *,
+        is_reversible: bool = False,
+        is_sharded: bool = False,
+    ) -> None:
+        """`device` is that of a rescue. `is_sharded` admits DTensors, which only undoing takes."""
         self.device, self.inventory = device, inventory
+        self._is_reversible, self._is_sharded = is_reversible, is_sharded
         keep_versions_through_broadcasts()
-        modules = {entry: ModuleRecorder(entry) for entry in inventory.modules}
+        modules = {entry: ModuleRecorder(entry, is_sharded) for entry in inventory.modules}
         # Modules come first, as an optimizer's recorder reads their indexes.
         self.recorders: dict[Entry, Callable[[BoundaryRecord], Callable[[], Any]]] = {
             entry: recorder.add_to for entry, recorder in modules.items()
@@ -70,15 +80,22 @@ class RescuePointFactory:
         costs = {}
         for entry, add_to in self.recorders.items():
             began = time.thread_time()
-            add_to(BoundaryRecord())
+            add_to(BoundaryRecord(reversal=self._new_reversal()))
             costs[entry.name] = time.thread_time() - began
         return max(costs, key=costs.__getitem__)
+
+    def expect_changes(self) -> None:
+        """Has the next boundaries look for changes of structure, as the first ones do."""
+        self._boundaries = 0
 
     def new_record(self) -> BoundaryRecord:
         self._boundaries += 1
         # Most changes of structure come with the first step.
         is_due = self._boundaries <= 2 or self._boundaries % _BOUNDARIES_PER_CHECK == 0
-        return BoundaryRecord(thorough=is_due)
+        return BoundaryRecord(thorough=is_due, reversal=self._new_reversal())
+
+    def _new_reversal(self) -> Reversal | None:
+        return Reversal(self._is_sharded) if self._is_reversible else None
 
     def detector(self, record: BoundaryRecord) -> ChangeDetector:
         self._last_detector = ChangeDetector(record.probed, record.guarded, self._last_detector)
@@ -91,9 +108,14 @@ class RescuePoint:
     def __init__(self, step: int, factory: RescuePointFactory) -> None:
         self.step, self._device = step, factory.device
         record = factory.new_record()
-        self._builders = {entry: add_to(record) for entry, add_to in factory.recorders.items()}
+        self.reversal, self.is_thorough = record.reversal, record.thorough
+        self._builders: dict[Entry, Callable[[], Any]] = {}
+        for entry, add_to in factory.recorders.items():
+            if self.reversal:
+                self.reversal.begin(entry.name)
+            self._builders[entry] = add_to(record)
         self._position, self._preamble = factory.inventory.position, factory.inventory.preamble
-        self._random = RandomState.current(factory.python.current(), factory.numpy.current())
+        self.random = RandomState.current(factory.python.current(), factory.numpy.current())
         self._checks = record.checks
         self._detector = factory.detector(record)
         self.watched = len(record.probed) + len(record.guarded)
@@ -104,7 +126,17 @@ class RescuePoint:
 
     def view(self) -> StateView:
         views = {entry: build() for entry, build in self._builders.items()}
-        return StateView(views, self._random, self._position, self._preamble)
+        return StateView(views, self.random, self._position, self._preamble)
+
+    def value_of(self, entry: Entry) -> Any:
+        return self._builders[entry]()
+
+    def changed_tensors(self) -> list[torch.Tensor]:
+        """Returns those that it did not copy, and that show a change. Awaits the device."""
+        return self._detector.changed(awaits_device=True)
+
+    def has_same_structure(self) -> bool:
+        return all(check() for check in self._checks)
 
     def optimizer_begins(self) -> None:
         """Spoils the point. On CUDA, that happens only when the queued step starts to run."""
@@ -126,7 +158,7 @@ class RescuePoint:
         return not self._spoiled
 
     def _looks_untouched(self) -> bool:
-        if not (all(check() for check in self._checks) and self._detector.same_samples()):
+        if not (self.has_same_structure() and self._detector.same_samples()):
             return False
         if self._device is not None and self._addresses != addresses(self._detector.tensors):
             return False

@@ -2,7 +2,7 @@
 
 This runs at every step, so it reads the tables of modules and optimizers directly, and leaves names
 and encoding until there is a rescue. Each recorder returns a function that then builds the entry's
-view.
+view. For recovery in place, it also leaves in the record what puts the entry back.
 """
 
 import copy
@@ -18,12 +18,21 @@ import torch
 from torch import nn
 
 from trainer_hooks import internals
-from trainer_hooks.internals import PLAIN_TENSORS, buffer_table, child_table, parameter_table
-from trainer_hooks.state.encoding.values import SMALL_BYTES
+from trainer_hooks.internals import (
+    PLAIN_TENSORS,
+    buffer_table,
+    child_table,
+    is_dtensor,
+    local_data,
+    parameter_table,
+)
+from trainer_hooks.state.encoding.values import SMALL_BYTES, Role
 from trainer_hooks.state.entries.entry import ObjectEntry
 from trainer_hooks.state.entries.modules import ModuleEntry, ModuleView, split_key
 from trainer_hooks.state.entries.optimizers import OptimizerEntry, OptimizerView, group_options
 from trainer_hooks.state.interface import StateError
+from trainer_hooks.state.rescue import put_back
+from trainer_hooks.state.rescue.put_back import Reversal
 from trainer_hooks.state.tensors.changes import RawCopier
 
 # What one boundary may copy. Tensors beyond it are watched instead, like the large ones.
@@ -41,7 +50,8 @@ class Unrecordable(StateError):
 class BoundaryRecord:
     """Collects the tensors that one boundary left uncopied, and checks that nothing changed."""
 
-    def __init__(self, *, thorough: bool = False) -> None:
+    def __init__(self, *, thorough: bool = False, reversal: Reversal | None = None) -> None:
+        self.reversal = reversal  # if the step that follows may have to be undone
         self.thorough = thorough  # look for changes of structure, which veto a rescue until seen
         self.probed: list[torch.Tensor] = []
         self.guarded: list[torch.Tensor] = []
@@ -73,10 +83,15 @@ class BoundaryRecord:
         return copy.copy(value)  # No other type that can be saved holds anything mutable.
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.reversal and self.reversal.is_sharded and is_dtensor(tensor):
+            self.reversal.watch(tensor)
+            return tensor
         if type(tensor) not in PLAIN_TENSORS or tensor.layout is not torch.strided:
             raise Unrecordable(f"a {type(tensor).__name__} cannot be checked for changes")
         if tensor.nbytes > min(SMALL_BYTES, self._budget):
             self.probed.append(tensor)
+            if self.reversal:
+                self.reversal.watch(tensor)
             return tensor
         self._budget -= tensor.nbytes
         clone = tensor.detach().clone()
@@ -96,10 +111,12 @@ def _identical(first: list[Any], second: list[Any]) -> bool:
 class _ModuleIndex:
     """Where a module holds each item of its state_dict, for as long as its structure lasts."""
 
-    def __init__(self, entry: ModuleEntry) -> None:
-        self.view = entry.view()
-        modules = list(entry.obj.modules())
-        fixed = [table for m in modules for table in (parameter_table(m), child_table(m))]
+    def __init__(self, entry: ModuleEntry, is_sharded: bool) -> None:
+        self.view, self._is_sharded = entry.view(), is_sharded
+        self.modules = modules = list(entry.obj.modules())
+        # FSDP2 swaps parameters as it runs. Indexing anew would reshard them, maybe on one rank.
+        tables = [child_table] if is_sharded else [parameter_table, child_table]
+        fixed = [table(m) for m in modules for table in tables]
         buffers = list(map(buffer_table, modules))
         if not all(isinstance(table, dict) for table in fixed + buffers):
             raise Unrecordable(f"{entry.name} is a TorchScript module")
@@ -114,6 +131,26 @@ class _ModuleIndex:
         self.watched: dict[str, int] = {}
         self.extra: dict[str, nn.Module] = {}
         self._sort_items(entry.name)
+        self.shards = list(filter(is_dtensor, self.parameters))
+        self.plain = [p for p in self.parameters if not is_dtensor(p)]
+        self.renormed = {
+            f"{entry.name}.{key}": self.view.items[key]
+            for key in self.view.parameters.values()
+            if self.view.roles[key] is Role.RENORMED and not is_dtensor(self.view.items[key])
+        }
+        # For undoing a step: the buffers that a boundary does not copy, whether saved or not.
+        slots = [(m, name) for m in modules for name in buffer_table(m)]
+        prefixes = {id(module): prefix for prefix, module in self.view.owners.items()}
+        copied = set(self.copied.values())
+        self.uncopied = {
+            f"{entry.name}.{prefixes.get(id(module), '')}{name}": position
+            for position, (module, name) in enumerate(slots)
+            if position not in copied
+        }
+        saved = copied.union(self.watched.values())
+        self.caching = list(
+            {id(m): m for at, (m, _) in enumerate(slots) if at not in saved}.values()
+        )
 
     def _sort_items(self, entry_name: str) -> None:
         """Decides for each item whether a boundary copies it or watches it."""
@@ -126,17 +163,20 @@ class _ModuleIndex:
             position = None if owner is None else positions.get((id(buffer_table(owner)), name))
             if owner is not None and name == internals.EXTRA_STATE:
                 self.extra[key] = owner
-            elif key not in view.roles or type(value) not in PLAIN_TENSORS:
+            elif key not in view.roles or type(self._data(value)) not in PLAIN_TENSORS:
                 raise Unrecordable(f"{entry_name}.{key} is not a plain parameter or buffer")
             elif id(value) in view.parameters:
                 continue
             elif position is None or held[position] is not value:
                 raise Unrecordable(f"{entry_name}.{key} is not in the buffer of that name")
-            elif value.nbytes <= min(SMALL_BYTES, budget):
+            elif not is_dtensor(value) and value.nbytes <= min(SMALL_BYTES, budget):
                 budget -= value.nbytes
                 self.copied[key] = position
             else:
                 self.watched[key] = position
+
+    def _data(self, value: Any) -> Any:
+        return local_data(value) if self._is_sharded else value
 
     def is_current(self) -> bool:
         return not any(self._empty_tables) and _identical(
@@ -147,9 +187,9 @@ class _ModuleIndex:
 class ModuleRecorder:
     """Copies a module's small buffers and extra state, and watches its other tensors."""
 
-    def __init__(self, entry: ModuleEntry) -> None:
-        self._entry = entry
-        self.index = _ModuleIndex(entry)
+    def __init__(self, entry: ModuleEntry, is_sharded: bool = False) -> None:
+        self._entry, self._is_sharded = entry, is_sharded
+        self.index = _ModuleIndex(entry, is_sharded)
         self._raw = RawCopier([])
 
     def add_to(self, record: BoundaryRecord) -> Callable[[], ModuleView]:
@@ -157,15 +197,32 @@ class ModuleRecorder:
         buffers = _values(index.buffer_tables)
         retyped = list(map(type, buffers)) != index.buffer_types
         if retyped or (record.thorough and not index.is_current()):
-            index = self.index = _ModuleIndex(self._entry)
+            index = self.index = _ModuleIndex(self._entry, self._is_sharded)
             buffers = _values(index.buffer_tables)
         record.checks.append(index.is_current)
-        copies = self._copy([buffers[position] for position in index.copied.values()])
+        small = [buffers[position] for position in index.copied.values()]
+        copies = self._copy(small)
         others = {key: buffers[position] for key, position in index.watched.items()}
-        record.probed += index.parameters
-        record.probed += others.values()
+        record.probed += index.plain
+        if self._is_sharded:
+            record.probed += map(local_data, chain(index.shards, others.values()))
+            record.guarded += index.shards
+        else:
+            record.probed += others.values()
         others |= {key: record.keep(owner.get_extra_state()) for key, owner in index.extra.items()}
         modes = self._entry.modes.current(index.view.owners)
+        if reversal := record.reversal:
+            reversal.loose |= {name: buffers[at] for name, at in index.uncopied.items()}
+            reversal.loose |= index.renormed
+            reversal.changing.update(index.renormed)
+            reversal.always.append(put_back.modes(index.modules))
+            reversal.steps += [
+                put_back.trainability(index.parameters),
+                put_back.tables(index.buffer_tables),
+                put_back.contents(small, copies),
+                *map(put_back.plain_attributes, index.caching),
+                *(put_back.extra_state(owner, others[key]) for key, owner in index.extra.items()),
+            ]
         return lambda: index.view._replace(
             items=index.view.items | others | dict(zip(index.copied, copies(), strict=True)),
             modes=modes,
@@ -213,12 +270,15 @@ class OptimizerRecorder:
         ):
             members = self._members = _OptimizerIndex(self._entry, indexes)
         record.checks.append(members.is_current)
-        record.probed += members.unowned
+        record.probed += map(local_data, members.unowned)
+        record.guarded += filter(is_dtensor, members.unowned)
+        options = [record.keep(group_options(group)) for group in groups]
+        if record.reversal:
+            record.reversal.steps.append(put_back.groups(self._entry, members.parameters, options))
         if self._entry.is_stock:
             record.checks.append(lambda: self._entry.is_stock)
         elif not self._entry.is_live(view := self._entry.view()):
             return self._record_view(view, record)
-        options = [record.keep(group_options(group)) for group in groups]
         state = self._copy_state(record) if self._cuda else self._sample_state(record)
         return lambda: OptimizerView(members.parameters, options, state(), {})
 
@@ -230,6 +290,8 @@ class OptimizerRecorder:
         kept = OptimizerView(
             view.parameters, record.keep(view.options), state, record.keep(view.extras)
         )
+        if record.reversal:
+            record.reversal.checks.append(lambda: put_back.is_same_view(kept, self._entry.view()))
         return lambda: kept
 
     def _sample_state(self, record: BoundaryRecord) -> Callable[[], list[tuple[Any, Any]]]:

@@ -18,6 +18,7 @@ from trainer_hooks.state.rescue.copying import copy_and_digest
 from trainer_hooks.state.rescue.points import RescuePoint, RescuePointFactory
 from trainer_hooks.state.rescue.recorders import Unrecordable
 from trainer_hooks.state.rescue.threads import outlast_current_operation
+from trainer_hooks.state.rescue.undoer import Undoer
 from trainer_hooks.state.snapshot.buffer import Buffer
 from trainer_hooks.state.snapshot.capture import lay_out
 from trainer_hooks.state.snapshot.digests import TensorDigests, compared_leaves, summarise
@@ -78,7 +79,10 @@ class Rescuer:
         plan: Callable[[StateView], tuple[Plan, Encoded]],
         device: int | None,
         no_rescue: str,
+        undoer: Undoer,
+        is_sharded: bool,
     ) -> None:
+        self._undoer = undoer  # it shares the points, which are made for it even with rescue off
         self.no_rescue = no_rescue  # why there is no rescue, if there is none
         self._plan = plan
         self._changed = threading.Condition()
@@ -88,20 +92,31 @@ class Rescuer:
         self._trainer = threading.current_thread()
         self._stream = None if no_rescue or device is None else torch.cuda.Stream(device)
         self._factory: RescuePointFactory | None = None
-        if not no_rescue:
+        if not (no_rescue and undoer.no_undo):
             try:
-                self._factory = RescuePointFactory(inventory, device)
+                self._factory = RescuePointFactory(
+                    inventory,
+                    None if no_rescue else device,
+                    is_reversible=not undoer.no_undo,
+                    is_sharded=is_sharded,
+                )
             except Unrecordable as error:
-                self.no_rescue = str(error)
+                self._give_up(str(error))
+
+    def _give_up(self, reason: str) -> None:
+        self._factory, self.no_rescue = None, self.no_rescue or reason
+        self._undoer.give_up(reason)
 
     def boundary(self, step: int, rescuable: bool) -> None:
         """Adds a rescue point, or blocks for ever if frozen.
 
         Where the boundary is not `rescuable`, the last one that was may still serve.
         """
-        point = self._make_point(step) if rescuable else None
+        is_wanted = rescuable and not self.no_rescue
+        point = self._make_point(step) if is_wanted or not self._undoer.no_undo else None
+        self._undoer.boundary(point)
         with self._changed:
-            if point is not None:
+            if point is not None and is_wanted:
                 self._points.append(point)
             elif rescuable:
                 self._points.clear()
@@ -120,7 +135,7 @@ class Rescuer:
         except Exception as error:
             # A rescue is optional. If the state cannot be saved, the next snapshot says so.
             reason = str(error) if isinstance(error, StateError) else repr(error)
-            self._factory, self.no_rescue = None, reason.partition("\n")[0][:200]
+            self._give_up(reason.partition("\n")[0][:200])
             return None
 
     def optimizer_begins(self) -> None:
@@ -137,14 +152,21 @@ class Rescuer:
         _park()
 
     def forget(self) -> None:
+        if self._factory is not None:
+            self._factory.expect_changes()
         with self._changed:
             self._points.clear()
+
+    def thaw(self) -> None:
+        """Lets training go on after a `freeze` that it did not run into."""
+        with self._changed:
+            self._frozen = False
 
     def freeze(self, timeout: float, is_stuck: Callable[[float], bool]) -> Rescued | None:
         began = time.monotonic()
         with self._changed:
             self._frozen = True
-            while self._factory and (self._optimizing or not self._is_newest_reached()):
+            while not self.no_rescue and (self._optimizing or not self._is_newest_reached()):
                 if (waited := time.monotonic() - began) >= timeout or is_stuck(waited):
                     break
                 self._changed.wait(_EVENT_POLL_S)

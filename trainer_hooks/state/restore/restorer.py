@@ -36,6 +36,15 @@ class StateRestorer:
         self._then = self._saved.structure(self._mapping.base_rank)
         self._changes = ScriptChanges(inventory, origin, self._then.origin)
 
+    def left_as_built(self) -> list[Entry]:
+        """Returns the entries that keep something of what the script built."""
+        return [
+            entry
+            for entry in self._inventory.entries
+            if not self._is_restored(entry)
+            or (isinstance(entry, DictEntry) and self._changes.added_keys(entry.name))
+        ]
+
     def run(self, notify: Notify) -> None:
         """Checks that the snapshot fits the script, loads it, and tells of what has changed."""
         origin, then, step = self._origin, self._then, self._saved.step

@@ -30,7 +30,10 @@ class ScriptChanges:
 
     def __init__(self, inventory: Inventory, now: Origin, then: Origin) -> None:
         self._inventory, self._now, self._then = inventory, now, then
-        self._files = list(changed_files(then.code, now.started_at))
+        # A process that has trained knows the code that it runs, whatever is on disk by now.
+        loaded = {name for name, digest in then.code.items() if now.code.get(name) == digest}
+        others = {name: digest for name, digest in then.code.items() if name not in loaded}
+        self._files = list(changed_files(others, now.started_at))
         self._is_new_run = now.launch != then.launch and bool(then.launch)
         self.fresh = {k for k in now.fresh if k not in then.fresh or self._has_new_options(k)}
 

@@ -30,6 +30,7 @@ class Buffer:
         self._fd = fd
         self._memory: memoryview | None = mapping
         self._views: tuple[object, list[torch.Tensor]] | None = None
+        self._places: dict[str, list[tuple[int, int]]] = {}  # of the views, by key
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         self.holds: dict[str, int] = {}  # digests of the unchanging tensors in its views, by key
         self._prefault()
@@ -40,10 +41,19 @@ class Buffer:
             raise StateError("the buffer is closed")
         return self._memory
 
-    def views(self, owner: object, make: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
-        """Returns the tensors that `make` lays over the buffer, cached for the same `owner`."""
+    def views(
+        self, owner: object, make: Callable[[], list[tuple[str, torch.Tensor]]]
+    ) -> list[torch.Tensor]:
+        """Returns the tensors that `make` lays over the buffer, cached for the same `owner`.
+
+        `make` gives each with its key. What a new owner puts in the same place is still held.
+        """
         if self._views is None or self._views[0] is not owner:
-            self._views, self.holds = (owner, make()), {}
+            made, before, self._places = make(), self._places, {}
+            for key, view in made:
+                self._places.setdefault(key, []).append((view.data_ptr(), view.nbytes))
+            self.holds = {k: v for k, v in self.holds.items() if self._places.get(k) == before[k]}
+            self._views = owner, [view for _, view in made]
         return self._views[1]
 
     def close(self) -> None:

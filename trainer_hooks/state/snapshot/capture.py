@@ -1,8 +1,11 @@
 """Writes one rank's files into a buffer."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableSet
 from contextlib import contextmanager
+
+import torch
 
 from ftd.protocol.snapshots import Contents, Extent, rank_of
 from trainer_hooks.internals import local_data
@@ -53,7 +56,11 @@ def lay_out(
     for file, offset in share.files:
         structure = structures.get(file.structure_key, encoded.structure)
         extents.append(Extent(file.name, offset, file.write_frame(memory[offset:], structure)))
-    views = buffer.views(share, lambda: [chunk.view(memory, at) for chunk, at in share.chunks])
+
+    def make_views() -> list[tuple[str, torch.Tensor]]:
+        return [(plan.keys[plan.leaf_index[c.key]], c.view(memory, at)) for c, at in share.chunks]
+
+    views = buffer.views(share, make_views)
     kept = buffer.holds = {k: held for k, held in buffer.holds.items() if unchanged.get(k) == held}
     copies = []
     for (chunk, _), view in zip(share.chunks, views, strict=True):
@@ -61,6 +68,31 @@ def lay_out(
         if leaf.key not in kept:
             copies.append(Copy(view, stored_data(local_data(leaf.tensor)), leaf))
     return tuple(extents), copies
+
+
+class Completion:
+    """The rest of a snapshot's work. The first thread to call it does it, and others wait."""
+
+    def __init__(self, finish: Callable[[], Contents]) -> None:
+        self._finish: Callable[[], Contents] | None = finish
+        self._lock = threading.Lock()
+        self._outcome: Contents | Exception
+
+    def __call__(self) -> Contents:
+        self.settle()
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def settle(self) -> None:
+        """Returns once the snapshot reads nothing more of the state."""
+        with self._lock:
+            if self._finish is not None:
+                try:
+                    self._outcome = self._finish()
+                except Exception as error:
+                    self._outcome = error
+                self._finish = None
 
 
 class Capture:
@@ -73,7 +105,9 @@ class Capture:
         copier: Copier,
         unchanged: UnchangedTensors,
         is_stale: Callable[[], bool],
+        under_way: MutableSet[Completion],
     ) -> None:
+        self._under_way = under_way
         self._plan, self._encoded, self._local_rank = plan, encoded, plan.place.local_rank
         self._copier, self._unchanged, self._is_stale = copier, unchanged, is_stale
         share = plan.share(self._local_rank)
@@ -96,7 +130,9 @@ class Capture:
             raise StateError("an optimizer has stepped since this snapshot was prepared")
         self._copier.fence()
         with self._copier.charged():
-            return self._write(buffer, final)
+            completion = Completion(self._write(buffer, final))
+        self._under_way.add(completion)
+        return completion
 
     def _write(self, buffer: Buffer, final: bool) -> Callable[[], Contents]:
         plan, encoded = self._plan, self._encoded

@@ -7,11 +7,13 @@ import torch
 from xxhash import xxh3_64
 
 from ftd.protocol.consistency import IN_USE, Digest, Digests, KeyDigests, Section
-from trainer_hooks.internals import local_data, memory_at
+from trainer_hooks.internals import is_dtensor, local_data, memory_at
 from trainer_hooks.state.encoding.files import stored_data
 from trainer_hooks.state.encoding.rng import generator_digests
-from trainer_hooks.state.encoding.values import Leaf, named_nodes, node_digest
-from trainer_hooks.state.entries.inventory import Encoded
+from trainer_hooks.state.encoding.values import SMALL_BYTES, Encoder, Leaf, named_nodes, node_digest
+from trainer_hooks.state.entries.inventory import Encoded, Inventory
+from trainer_hooks.state.entries.modules import has_extra_state
+from trainer_hooks.state.entries.optimizers import group_options
 from trainer_hooks.state.snapshot.copier import Copy
 from trainer_hooks.state.snapshot.plan import Plan
 from trainer_hooks.state.snapshot.sections import small_kind
@@ -85,6 +87,25 @@ def summarise(plan: Plan, encoded: Encoded, values: Mapping[str, int]) -> tuple[
     rank, tables = plan.place.rank, (assumed | kept).items()
     by_key = msgspec.msgpack.encode([KeyDigests(s, rank, keys) for s, keys in tables])
     return Digests(_summed(assumed, rank), _summed(kept, rank), encoded.is_edited), by_key
+
+
+def small_digest(inventory: Inventory) -> int:
+    """Returns a digest of the loop's position, objects, optimizers' options and extra state.
+
+    Of a large or distributed tensor only the form counts. What is PerRank is left out.
+    """
+    values = {e.name: e.state_dict() for e in inventory.objects if not e.per_rank}
+    for optimizer in (e for e in inventory.optimizers if not e.per_rank):
+        values[optimizer.name] = list(map(group_options, optimizer.obj.param_groups))
+    for module in (e for e in inventory.modules if not e.per_rank):
+        values[module.name] = [
+            m.get_extra_state() for m in module.obj.modules() if has_extra_state(m)
+        ]
+    encoder = Encoder()
+    nodes = [encoder.encode(value, name) for name, value in values.items()]
+    tensors = (leaf.tensor for leaf in encoder.leaves.values() if not is_dtensor(leaf.tensor))
+    small = [tensor_digest(t.cpu(), True) for t in tensors if 0 < t.nbytes <= SMALL_BYTES]
+    return node_digest([inventory.position, nodes, small])
 
 
 def _tables(

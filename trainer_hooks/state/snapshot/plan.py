@@ -69,10 +69,14 @@ class Planner:
         self._last: tuple[object, Plan] | None = None
         self._frozen = WeakIdKeyDictionary()
 
+    def move(self, place: Place) -> None:
+        self._place = place
+        self.replicas.resize(place.world_size)
+
     def note_frozen(self, inventory: Inventory) -> None:
         """Notes which parameters need no gradient, before any one rank has changed that alone."""
         held = (parameter for entry in inventory.modules for parameter in entry.obj.parameters())
-        self._frozen = WeakIdKeyDictionary()
+        self._frozen, self._last = WeakIdKeyDictionary(), None
         for parameter in held:
             if not parameter.requires_grad:
                 self._frozen[parameter] = True

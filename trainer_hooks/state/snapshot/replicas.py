@@ -44,8 +44,13 @@ class Replicas:
         self._collectives = weakref.WeakKeyDictionary[Optimizer, dict[int, int]]()
         self.version = 0  # rises when `by_address` would give another answer
 
-    def find(self) -> None:
-        if self._world_size > 1 and dist.is_available() and dist.is_initialized():
+    def resize(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._collectives.clear()  # new communicators count from the start
+        self.version += 1
+
+    def find(self, may_grow: bool = False) -> None:
+        if (may_grow or self._world_size > 1) and dist.is_available() and dist.is_initialized():
             found = (w for w in instances(DistributedDataParallel) if hasattr(w, "reducer"))
             self._wrappers = [weakref.ref(wrapper) for wrapper in found]
             self.version += 1
@@ -56,7 +61,7 @@ class Replicas:
         It goes by address, since a `state_dict()` gives other tensors over the same memory.
         """
         table: dict[int, Replicated] = {}
-        for wrapper in self._live():
+        for wrapper in self._live() if self._world_size > 1 else ():
             ranks = dist.get_process_group_ranks(wrapper.process_group)
             group = "" if len(ranks) == self._world_size else f"with rank {min(ranks)}"
             for is_buffer, named in [
@@ -70,7 +75,7 @@ class Replicas:
 
     def stepped(self, optimizer: Optimizer) -> None:
         """Notices a step on gradients that were not averaged over all, as in local SGD."""
-        if not self._wrappers:
+        if not self._wrappers or self._world_size == 1:
             return
         if (counts := self._collectives.get(optimizer)) is None:
             trained = set(map(id, parameters_of(optimizer)))

@@ -86,6 +86,10 @@ class UnchangedTensors:
                 self._changing.add(key)
             record.digest, record.is_confirmed = digests[key], record.digest is not None
 
+    def forget(self) -> None:
+        """Call it when a restore has written to the tensors, which may leave no other sign."""
+        self._records = {}
+
     def close(self) -> None:
         self._data_access.close()
 

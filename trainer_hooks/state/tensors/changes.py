@@ -4,7 +4,8 @@ Host memory is read raw, through ctypes: after a step has emptied the caches, th
 cheaper than any tensor operation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any, Self
 
@@ -61,14 +62,19 @@ class MemoryProbe:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._addresses = addresses(tensors)
         self._storages = [tensor.untyped_storage() for tensor in tensors]  # so no address recurs
+        self._bases = [storage.data_ptr() for storage in self._storages]
         self._host: list[Any] = []
         self._device: list[torch.Tensor] = []
-        for tensor in tensors:
+        self._host_owners: list[int] = []
+        self._device_owners: list[int] = []
+        for index, tensor in enumerate(tensors):
             self._host += host_windows(tensor)
+            self._host_owners += [index] * (len(self._host) - len(self._host_owners))
             for start, count in () if tensor.is_cpu else _windows(tensor):
                 offset = int(tensor.storage_offset()) + start
                 view = tensor.detach().as_strided((count,), (1,), offset)
                 self._device.append(view.view(torch.uint8))
+                self._device_owners.append(index)
 
     def covers(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether these are still the tensors that it was made for. Check it before each read."""
@@ -82,6 +88,34 @@ class MemoryProbe:
             return False
         # Transfers only: a kernel might wait for ever behind a stuck collective.
         return device is None or torch.cat([w.cpu() for w in self._device]).equal(device.cpu())
+
+    def is_dangling(self) -> bool:
+        """Whether a storage has been resized, so that its windows must not be read."""
+        return [storage.data_ptr() for storage in self._storages] != self._bases
+
+    def moved(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+        """Returns the indices of the tensors that are no longer where they were."""
+        return _differing(addresses(tensors), self._addresses)
+
+    def differing(self, host: bytes, device: torch.Tensor | None) -> set[int]:
+        """Returns the indices of the tensors that no longer show a sample. Awaits the device."""
+        found = _owners(host, b"".join(self._host), self._host, self._host_owners)
+        if device is not None:
+            then, now = (s.cpu().numpy().tobytes() for s in (device, torch.cat(self._device)))
+            found |= _owners(then, now, self._device, self._device_owners)
+        return found
+
+
+def _owners(then: bytes, now: bytes, windows: Sequence[Sized], owners: list[int]) -> set[int]:
+    """Returns the owners of the windows in which two samples differ."""
+    if then == now:
+        return set()
+    spans = zip(pairwise(accumulate(map(len, windows), initial=0)), owners, strict=True)
+    return {owner for (start, end), owner in spans if then[start:end] != now[start:end]}
+
+
+def _differing(first: list[int], second: list[int]) -> set[int]:
+    return {i for i, (one, other) in enumerate(zip(first, second, strict=True)) if one != other}
 
 
 def host_windows(tensor: torch.Tensor) -> list[Any]:
@@ -127,3 +161,14 @@ class ChangeDetector:
 
     def same_samples(self) -> bool:
         return self._probe.covers(self._probed) and self._probe.still_shows(*self._sample)
+
+    def changed(self, *, awaits_device: bool) -> list[torch.Tensor]:
+        """Returns the tensors that show a change. A device's are sampled only if it is awaited."""
+        tensors, probe = self.tensors, self._probe
+        found = _differing(versions(tensors), self._versions)
+        if probe.is_dangling():
+            return tensors
+        host, device = self._sample
+        found |= probe.moved(self._probed)
+        found |= probe.differing(host, device if awaits_device else None)
+        return [tensors[index] for index in sorted(found)]

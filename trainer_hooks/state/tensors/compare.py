@@ -31,5 +31,15 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return dense(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if tensor_meta(first) != tensor_meta(second):
+        return False
+    return not first.numel() or as_bytes(first).equal(as_bytes(second))
+
+
 def tensor_meta(tensor: torch.Tensor) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
