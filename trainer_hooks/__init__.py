@@ -7,6 +7,7 @@ The parts, of which each imports only those below it:
     heartbeats     `heartbeat`, for a script that keeps its own checkpoints
     training_data  a framework's dataset, at a global batch that stays
     loop/          what happens at each step boundary
+    in_place/      process groups that outlive their peers, which only `--in-place` imports
     links/         the sockets to the daemon and the launcher
     dataloaders    what a framework's `DataLoader` would train on
     loader         `ElasticLoader`, built from data/
@@ -53,6 +54,7 @@ else:
         if name != "supervise":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         _contact.announce_hooks()
+        _run.prepare_process()
         return _run.supervise
 
     def __dir__() -> list[str]:

@@ -1,22 +1,36 @@
 """`supervise`, and the step loop that it gives a script."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import torch.distributed as dist
 
 from trainer_hooks.data_source import DataSource, Supervision, is_data_source, missing_members
 from trainer_hooks.internals import get_frame, is_unwinding
-from trainer_hooks.links.contact import find_contact
+from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.loop.accumulation import accumulate
 from trainer_hooks.loop.nccl import nccl_aborts
-from trainer_hooks.loop.supervised import Supervised
+from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.loop.tracker import LoopTracker
 from trainer_hooks.loop.unsaved_values import UnsavedValues
 from trainer_hooks.loop.unsupervised import Unsupervised
-from trainer_hooks.state import Place, Snapshotter, StateError
+from trainer_hooks.state import Snapshotter, StateError
+
+if TYPE_CHECKING:
+    from trainer_hooks.loop.parking.supervisor import InPlace
+
+
+def prepare_process() -> None:
+    """With `--in-place`, makes the process groups that the script has yet to make replaceable."""
+    if (contact := find_contact()) and contact.in_place:
+        from trainer_hooks.loop.parking.process import prepare
+
+        prepare()
 
 
 def supervise(
@@ -69,27 +83,29 @@ class Run:
         allow_nonfinite: Sequence[str],
     ) -> None:
         contact = find_contact()
-        place = Place(0, 1, 0, 1)
-        if contact is not None:
-            place = Place(
-                contact.rank, contact.world_size, contact.local_rank, contact.local_world_size
-            )
         self.notify = NoticeSender()  # says a thing once, on the console and in the history
         self._snapshotter = Snapshotter(
             state,
-            place,
+            place_of(contact),
             rescue=rescue if contact else False,
             allow_nonfinite=allow_nonfinite,
             notify=self.notify,
             no_rescue="NCCL aborts on errors" if contact is not None and nccl_aborts() else "",
+            in_place=bool(contact and contact.in_place),
         )
         self._state = dict(state)
         self._loaders = [entry for entry in state.values() if is_data_source(entry)]
-        self._supervisor: Supervised | Unsupervised = (
-            Supervised(contact, self._snapshotter, self.notify, snapshot_every, persist_every)
-            if contact
-            else Unsupervised(self._snapshotter)
-        )
+        self._in_place: InPlace | None = None
+        self._supervisor: Supervised | Unsupervised
+        shared = self._snapshotter, self.notify, snapshot_every, persist_every
+        if contact is None:
+            self._supervisor = Unsupervised(self._snapshotter)
+        elif contact.in_place:
+            from trainer_hooks.loop.parking import supervisor
+
+            self._supervisor = self._in_place = supervisor.InPlace(contact, *shared, self._loaders)
+        else:
+            self._supervisor = Supervised(contact, *shared)
         self._unsaved = UnsavedValues(self._snapshotter.inventory, self.notify)
         self._step = 0
         self._entered = self._in_step = self._stopped = self._step_raised = False
@@ -105,6 +121,32 @@ class Run:
     def stopped(self) -> bool:
         """Whether `stop()` has ended the loop. The same on all ranks."""
         return self._stopped
+
+    @property
+    def rank(self) -> int:
+        """This process's rank now. With `--in-place` it can change from one step to the next."""
+        if self._in_place:
+            self._in_place.note_rank_read()
+        return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks now."""
+        is_joined = dist.is_initialized()
+        return dist.get_world_size() if is_joined else int(os.environ.get("WORLD_SIZE", 1))
+
+    @property
+    def spoilt(self) -> bool:
+        """Whether a fault has cut this step's `attempt()` short, so that the step runs again."""
+        return self._in_place is not None and self._in_place.is_spoilt
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """Goes around a step's forward and backward passes, its optimizer and its collectives.
+
+        With `--in-place`, the block is left if a peer fails. The step is then undone, and runs
+        again on the ranks that remain. Without `--in-place`, or outside a step, it does nothing.
+        """
+        return self._in_place.attempt() if self._in_place and self._in_step else nullcontext()
 
     def __enter__(self) -> Self:
         try:
@@ -161,8 +203,9 @@ class Run:
         while not self._stopped and (epoch := loops.position.epochs or 0) < total:
             # A flush or a stop between epochs comes before the next one's body has begun.
             if not loops.position.loop:
-                self._supervisor.reach_boundary(self._step)
-                self._stopped = not self._supervisor.begin_step(self._step)
+                if self._in_place:
+                    self._in_place.loop_begins(self._step)
+                self._cross_boundary(_Limit())
                 self._supervisor.loop_left()
                 if self._stopped:
                     break
@@ -201,6 +244,7 @@ class Run:
                 except GeneratorExit:
                     self._step_raised |= is_unwinding()
                     if self._entered and not self._step_raised:
+                        self._require_whole_step()
                         self._loops.broken_off()
                     raise
                 self._finish_step()
@@ -246,6 +290,8 @@ class Run:
         self._settle_open_step()
         if not self._stopped:
             self._loops.steps_begin(caller)
+        if self._in_place:
+            self._in_place.loop_begins(self._step)
         source = limit.source
         if source is not None and source.epoch < limit.epoch and source.skip_to(limit.epoch):
             self.notify(
@@ -255,20 +301,33 @@ class Run:
     def _begin_step(self, limit: _Limit) -> bool:
         if self._stopped:
             return False
-        self._supervisor.reach_boundary(self._step)
-        if limit.is_reached(self._step):
-            self._supervisor.loop_ended(self._step)
-            self._loops.steps_end(ran_out=True)
-            return False
-        if not self._supervisor.begin_step(self._step):
-            self._stopped = True
-            self._loops.steps_end(ran_out=False)
+        if not self._cross_boundary(limit):
+            self._loops.steps_end(ran_out=not self._stopped)
             return False
         self._in_step, self._step_raised = True, False
         return True
 
+    def _cross_boundary(self, limit: _Limit) -> bool:
+        """Returns whether a step is to begin. A recovery in place may change which step that is."""
+        while True:
+            try:
+                self._supervisor.reach_boundary(self._step)
+                if limit.is_reached(self._step):
+                    self._supervisor.loop_ended(self._step)
+                    return False
+                self._stopped = not self._supervisor.begin_step(self._step)
+                return not self._stopped
+            except Regrouped as regrouped:
+                self._step = regrouped.step
+
+    def _require_whole_step(self) -> None:
+        if self._in_place:
+            self._in_place.require_whole_step()
+
     def _finish_step(self) -> None:
         self._in_step = False
+        if self.spoilt:
+            return
         self._step += 1
         for loader in self._loaders:
             loader.advance()
@@ -278,6 +337,7 @@ class Run:
 
     def _settle_open_step(self) -> None:
         """Finishes a step that was left early, if its optimizer has stepped, or else drops it."""
+        self._require_whole_step()
         stepped, was_open = self._snapshotter.updates.stepped, self._in_step
         self._in_step = self._is_stepping = False
         half_done = self._snapshotter.updates.unfinished or (stepped and self._step_raised)

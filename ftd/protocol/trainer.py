@@ -219,12 +219,13 @@ class StandsBy(TrainerMessage, frozen=True):
 
 
 class Resume(TrainerMessage, frozen=True):
-    """Takes a trainer into the next generation. Rank 0's comes with the TCPStore's socket."""
+    """Takes a trainer into the next generation."""
 
     environment: dict[str, str]  # as a new trainer would have it
     step: int
     loads: bool  # this trainer, from the generation's restore point
     admits: bool  # some trainers of the generation are new
+    serves_store: bool  # on the listening socket that comes with this
 
 
 FromTrainer = (

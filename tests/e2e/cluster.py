@@ -166,7 +166,8 @@ class Cluster:
 
     @property
     def generation(self):
-        return max((event["generation"] for event in self.events("started")), default=0)
+        begun = [*self.events("started"), *self.events("restored")]
+        return max((event["generation"] for event in begun), default=0)
 
     def wait(self, condition, what, patience=PATIENCE_S, poll_s=0.05):
         deadline = time.monotonic() + patience

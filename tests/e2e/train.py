@@ -88,22 +88,27 @@ with supervise(
     persist_every=args.persist_every,
     rescue=False if args.no_rescue else args.rescue or None,
 ) as run:
-    log("restored", step=run.step, device=str(next(model.parameters()).device))
+    generation, rank, world = int(os.environ["FTD_GENERATION"]), run.rank, run.world_size
+    log("restored", step=run.step, pid=os.getpid(), device=str(next(model.parameters()).device))
     for step in run.steps(args.steps):
-        time.sleep(0.03 + random.Random(f"{step} {rank}").uniform(0, args.uneven))
-        exec(args.inject)
-        for (ids, x, y), weight in run.micro_batches():
-            # Before the collective, so that a step that others finish is in the log in full.
-            log(
-                "batch",
-                step=step,
-                ids=ids.tolist() if weight and (group is None or rank % 2 == 0) else [],
-            )
-            x, y = x.to(args.device), y.to(args.device)
-            (torch.nn.functional.mse_loss(model(x), y) * weight).backward()
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
+        rank, world = run.rank, run.world_size
+        if generation != int(os.environ["FTD_GENERATION"]):  # it has begun in place
+            generation = int(os.environ["FTD_GENERATION"])
+            log("restored", step=step, pid=os.getpid())
+        with run.attempt():
+            time.sleep(0.03 + random.Random(f"{step} {rank}").uniform(0, args.uneven))
+            exec(args.inject)
+            for (ids, x, y), weight in run.micro_batches():
+                # Before the collective, so that a step that others finish is in the log in full.
+                is_counted = weight and (group is None or rank % 2 == 0)
+                log("batch", step=step, ids=ids.tolist() if is_counted else [])
+                x, y = x.to(args.device), y.to(args.device)
+                (torch.nn.functional.mse_loss(model(x), y) * weight).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        if run.spoilt:
+            continue
         log("stepped", step=step, time=time.time())
         if rank == 0 and (args.folder / "finish").exists():
             run.stop()

@@ -4,6 +4,7 @@ import os
 import select
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from ftd.core.checkpoint.boundary import BarrierHold, BoundaryAction
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.control import TrainerHello
 from ftd.protocol.framing import Disconnected
+from ftd.protocol.job.in_place import Park
 from ftd.protocol.job.progress import Progress, TrainerOrders
 from ftd.protocol.trainer import Contact
 from trainer_hooks.monitoring.stall_sampler import StallSampler
@@ -30,8 +32,16 @@ class DaemonClient:
     a barrier. The same thread runs the stall sampler.
     """
 
-    def __init__(self, contact: Contact, progress: Progress, sampler: StallSampler) -> None:
+    def __init__(
+        self,
+        contact: Contact,
+        progress: Progress,
+        sampler: StallSampler,
+        on_park: Callable[[], None] = lambda: None,
+    ) -> None:
         self.orders = TrainerOrders()
+        self.park: Park | None = None  # the last such order, which a new coordinator may yet lack
+        self._on_park, self._is_closed = on_park, False
         self._contact, self._sampler = contact, sampler
         self._changed = threading.Condition()
         self._progress = progress
@@ -87,13 +97,35 @@ class DaemonClient:
                 self._hold.stopping = True
                 self.report(urgent=True, stop_at=self._hold.boundary)
 
-    def arrive(self, step: int, flushed: bool, savable: bool) -> BoundaryAction:
-        """Waits at a boundary while a barrier holds the rank, and returns what to do next."""
+    def arrive(
+        self, step: int, flushed: bool, savable: bool, unless: Callable[[], object] = lambda: False
+    ) -> BoundaryAction | None:
+        """Waits at a boundary while a barrier holds the rank, and returns what to do next.
+
+        It returns None if `unless` becomes true first.
+        """
         with self._changed:
             while (action := self._hold.arrive(step, flushed, time.monotonic(), savable)) is None:
+                if unless():
+                    return None
                 self._changed.wait(0.5)
             self._progress = replace(self._progress, begun=self._hold.boundary)
             return action
+
+    def wait_for(self, condition: Callable[[], object]) -> None:
+        """Tests the condition at each new order, and at each call of `wake`."""
+        with self._changed:
+            self._changed.wait_for(condition)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Ends the side thread. No order is obeyed after this, and nothing may be reported."""
+        with self._changed:
+            self._is_closed = True
+            os.eventfd_write(self._wake, 1)
 
     def beat(self, step: int) -> BoundaryAction:
         """Like `arrive`, for a call of `heartbeat()`."""
@@ -106,18 +138,23 @@ class DaemonClient:
         with self._changed:
             if self._hold.obey(orders.barrier) and orders.barrier:
                 self.report(barrier_id=orders.barrier.id, barrier_at=self._hold.boundary)
+            if orders.park is not None and not self._is_closed:
+                self.park = orders.park
+                self._on_park()
             self.orders, self._ordered = orders, True
             self._changed.notify_all()
 
     def _stay_connected(self) -> None:
         address = self._contact.daemon_socket
-        while True:
+        while not self._is_closed:
             with suppress(Disconnected), closing(BlockingChannel.connect(address)) as channel:
                 self._exchange(channel)
             with self._changed:
                 self._hold.orphan(time.monotonic())
                 self._sent = None
             time.sleep(REPORT_EVERY_S)
+        with self._changed:
+            os.close(self._wake)
 
     def _should_send(self, progress: Progress) -> bool:
         """Whether a change of progress is worth a message.
@@ -141,7 +178,7 @@ class DaemonClient:
         poller.register(channel.socket, select.POLLIN)
         poller.register(self._wake, select.POLLIN)
         woken = True
-        while True:
+        while not self._is_closed:
             if seen := self._sampler.poll(self._progress):
                 self.report(**seen)
             if (progress := self._progress) != self._sent and (

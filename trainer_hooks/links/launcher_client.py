@@ -20,6 +20,7 @@ from ftd.protocol.trainer import (
     Offer,
     Quit,
     Rescue,
+    Resume,
     Sealed,
     Vetoed,
 )
@@ -29,6 +30,7 @@ from trainer_hooks.state.interface import Notify
 from trainer_hooks.state.tensors.devices import numa_node
 
 SEAL_S = 1.0  # at least, for the copies of a snapshot that a rescue finds under way
+_Order = Leased | Denied | Freeze | Rescue | Quit | Resume
 
 
 class LauncherClient:
@@ -47,22 +49,28 @@ class LauncherClient:
         notify: Notify,
         on_quit: Callable[[float], None],
         is_stuck: Callable[[float], bool],
+        on_resume: Callable[[], None],
+        buffers: dict[int, Buffer],
     ) -> None:
-        """`is_stuck` says, given the seconds waited, if the step will not reach its boundary."""
+        """`is_stuck` says, given the seconds waited, if the step will not reach its boundary.
+
+        `buffers` are those that are mapped, by slot. They outlive a generation, as pinning is slow.
+        """
+        self.resume: tuple[Resume, int | None] | None = None  # with the TCPStore's socket
         self.in_error = False  # the training thread is waiting after an exception
         self.released = threading.Event()  # the launcher has no more use for this rank's state
         self.state_bytes = 0  # at the first snapshot
         self.dropped: list[SnapshotId] = []  # taken but void, for the training thread to pop
         self._channel, self._contact = channel, contact
         self._snapshotter, self._on_quit = snapshotter, on_quit
-        self._notify, self._is_stuck = notify, is_stuck
+        self._notify, self._is_stuck, self._on_resume = notify, is_stuck, on_resume
         self._numa_node = numa_node(snapshotter.device)
         self._own_bytes = 0  # of the last snapshot, in this rank's own files
         self._size = self._capacity = 0  # of the last snapshot, and of the slots to ask for
         self._slowest_s = 0.0  # of the snapshots so far
         # Held while a buffer is being filled, which keeps a freeze from interleaving with it.
         self._changed = threading.Condition()
-        self._buffers: dict[int, Buffer] = {}
+        self._buffers = buffers
         self._lease: int | None = None
         self._asked = self._sealing = self._frozen = False
         self._problem: Exception | None = None
@@ -146,10 +154,13 @@ class LauncherClient:
         if self._problem is not None:
             raise self._problem
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         self._on_quit = lambda within_s: None
         self._channel.close()
         self._listener.join(timeout=60)
+
+    def close(self) -> None:
+        self.disconnect()
         with self._changed:
             while self._buffers and not self._listener.is_alive():
                 self._buffers.popitem()[1].close()
@@ -157,7 +168,7 @@ class LauncherClient:
     def _listen(self) -> None:
         try:
             while True:
-                message = self._channel.receive(Leased | Denied | Freeze | Rescue | Quit)
+                message = self._channel.receive(_Order)
                 try:
                     self._obey(message)
                 except Disconnected:
@@ -176,7 +187,7 @@ class LauncherClient:
             self._problem = self._problem or error
             self._changed.notify_all()
 
-    def _obey(self, message: Leased | Denied | Freeze | Rescue | Quit) -> None:
+    def _obey(self, message: _Order) -> None:
         match message:
             case Leased():
                 self._map(message)
@@ -196,6 +207,10 @@ class LauncherClient:
                 )
             case Quit(within_s):
                 self._on_quit(within_s)
+            case Resume():
+                listener = self._channel.descriptor() if message.serves_store else None
+                self.resume = message, listener
+                self._on_resume()
 
     def _map(self, leased: Leased) -> Buffer:
         """Maps a leased buffer unless it is mapped, and unmaps those that the launcher freed."""

@@ -29,6 +29,8 @@ class SignalShield:
     def open(self, launcher: BlockingChannel) -> None:
         """`launcher` is told of a signal, on a side thread, if the trainer is still there."""
         self._launcher = launcher
+        if self._previous:
+            return  # it stays open from one generation to the next
         outlive_console()  # a program of the user's may have started this trainer
         if threading.current_thread() is not threading.main_thread():
             return  # Python lets no other thread set a handler

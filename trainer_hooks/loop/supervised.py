@@ -35,10 +35,17 @@ from trainer_hooks.loop.signal_shield import SignalShield
 from trainer_hooks.monitoring.collective_timer import CollectiveTimer
 from trainer_hooks.monitoring.stall_sampler import StallSampler
 from trainer_hooks.monitoring.stopwatch import EXCUSED, FORWARD, OTHER, WAITING, Stopwatch
-from trainer_hooks.state import Snapshotter, StateError
+from trainer_hooks.state import Buffer, Snapshotter, StateError
 
 # A rescue takes a rank that has been in a collective for this long to be waiting for a dead one.
 COLLECTIVE_S = 1.0
+
+
+class Regrouped(Exception):
+    """The job has other ranks now, and goes on from this step. Raised only with `--in-place`."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
 
 
 class Supervised:
@@ -75,6 +82,8 @@ class Supervised:
         self._phases: list[str] = []
         self._pid = os.getpid()
         self._shield = SignalShield()
+        self._buffers: dict[int, Buffer] = {}
+        self._awaits_comparison = False
 
     def enter(self) -> int:
         """Connects, restores the state, and starts monitoring. Returns the step to start at."""
@@ -83,23 +92,10 @@ class Supervised:
         claim("supervise")
         Supervised._entered = True
         contact, snapshotter = self._contact, self._snapshotter
-        self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
-        self._shield.open(self._channel)
-        self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
-        try:
-            self._restore(expect(self._channel, RestorePoint))
-        except Exception as error:
-            self._report(error)
-            self._channel.close()
-            self._shield.close()
-            raise
-        self._launcher = LauncherClient(
-            self._channel, contact, snapshotter, self._notices, self._quit, self._is_stuck
-        )
-        self._channel.send(Restored(snapshotter.can_rescue))
+        self._attach()
         on_cuda = snapshotter.device is not None
-        self._gradients = GradientTracker(snapshotter.inventory, self._notices)
-        snapshotter.updates.on_step.append(self._gradients.stepped)
+        self._track_gradients()
+        snapshotter.updates.on_step.append(lambda optimizer: self._gradients.stepped(optimizer))
         self._collective_timer = CollectiveTimer(self._stopwatch, snapshotter.modules, on_cuda)
         self._enter_stage("first")
         self._daemon.await_orders()
@@ -111,17 +107,55 @@ class Supervised:
             )
         return self._start
 
-    def _restore(self, point: RestorePoint) -> None:
-        """Starts reporting to the daemon, and then loads the snapshot, if there is one."""
-        contact, snapshotter, layout = self._contact, self._snapshotter, point.layout
+    def _attach(self) -> None:
+        """Connects to the launcher and the daemon for one generation, and takes its state."""
+        contact, snapshotter = self._contact, self._snapshotter
+        self._channel = BlockingChannel.connect(f"\0{contact.launcher_socket}")
+        self._shield.open(self._channel)
+        self._channel.send(Attach(PROTOCOL, contact.generation, contact.local_rank))
+        try:
+            point = expect(self._channel, RestorePoint)
+            self._start_reporting(point.step)
+            self._load(point)
+        except Exception as error:
+            self._report(error)
+            self._channel.close()
+            self._shield.close()
+            raise
+        callbacks = self._notices, self._quit, self._is_stuck, self._on_resume
+        self._launcher = LauncherClient(
+            self._channel, contact, snapshotter, *callbacks, self._buffers
+        )
+        self._channel.send(Restored(snapshotter.can_rescue))
+
+    def _detach(self) -> None:
+        """Leaves the generation, once any snapshot under way is with the launcher."""
+        self._daemon.close()
+        self._launcher.await_seal(MUST_SNAPSHOT_S)
+        self._launcher.disconnect()
+        os.close(self._stage_file)
+        self._stage, self._protection = "save", None
+
+    def _abort(self) -> None:
+        """Frees the training thread from its collectives, which takes `--in-place`."""
+
+    def _on_resume(self) -> None:
+        self._abort()
+        self._daemon.wake()
+
+    def _start_reporting(self, step: int) -> None:
+        contact = self._contact
         self._notices.connect(self._channel)
         self._stage_file = self._channel.descriptor()
-        self._start = step = point.step
+        self._start = step
         self._schedule = SnapshotSchedule(step, self._snapshot_every, self._persist_every)
         progress = Progress(step, persist_every=self._persist_every, stage=self._stage, taken=())
-        self._daemon = DaemonClient(
-            contact, progress, StallSampler(contact.rank, snapshotter.device)
-        )
+        sampler = StallSampler(contact.rank, self._snapshotter.device)
+        self._daemon = DaemonClient(contact, progress, sampler, self._abort)
+
+    def _load(self, point: RestorePoint) -> None:
+        """Loads the snapshot, if there is one."""
+        contact, snapshotter, layout = self._contact, self._snapshotter, point.layout
         snapshotter.begin(contact.launch, contact.fresh, contact.started_at)
         self._awaits_comparison = contact.world_size > 1 and not (layout and layout.comparison)
         if layout is None:
@@ -129,9 +163,15 @@ class Supervised:
         else:
             snapshotter.restore(LauncherSource(self._channel, point, layout))
 
+    def _track_gradients(self) -> None:
+        self._gradients = GradientTracker(self._snapshotter.inventory, self._notices)
+
+    def _has_unsaved_steps(self, step: int) -> bool:
+        return step > self._start
+
     def reach_boundary(self, step: int) -> None:
         """Makes a rescue point, except at a generation's first boundary, which has nothing new."""
-        self._snapshotter.boundary(step, rescuable=self._savable and step > self._start)
+        self._snapshotter.boundary(step, rescuable=self._savable and self._has_unsaved_steps(step))
         self._report_costs(self._snapshotter.copier.costs())
         while self._launcher.dropped:
             self._schedule.dropped(self._launcher.dropped.pop())
@@ -151,16 +191,19 @@ class Supervised:
         if self._contact.stop_at is not None and step >= self._contact.stop_at:
             return False
         self._snapshot_if_due(step)
-        flushed = False
-        while (action := self._daemon.arrive(step, flushed, self._savable)) is BoundaryAction.FLUSH:
-            self._snapshot(step, SnapshotNeed.MUST, final=True)
-            flushed = True
-        if action is not BoundaryAction.GO:
+        if self._wait_at_barrier(step) is not BoundaryAction.GO:
             return False
         self._enter_stage("step" if step > self._start else "first")
         self._step_began = time.perf_counter()
         self._stopwatch.begin(self._first_part)
         return True
+
+    def _wait_at_barrier(self, step: int) -> BoundaryAction | None:
+        flushed = False
+        while (action := self._daemon.arrive(step, flushed, self._savable)) is BoundaryAction.FLUSH:
+            self._snapshot(step, SnapshotNeed.MUST, final=True)
+            flushed = True
+        return action
 
     def timed(self, batches: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
         self._first_part = OTHER

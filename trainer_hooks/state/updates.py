@@ -43,6 +43,7 @@ class UpdateWatch(ExitStack):
     ) -> None:
         super().__init__()
         self.on_step: list[Callable[[Optimizer], None]] = []  # called after any optimizer's step
+        self.on_begin: list[Callable[[], None]] = []  # may raise, which keeps an update from it
         self.begun = 0
         self.stepped = False  # since the last boundary
         self.unfinished = False  # a step has begun and not ended
@@ -133,6 +134,8 @@ class UpdateWatch(ExitStack):
             self.stepped, self.unfinished = True, False
 
     def _begin_update(self) -> None:
+        for listener in self.on_begin:
+            listener()
         self._before_update()
         self.begun += 1
 

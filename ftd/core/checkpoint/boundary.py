@@ -156,6 +156,10 @@ class SnapshotSchedule:
         # Long work may follow a loop, with no boundary at which a host could flush.
         return SnapshotNeed.IF_FREE if is_regular or ends_loop else None
 
+    def owe(self, need: SnapshotNeed) -> None:
+        """Makes one fall due at the next boundary. All ranks must call it at the same one."""
+        self._owed = self._owed or need
+
     def dropped(self, snapshot: SnapshotId) -> None:
         """Takes back one that could not be sealed, so that no checkpoint waits for it."""
         self.taken = tuple(taken for taken in self.taken if taken != snapshot)

@@ -61,6 +61,7 @@ class ForkedChild:
             self.run_cold()
         self._start_again_on_difference(preloaded, extras, report_cold)
         _reset_inherited_state(preloaded)
+        _prepare_hooks_with_torch(preloaded)
         # The parent froze `__main__`, and what is frozen is never finalized.
         atexit.register(gc.unfreeze)
         # These run first, in place of a collection by Python that would walk all of torch too.
@@ -111,6 +112,18 @@ class ForkedChild:
         preloaded.on_revealed = extras.on_revealed = close_streams
         extras.start(partial(start_again, lambda _: None))  # the fork server reports these
         atexit.register(stop_watching)  # torch's own exit handlers import it
+
+
+def _prepare_hooks_with_torch(preloaded: PreloadedModules) -> None:
+    """Lets the hooks act before any process group is made, as their import no longer runs them."""
+    earlier = preloaded.on_revealed
+
+    def on_revealed() -> None:
+        earlier()
+        if hooks := preloaded.module("trainer_hooks.run"):
+            hooks.prepare_process()
+
+    preloaded.on_revealed = on_revealed
 
 
 def _reset_inherited_state(preloaded: PreloadedModules) -> None:

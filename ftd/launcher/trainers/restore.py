@@ -86,7 +86,7 @@ class Restorer:
     def __init__(self, context: LauncherContext, generation: Generation) -> None:
         loads = generation.in_place is None or generation.in_place.is_loaded_by(context.me)
         self._restore = generation.restore if loads else None
-        self._world_size = generation.world_size
+        self._world_size, self._step = generation.world_size, generation.start_step
         self._context, self._me, self._buffers = context, context.me.nonce, context.buffers
         self._released, store_timeout = False, context.options.settings.store_timeout
         names = {member.nonce: member.name for member in generation.members}
@@ -110,7 +110,7 @@ class Restorer:
         """Describes the state to restore: its step, its layout, and the ranks that have a file."""
         restore = self._restore
         if restore is None:
-            return RestorePoint(0, None)
+            return RestorePoint(self._step, None)
         layout, ranks = restore.layout, {r for holder in restore.holders for r in holder.ranks}
         if layout is None:
             try:

@@ -68,7 +68,7 @@ async def resume_trainers(
         listener = tcp_store_socket.fileno() if tcp_store_socket and local_rank == 0 else None
         with suppress(Disconnected):  # its exit is reported
             await channels[local_rank].send(
-                Resume(environment, in_place.step, loads, admits), listener
+                Resume(environment, in_place.step, loads, admits, listener is not None), listener
             )
     if tcp_store_socket:
         tcp_store_socket.close()
