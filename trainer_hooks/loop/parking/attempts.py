@@ -54,7 +54,7 @@ class Attempts(ExitStack):
 
     def commit(self) -> None:
         """Passes the barrier, if there has been a backward pass since the last one."""
-        self._leave_if(self._world.has_junk)
+        self._leave_if(self._is_open and not self._world.confirm())
         if self._is_uncommitted and not in_backward():
             # No rank can have passed a barrier that this one has not entered.
             self._leave_if(self._world.failure)
