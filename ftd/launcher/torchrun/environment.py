@@ -7,6 +7,7 @@ import msgspec
 from ftd.launcher.options import LaunchOptions, Placement
 from ftd.launcher.torchrun.error_files import ERROR_FILE_VARIABLE
 from ftd.network import interfaces, is_loopback
+from ftd.protocol.nccl import in_place_variables
 from ftd.protocol.records import Generation, Member
 from ftd.protocol.signals import SIGNALS_VARIABLE
 from ftd.protocol.trainer import CONTACT_VARIABLE, Contact
@@ -18,6 +19,8 @@ def job_environment(me: Member, options: LaunchOptions) -> dict[str, str]:
     """The whole environment that all generations share. The fork server imports torch under it."""
     # torchrun's 1 aborts the communicator, and the work queued behind it then runs on garbage.
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
+    if options.settings.in_place_nccl:
+        defaults |= in_place_variables()
     if me.nproc > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     # Left alone, gloo listens on whatever the host's name resolves to, which peers may not reach.

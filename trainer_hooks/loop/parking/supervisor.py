@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ftd.core.checkpoint.boundary import BoundaryAction, SnapshotNeed
 from ftd.protocol.blocking import BlockingChannel
+from ftd.protocol.failures import MAX_SUMMARY
 from ftd.protocol.job.in_place import Fitness, Parked
 from ftd.protocol.trainer import Contact, Raised, Recorded, RestorePoint, Resume, StandsBy
 from trainer_hooks.data_source import DataSource
@@ -27,6 +28,7 @@ from trainer_hooks.state import Snapshotter
 
 # DDP reorders its buckets, with a collective, in the step after a reducer's first.
 SETTLING_STEPS = 2
+ORDERED = "the job's hosts are changing"
 NO_ATTEMPT = "the script has no `with run.attempt():` around the work of its steps"
 OUTSIDE_ATTEMPT = "a collective failed outside a step's `with run.attempt():`"
 SPOILT = (
@@ -280,6 +282,8 @@ class InPlace(Supervised):
         )
 
     def _tell_parked(self, parked: Parked | None) -> None:
+        if parked and self._world.failure != ORDERED:
+            parked = replace(parked, error=self._world.failure[:MAX_SUMMARY])
         self._daemon.report(urgent=True, parked=parked)
 
     def _is_stuck(self, waited_s: float) -> bool:
@@ -287,7 +291,7 @@ class InPlace(Supervised):
 
     def _abort(self) -> None:
         """Frees the training thread from its collectives. Called on a side thread."""
-        self._world.abort("the job's hosts are changing")
+        self._world.abort(ORDERED)
 
     def _park(self, is_intact: bool) -> NoReturn:
         """Waits for the next generation, and enters it."""
