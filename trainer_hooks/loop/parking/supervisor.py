@@ -208,7 +208,7 @@ class InPlace(Supervised):
             return
         self._set_fitness(fitness)
         if obstacle:
-            self._notices("deferred", f"recoveries restart the trainers, as {obstacle}")
+            self._notices("restarted", obstacle)
         elif fitness.no_joins:
             self._notices("deferred", f"a host that joins restarts the job, as {fitness.no_joins}")
 
