@@ -14,6 +14,7 @@ FAST += --ignore tests/launcher/torchrun --ignore-glob '*/test_distributed.py'
 
 GPU := tests/trainer_hooks/cuda tests/health/test_real_gpu.py tests/test_demo.py
 GPU += tests/e2e/test_gpu.py tests/e2e/test_cuda_graphs.py
+GPU += tests/trainer_hooks/in_place/test_groups.py
 GPU_PYTHON := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.ready)),$(BIN)/python,$(PYTHON))
 
 .PHONY: demo bytecode test test-with test-fast test-virtual test-gpu lint bench package

@@ -279,8 +279,12 @@ def current_name(owner: object, name: str) -> str:
 
 
 def process_groups() -> list[tuple[dist.ProcessGroup, str]]:
-    """Returns every process group of this rank with its name. Nothing public lists them."""
-    return list(dist.distributed_c10d._world.pg_names.items())
+    """Returns every process group of this rank with its name. Nothing public lists them.
+
+    A group whose members have changed in place has a label, as they know it by different names.
+    """
+    names = list(dist.distributed_c10d._world.pg_names.items())
+    return [(group, getattr(group, "label", name)) for group, name in names]
 
 
 def collectives_begun(group: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""What the communicators of gloo and NCCL have in common."""
+"""What the communicators of gloo, NCCL and the commit barrier have in common."""
 
 import threading
 from collections.abc import Callable
@@ -57,17 +57,16 @@ class Communicator:
         self._ready.set()
         self.link.store.cut()
 
-    def launch(self, call: Call, work: Work) -> Any:
-        """Begins a collective. Returns `work`, which it will end, or the backend's own Work."""
+    def launch(self, call: Call, work: Work) -> None:
+        """Begins a collective, and sees to it that `work` is ended."""
         raise NotImplementedError
 
     def fence(self) -> bool:
         """After `close`: frees the waiters. Returns whether no peer can write to a tensor now."""
-        raise NotImplementedError
+        return True
 
     def finish(self) -> None:
         """Waits for the collectives that have begun."""
-        raise NotImplementedError
 
     def confirm(self) -> None:
         """At the end of a step's work: makes sure that what waiters were given is real."""
@@ -76,6 +75,9 @@ class Communicator:
     def is_unconfirmed(self) -> bool:
         """Whether a waiter has gone on with a result that may not be real."""
         return False
+
+    def _note_problem(self, error: Exception) -> None:
+        self._problem = str(error).partition("\n")[0] or type(error).__name__
 
     def _live(self) -> None:
         raise NotImplementedError

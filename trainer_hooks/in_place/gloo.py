@@ -35,21 +35,21 @@ class Gloo(Communicator):
         self._connections: sockets.Connections = {}
         super().__init__(link)
 
-    def launch(self, call: Call, work: Work) -> Work:
+    def launch(self, call: Call, work: Work) -> None:
         self.await_peers()
         staged = Staged(call.collective, self._buffers)
         if not self._enter(work, staged):
-            return work
+            return
         if call.method == "monitored_barrier":  # which blocks
             self._waiters.run(partial(self._await, work, lambda: call.on(self._group)))
-            return work
+            return
         try:
             native = call.on(self._group, staged.copy_of)
         except Exception as error:
             self._leave(work, error)
             if work.error:
                 raise
-            return work
+            return
         if call.collective.name in POINT_TO_POINT:
             # gloo notices their end only within `wait`, which the script may never call.
             with self._lock:
@@ -61,7 +61,6 @@ class Gloo(Communicator):
             future.add_done_callback(lambda done: self._await(work, done.value))
         else:
             self._waiters.run(partial(self._await, work, native.wait))
-        return work
 
     def fence(self) -> bool:
         with self._lock:
@@ -145,7 +144,7 @@ class Gloo(Communicator):
             self.backend = dist.ProcessGroupGloo(store, rank, len(ranks), request.timeout)
             self._group = internals.group_around(self.backend, store, "cpu")
         except Exception as error:
-            self._problem = str(error).partition("\n")[0] or type(error).__name__
+            self._note_problem(error)
         self._ready.set()
         store.hang_up()
         if self.backend:

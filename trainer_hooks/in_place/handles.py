@@ -121,18 +121,18 @@ class Handle(internals.GroupBase):
         if not isinstance(nccl := self.communicators.get("nccl"), Nccl):
             work.end(self.world.failure)
             return work
-        result = nccl.end_batch(device, work)
+        nccl.end_batch(device, work)
         if observer := self.world.observer:
-            result.wait()
+            work.wait()
             for collective in () if work.failure else batch:
                 observer(collective)
-        return result
+        return work
 
     @never_compiled
     def run(
         self, name: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> Any:
-        """Begins a collective, and returns its Work."""
+    ) -> Work:
+        """Begins a collective."""
         world, collective = self.world, describe(name, self, arguments, options)
         work = Work(collective, world)
         # Waiting for a message at once could deadlock, so it is shown when the script waits.
@@ -150,30 +150,24 @@ class Handle(internals.GroupBase):
         if self.index < 0:  # as torch does for a rank outside the group
             work.end()
             return work
-        result = self._launch(Call(collective, method, arguments, options), work)
+        self._launch(Call(collective, method, arguments, options), work)
         if self._batch is not None:
             self._batch.append(collective)
-        elif (observer := world.observer) and is_message:
-            if result is not work:
-                work.before_wait = result.wait
-                work.end()
+        elif observer := world.observer:
             work.after_wait = partial(observer, collective)
-            return work
-        elif observer:
-            result.wait()
-            if not work.failure:
-                observer(collective)
-        return result
+            if not is_message:
+                work.wait()
+        return work
 
-    def _launch(self, call: Call, work: Work) -> Any:
+    def _launch(self, call: Call, work: Work) -> None:
         backend = self._backend_name(self._device_type(call))
         if backend == "nccl" and is_capturing():
             self.world.obstacle = "a CUDA graph has captured a collective, and so its communicator"
         communicator = self.communicators.get(backend)
         if communicator is None or self.world.failure:
             work.end(self.world.failure or "the group has been destroyed")
-            return work
-        return communicator.launch(call, work)
+        else:
+            communicator.launch(call, work)
 
     def _device_type(self, call: Call) -> str:
         _, _, inputs, outputs = call.collective

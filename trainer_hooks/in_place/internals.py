@@ -25,6 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # torch.distributed has these too, but not for a type checker.
+from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
 from torch._C._distributed_c10d import TCPStore as TCPStore
@@ -139,6 +140,7 @@ def intercept_groups(make: Callable[[GroupRequest], Any]) -> str:
         return group, store
 
     c10d._new_process_group_helper = helper
+    _reach_gathers_into_tensors()
     return ""
 
 
@@ -153,18 +155,49 @@ def _register(group: Any, request: GroupRequest, store: Any, config: str, tag: s
     torch._C._distributed_c10d._register_process_group(request.name, group)  # type: ignore[arg-type]
 
 
+@cache  # which keeps the registration alive
+def _reach_gathers_into_tensors() -> object:
+    """Gives a Python kernel to the one functional collective whose C++ cannot call a subclass."""
+    bindings: Any = torch._C._distributed_c10d
+
+    @never_compiled
+    def gather(part: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> torch.Tensor:
+        group = bindings._resolve_process_group(group) if isinstance(group, str) else group
+        bindings._register_work(out, group._allgather_base(out, part.contiguous()))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in ("CPU", "CUDA"):
+        library.impl("all_gather_into_tensor_out", gather, device)
+    return library
+
+
+def replace_function(name: str, replacement: Callable[..., Any]) -> None:
+    """Replaces a function of torch.distributed. `replacement` gets the original first."""
+    stock = getattr(c10d, name)
+
+    @wraps(stock)
+    def function(*arguments: Any, **options: Any) -> Any:
+        return replacement(stock, *arguments, **options)
+
+    for module in (c10d, dist):
+        setattr(module, name, function)
+
+
 def move_group(group: dist.ProcessGroup, ranks: Sequence[int], store: Store) -> None:
     """Gives a group other members and another store in torch's tables."""
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
 
 
-def group_around(backend: Any, store: Store, device: str) -> Any:
+def group_around(backend: Any, store: Store, device: str, bound: torch.device | None = None) -> Any:
     """Returns an unlisted group over a gloo or NCCL backend, which itself lacks some methods."""
     kinds = dist.ProcessGroup.BackendType
     kind = kinds.GLOO if device == "cpu" else kinds.NCCL
     group = dist.ProcessGroup(store, backend.rank(), backend.size())
     group._set_default_backend(kind)
+    if bound is not None:
+        group.bound_device_id = bound
     group._register_backend(torch.device(device), kind, backend)
     return group
 
@@ -261,6 +294,8 @@ def receives_objects() -> bool:
 
 # Dynamo
 
+_PASSING_ON = ("/distributed_c10d.py", "/device_mesh.py")
+_TRACING = ("/_dynamo/variables/", "/distributed/tensor/", "/_functional_collectives")
 _eval_frame: Any = torch._C._dynamo.eval_frame
 _set_strategy = getattr(_eval_frame, "set_code_exec_strategy", None)
 
@@ -275,9 +310,16 @@ def never_compiled(function: Function) -> Function:
 
 
 def is_being_compiled() -> bool:
-    """Whether Dynamo is tracing on this thread, so that what it reads may become a constant."""
+    """Whether what the caller returns may become a constant of compiled code.
+
+    The compiler also asks for the rank on its own account, as for its logs.
+    """
     context = getattr(sys.modules.get("torch._guards"), "TracingContext", None)
-    return context is not None and context.try_get() is not None
+    if context is None or context.try_get() is None:
+        return False
+    files = (file for file, _, _ in internals.call_stack(internals.get_frame(2)))
+    caller = next((file for file in files if not file.endswith(_PASSING_ON)), "")
+    return any(place in caller for place in _TRACING)
 
 
 # What gloo and c10d's TCPStore send

@@ -55,6 +55,7 @@ class Layout:
         self._epoch = 0
         self._counts: Counter[tuple[int, Ranks]] = Counter()
         self._strangers: list[Made] = []
+        self._axes: set[tuple[int, int, Axis]] = set()  # those found whole, by epoch and repeat
 
     def add(self, ranks: Ranks, world_size: int, is_member: bool) -> Made:
         made = Made(ranks, world_size, self._epoch, self._counts[self._epoch, ranks])
@@ -74,10 +75,16 @@ class Layout:
         if stride < 1 or world_size % span:
             return None
         axis = Axis(stride, None if span == world_size else len(ranks))
+        if ranks != axis.members(ranks[0], world_size):
+            return None
+        if (family := (made.epoch, made.repeat, axis)) in self._axes:
+            return axis
         firsts = (rank for rank in range(world_size) if rank % span < stride)
-        siblings = [axis.members(first, world_size) for first in firsts]
-        is_whole = all(self._counts[made.epoch, each] > made.repeat for each in siblings)
-        return axis if is_whole and ranks in siblings else None
+        siblings = (axis.members(first, world_size) for first in firsts)
+        if not all(self._counts[made.epoch, each] > made.repeat for each in siblings):
+            return None
+        self._axes.add(family)
+        return axis
 
     def members(self, made: Made, rank: int, world_size: int) -> Ranks:
         """Returns a group's ranks for the process that now has `rank`."""

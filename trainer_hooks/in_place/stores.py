@@ -137,12 +137,17 @@ class TcpRendezvous(Rendezvous):
         self._socket.sendall(data)
 
     def _receive(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (self._socket and (more := self._socket.recv(size - len(data)))):
-                raise ConnectionResetError("connection closed by the c10d store")
-            data += more
-        return data
+        assert self._socket is not None
+        return receive(self._socket, size)
+
+
+def receive(connection: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := connection.recv(size - len(data))):
+            raise ConnectionResetError("connection closed by peer")
+        data += more
+    return data
 
 
 def _sized(data: bytes) -> bytes:

@@ -32,6 +32,16 @@ class Policy(Protocol):
     has_junk: bool
 
 
+class DeviceCommunicator(Protocol):
+    """One whose collectives end on a stream, so that the backend's own Work has to be used."""
+
+    def order_stream(self, native: Any) -> str:
+        """Has the current stream wait. Returns the communicator's failure, or ""."""
+
+    def future_of(self, native: Any) -> Any:
+        """Returns the backend's future, or None after a failure."""
+
+
 class _Callbacks(threading.local):
     # A communication hook's callbacks belong to its backward pass, whichever thread runs them.
     in_pass = False
@@ -54,6 +64,7 @@ class Work(internals.WorkBase):
         self.error: Exception | None = None  # the caller's own mistake
         self.before_wait: Callable[[], None] | None = None  # each is called at most once
         self.after_wait: Callable[[], None] | None = None
+        self.on_device: tuple[DeviceCommunicator, Any] | None = None
         self._ended = threading.Event()
         self._lock = threading.Lock()
         self._futures: list[tuple[Any, bool]] = []
@@ -72,6 +83,8 @@ class Work(internals.WorkBase):
         before, self.before_wait = self.before_wait, None
         if before:
             before()
+        if self.on_device and not self.failure:
+            self.failure = self.on_device[0].order_stream(self.on_device[1])
         # The backend ends every collective within the group's timeout.
         if not self._ended.wait(timeout.total_seconds() if timeout else None):
             raise RuntimeError("Operation timed out!")
@@ -84,6 +97,11 @@ class Work(internals.WorkBase):
 
     @never_compiled
     def get_future(self) -> Any:
+        if self.on_device and not self.failure:
+            communicator, native = self.on_device
+            if (own := communicator.future_of(native)) is not None:
+                return own
+            self.failure = communicator.order_stream(native)
         future: Any = torch.futures.Future()
         in_pass = _in_pass()
         # C++ callers, such as DDP, see an error only if a callback has raised it.
@@ -96,7 +114,10 @@ class Work(internals.WorkBase):
         return result
 
     def is_completed(self) -> bool:
-        return self._ended.is_set() and (not self.failure or self.wait())
+        if self.on_device and not self.on_device[1].is_completed():
+            return False
+        # A caller that polls may never wait, and has to learn of a failure too.
+        return self._ended.is_set() and (not (self.failure or self.on_device) or self.wait())
 
     def is_success(self) -> bool:
         return not (self.failure or self.error)

@@ -15,7 +15,8 @@ from ftd.protocol.nccl import contradiction
 from ftd.protocol.records import Address
 from ftd.protocol.trainer import Contact
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.collectives import Call, Collective
+from trainer_hooks.in_place.barrier import Barrier
+from trainer_hooks.in_place.collectives import Collective
 from trainer_hooks.in_place.communicator import Communicator, Link
 from trainer_hooks.in_place.gloo import Gloo
 from trainer_hooks.in_place.handles import Handle
@@ -29,6 +30,7 @@ from trainer_hooks.in_place.stores import (
     StoreServer,
     TcpRendezvous,
 )
+from trainer_hooks.in_place.subclasses import extend_to_handles
 from trainer_hooks.in_place.works import Interrupted, OnFailure, Work
 
 __all__ = [
@@ -56,6 +58,8 @@ def install(contact: Contact) -> "World":
         else:
             world.obstacle = internals.intercept_groups(world.make_group)
             internals.replace_builtin_hooks()
+        if not world.obstacle:
+            extend_to_handles()
         atexit.register(world.exit, os.getpid())
     return _world
 
@@ -83,10 +87,11 @@ class World:
         self._layout = Layout()
         self._lock = threading.RLock()
         self._epoch = 0  # tells a late failure of an old communicator from a present one
+        self._default_groups = 0  # how many the script has made
         self._rendezvous: Callable[..., Rendezvous] | None = None
         self._store: Store | None = None
         self._server: StoreServer | None = None
-        self._barrier: Communicator | None = None
+        self._barrier: Barrier | None = None
         self._communicators: list[Communicator] = []  # including those not yet released
 
     def abort(self, reason: str) -> None:
@@ -144,20 +149,9 @@ class World:
 
         Raises RuntimeError if the ranks have given different tokens.
         """
-        if not self.confirm():
-            self.abort("a step was spoilt")
-        if self.failure or self._barrier is None:
-            return not self.failure
-        self.handles[0].begun += 1
-        mine = torch.full((self.size,), token & (2**63 - 1), dtype=torch.int64, device="cpu")
-        theirs = torch.empty_like(mine)
-        collective = Collective("commit", self.handles[0], [mine], [theirs])
-        work = Work(collective, _Quiet())
-        self._barrier.launch(Call(collective, "alltoall_base", (theirs, mine, [], []), {}), work)
+        work = _Commit(partial(self._commit, token))
         work.wait()
-        if not work.failure and not torch.equal(mine, theirs):
-            raise RuntimeError("the ranks disagree on the layout of DDP's gradient buckets")
-        return not work.failure
+        return work.has_passed
 
     def geometry(self, sharded: Collection[dist.ProcessGroup]) -> Geometry:
         """Returns which changes the groups allow, given those that some state is sharded over."""
@@ -173,6 +167,7 @@ class World:
             assert request.rank is not None
             self.rank, self.size, self._layout = request.rank, len(request.ranks), Layout()
             self._epoch += 1
+            self._default_groups += 1
             self._rendezvous = partial(ScriptRendezvous, request.store)
             self.failure = ""
         elif not self.handles:
@@ -187,7 +182,7 @@ class World:
         if made.epoch:
             handle.label = key
         else:  # a script may make its default group again, over the same store
-            key = f"{self._epoch}.{key}"
+            key = f"{self._default_groups}.{key}"
         with self._lock:
             self.handles.append(handle)
             self._link(handle, key)
@@ -223,6 +218,16 @@ class World:
             self._server.stop.set()
             self._server.join(_EXIT_S)
 
+    def _commit(self, token: int) -> bool:
+        if not self.confirm():
+            self.abort("a step was spoilt")
+        if self.failure or self._barrier is None:
+            return not self.failure
+        self.handles[0].begun += 1
+        if (agreed := self._barrier.agree(token)) is False:
+            raise RuntimeError("the ranks disagree on the layout of DDP's gradient buckets")
+        return bool(agreed)
+
     def _objection(self, request: GroupRequest) -> str:
         backends = set(request.backends.values())
         if others := backends - {"gloo", "nccl"}:
@@ -254,12 +259,10 @@ class World:
         if "gloo" in request.backends.values():
             handle.communicators["gloo"] = Gloo(link("gloo"))
         if "nccl" in request.backends.values():
-            # Every member has to connect in the same way, and a joiner knows only of `device_id`.
-            handle.communicators["nccl"] = Nccl(link("nccl"), request.device)
+            handle.communicators["nccl"] = Nccl(link("nccl"))
         self._communicators += handle.communicators.values()
         if request.is_default:
-            # One of its own, so that no order holds between it and the script's collectives.
-            self._barrier = Gloo(link("commit")) if self.size > 1 else None
+            self._barrier = Barrier(link("commit")) if self.size > 1 else None
             self._communicators += filter(None, [self._barrier])
 
     def _await_members(self, handle: Handle) -> None:
@@ -293,7 +296,13 @@ class World:
                 self.obstacle = f"NCCL's abort did not end within {ABORT_S:g} s"
 
 
-class _Quiet:
-    """The policy of the barrier, which reports a failure by its result alone."""
+class _Commit(dist.Work):
+    """The barrier as a Work, so that the collective timer counts it as a wait."""
 
-    on_failure, has_junk = OnFailure.VOID, False
+    def __init__(self, commit: Callable[[], bool]) -> None:
+        super().__init__()
+        self._commit, self.has_passed = commit, False
+
+    def wait(self, timeout: object = None) -> bool:
+        self.has_passed = self._commit()
+        return True

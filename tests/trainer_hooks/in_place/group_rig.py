@@ -1,6 +1,7 @@
 """Runs scenarios on ranks that are forked from one process, which has imported torch."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -25,11 +26,11 @@ def contact(rank, size, **fields):
     return Contact("", "", "", 0, rank, size, 0, 1, in_place=True, **fields)
 
 
-def until(condition, what="a condition"):
-    deadline = time.monotonic() + LIMIT_S / 4
+def until(condition, what="a condition", patience=1):
+    deadline = time.monotonic() + patience * LIMIT_S / 4
     while not condition():
         assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.002)
+        time.sleep(0.002 * patience)
 
 
 class Rig:
@@ -43,12 +44,14 @@ class Rig:
         self.flags = multiprocessing.RawArray("i", 1024)
         self._meetings = multiprocessing.RawArray("i", count)
 
-    def start(self, size=None, rank=None, backend="gloo", timeout=TIMEOUT, **fields):
+    def start(self, size=None, rank=None, backend="gloo", timeout=TIMEOUT, device=None, **fields):
         size, rank = size or self.count, self.me if rank is None else rank
         self.world = worlds.install(contact(rank, size, **fields))
         alone = fields.get("stands_by")
         store = dist.HashStore() if alone else dist.FileStore(str(self.folder / "store"))
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device
+        )
         return self.world
 
     def connect(self, generation, order):
@@ -68,17 +71,19 @@ class Rig:
         return Path(f"/proc/{self.pids[number]}/stat").read_text().rpartition(") ")[2][0] == "T"
 
 
-def scenario(count, generations=0, killed=()):
+def scenario(count, generations=0, killed=(), exits=False):
+    """With `exits`, the ranks go through the interpreter's own exit, which is slow."""
+
     def mark(function):
-        function.shape = count, generations, killed
+        function.shape = count, generations, killed, exits
         return function
 
     return mark
 
 
 def run(function, folder):
-    """Returns what went wrong, or "". Each rank leaves through the interpreter's own exit."""
-    count, generations, killed = function.shape
+    """Returns what went wrong, or ""."""
+    count, generations, killed, exits = function.shape
     folder.mkdir()
     rig = Rig(folder, count, generations)
     for me in range(count):
@@ -95,7 +100,8 @@ def run(function, folder):
                 traceback.print_exc()
                 sys.stderr.flush()
                 os._exit(1)
-            sys.exit(0)
+            sys.stdout.flush()
+            sys.exit(0) if exits else os._exit(0)
         rig.pids[me] = pid
     for listener in rig.listeners:
         listener.close()
@@ -115,6 +121,7 @@ def main(scenarios):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     folder = Path(sys.argv[1])
+    gc.freeze()  # which makes each rank quick to exit
     for name in sys.argv[2:]:
         began = time.monotonic()
         problem = run(scenarios[name], folder / name)
