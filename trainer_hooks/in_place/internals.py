@@ -4,6 +4,7 @@ tests/trainer_hooks/in_place checks each against the installed torch.
 """
 
 import ctypes
+import importlib
 import inspect
 import os
 import socket
@@ -141,6 +142,7 @@ def intercept_groups(make: Callable[[GroupRequest], Any]) -> str:
 
     c10d._new_process_group_helper = helper
     _reach_gathers_into_tensors()
+    _let_dynamo_know_subclasses()
     return ""
 
 
@@ -307,6 +309,17 @@ def never_compiled(function: Function) -> Function:
         _set_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def _let_dynamo_know_subclasses() -> None:
+    """Older releases go by a group's exact class, and break the graph at a handle's `size()`."""
+    if torch.__version__ >= "2.13":
+        return
+    # The import is slow, but making any optimizer needs it too.
+    module = importlib.import_module("torch._dynamo.variables.distributed")
+    kind: Any = getattr(module, "ProcessGroupVariable", None)
+    if stock := getattr(kind, "is_process_group", None):
+        kind.is_process_group = staticmethod(lambda it: isinstance(it, GroupBase) or stock(it))
 
 
 def is_being_compiled() -> bool:

@@ -46,7 +46,7 @@ def _split_group(
     if not isinstance(parent, Handle) or not split_ranks:
         return stock(parent_pg, split_ranks, timeout, pg_options, group_desc, **options)
     backend = options.get("backend") or parent.request.backend
-    mine = dist.GroupMember.NON_GROUP_MEMBER
+    mine: Any = dist.GroupMember.NON_GROUP_MEMBER
     for ranks in split_ranks:
         members = [parent.ranks[rank] for rank in ranks]
         group = dist.new_group(members, timeout, backend, pg_options, group_desc=group_desc)

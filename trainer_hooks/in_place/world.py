@@ -57,8 +57,8 @@ def install(contact: Contact) -> "World":
             world.obstacle = "the script made its process group before ftd could take part"
         else:
             world.obstacle = internals.intercept_groups(world.make_group)
-            internals.replace_builtin_hooks()
         if not world.obstacle:
+            internals.replace_builtin_hooks()
             extend_to_handles()
         atexit.register(world.exit, os.getpid())
     return _world

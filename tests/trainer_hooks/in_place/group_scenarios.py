@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -233,14 +234,16 @@ def a_thawed_peer_writes_nothing(rig):
     cut.set()
 
 
-def resources(world):
-    """Returns the threads, descriptors and megabytes that are left once old groups are freed."""
-    until(lambda: all(c.released.is_set() or not c.failure for c in world._communicators), "gloo")
-    assert total() and world.commit(0)
-    until(lambda: "ftd-connect" not in [thread.name for thread in threading.enumerate()])
+def resources():
+    """Returns this process's threads, descriptors and megabytes."""
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), pages >> 8
+
+
+def is_within(threads, descriptors, megabytes):
+    now = resources()
+    return now[0] <= threads and now[1] <= descriptors and now[2] <= megabytes + 4
 
 
 ROUNDS, KILLED, ELEMENTS = 50, range(3, 8), 1 << 15
@@ -277,14 +280,18 @@ def fifty_recoveries_leave_nothing_behind(rig):
         if rig.me == 0:
             striker.join()
             os.kill(rig.pids[2], signal.SIGCONT)
-            rig.flags[0] = number + 1
         if rig.me < 2 and number in (4, ROUNDS - 1):
-            rig.connect(ROUNDS + (number > 4), (0, 1))
-            now = resources(world)
-            before = before or now
-            print(before, now)
-            assert now[0] <= before[0] and now[1] <= before[1] and now[2] <= before[2] + 8
+            until(lambda: all(each.released.is_set() for each in world._communicators), "gloo")
             rig.meet(0, 1)
+            rig.connect(ROUNDS + (number > 4), (0, 1))
+            assert total() == 2 and world.commit(0)
+            # The server's thread waits there once it has opened all that it will.
+            until(lambda: rig.me or world._server.stop._cond._waiters)
+            before = before or resources()
+            until(partial(is_within, *before), "the old threads, descriptors and memory to go")
+            rig.meet(0, 1)
+        if rig.me == 0:
+            rig.flags[0] = number + 1
 
 
 @scenario(3, generations=3)
@@ -329,7 +336,8 @@ def the_barrier_waits_for_every_rank(rig):
         with pytest.raises(RuntimeError, match="disagree"):
             world.commit(rig.me == late)
     # It has no place among the script's collectives.
-    work = dist.all_reduce(value := torch.ones(1), async_op=True) if rig.me else None
+    value = torch.ones(1)
+    work = dist.all_reduce(value, async_op=True) if rig.me else None
     assert world.commit(0)
     work.wait() if work else dist.all_reduce(value)
     assert value == 5
