@@ -50,3 +50,16 @@ def missing_members(obj: object) -> list[str]:
 
 def is_data_source(obj: object) -> TypeGuard[DataSource]:
     return hasattr(type(obj), "micro_batches") and not missing_members(obj)
+
+
+def regroup(source: DataSource) -> None:
+    """Has a source deal its current step anew, after a change of ranks. This is no collective.
+
+    One that has no `regroup` method is closed, and given its own state.
+    """
+    if method := getattr(type(source), "regroup", None):
+        method(source)
+    else:
+        state = source.state_dict()
+        source.close()
+        source.load_state_dict(state)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainer_hooks.data import weights
 from trainer_hooks.data.arguments import (
+    check_fixed_shape,
     check_token_counter,
     checked_options,
     integer,
@@ -53,6 +54,8 @@ class ElasticLoader:
         seed: Keys the order and the randomness inside `dataset[i]`. The same on every rank.
         shuffle: Whether each epoch has its own random order.
         drop_last: Whether to skip an epoch's last step if it is short.
+        fixed_shape: Whether each micro-batch has exactly `micro_batch` samples at every world size.
+            Only the last one of an epoch may be short.
         count: Returns the number of tokens that a collated micro-batch's loss is a mean over.
             Weights then follow tokens rather than samples.
         group: The data-parallel process group or 1-D mesh. By default, all ranks.
@@ -68,6 +71,7 @@ class ElasticLoader:
         *,
         shuffle: bool = True,
         drop_last: bool = False,
+        fixed_shape: bool = False,
         count: Count | None = None,
         group: dist.ProcessGroup | DeviceMesh | None = None,
         **options: Any,
@@ -79,12 +83,15 @@ class ElasticLoader:
             seed=integer("seed", seed),
             shuffle=bool(shuffle),
             drop_last=bool(drop_last),
+            fixed_shape=bool(fixed_shape),
         )
         if schedule.steps_per_epoch == 0:
             raise ValueError(
                 f"drop_last=True would drop all {schedule.length} samples, as global_batch is "
                 f"{global_batch}: lower global_batch or pass drop_last=False"
             )
+        if fixed_shape:
+            check_fixed_shape(schedule.global_batch, schedule.micro_batch)
         check_token_counter(count)
         self.dataset = dataset
         self._schedule = schedule
@@ -132,6 +139,10 @@ class ElasticLoader:
         cursor = self._position.cursor
         self._move_to(Position(epoch, 0))
         return cursor and self._schedule.length - cursor
+
+    def regroup(self) -> None:
+        """Deal the current step anew, after a change of ranks. The workers stay."""
+        self._step_tokens = None
 
     def close(self) -> None:
         """Stop the worker processes. Reading again starts new ones."""

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_hooks.data import weights
 from trainer_hooks.data.arguments import (
+    check_fixed_shape,
     check_token_counter,
     checked_options,
     integer,
@@ -21,7 +22,7 @@ from trainer_hooks.data.streams.order import Mark, Order, Place
 from trainer_hooks.data.streams.pipeline import Pipeline, Step
 from trainer_hooks.data.streams.pool import check_options
 from trainer_hooks.data.streams.sources import Source
-from trainer_hooks.data.streams.team import Settings, Voice
+from trainer_hooks.data.streams.team import Settings, Team, Voice
 from trainer_hooks.data.weights import Count, Counted
 from trainer_hooks.data_source import Supervision
 
@@ -46,6 +47,8 @@ class ElasticStream:
         seed: Keys the shuffle and the randomness inside the streams. The same on every rank.
         shuffle: Whether to shuffle each stream within windows, or the samples in a window.
         drop_last: Whether to skip an epoch's last step if it is short.
+        fixed_shape: Whether each micro-batch has exactly `micro_batch` samples at every world size.
+            Only the last one of an epoch may be short.
         count: Returns the number of tokens that a collated micro-batch's loss is a mean over.
             Weights then follow tokens rather than samples.
         group: The data-parallel process group or 1-D mesh. By default, all ranks.
@@ -62,6 +65,7 @@ class ElasticStream:
         *,
         shuffle: bool | int = False,
         drop_last: bool = False,
+        fixed_shape: bool = False,
         count: Count | None = None,
         group: dist.ProcessGroup | DeviceMesh | None = None,
         **options: Any,
@@ -74,14 +78,18 @@ class ElasticStream:
             global_batch=positive("global_batch", global_batch),
             micro_batch=None if micro_batch is None else positive("micro_batch", micro_batch),
             drop_last=bool(drop_last),
+            fixed_shape=bool(fixed_shape),
             options=checked_options("ElasticStream", options),
         )
         check_options(self._settings.options)
+        if fixed_shape:
+            check_fixed_shape(self._settings.global_batch, self._settings.micro_batch)
         check_token_counter(count)
         self.source = source
         self._count = count
         self._peers = Peers(process_group(group))
         self._place = self._order.start_of(0)
+        self._team: Team | None = None  # it outlives a pipeline
         self._pipeline: Pipeline | None = None
         self._pairs: list[tuple[Any, float]] | None = None  # of the current step
         self._has_failed = False
@@ -105,8 +113,10 @@ class ElasticStream:
 
         A step's first call is a collective over the group.
         """
-        if self._has_failed or (self._pipeline and self._pipeline.share != self._peers.share):
+        if self._has_failed:
             self.close()
+        elif self._pipeline and self._pipeline.share != self._peers.share:
+            self.regroup()
         if self._pairs is None:
             try:
                 # A rank that reads more than its share of the streams is not a straggler.
@@ -135,12 +145,16 @@ class ElasticStream:
         self._place = self._order.start_of(epoch)
         return int(was_under_way)
 
+    def regroup(self) -> None:
+        """Deal the current step anew, after a change of ranks. The workers stay, if they can."""
+        self._pipeline, self._pairs, self._has_failed = None, None, False
+
     def close(self) -> None:
         """Stop the workers and close the streams. Reading again resumes them."""
-        pipeline, self._pipeline, self._pairs = self._pipeline, None, None
-        self._has_failed = False
-        if pipeline is not None:
-            pipeline.close()
+        self.regroup()
+        team, self._team = self._team, None
+        if team is not None:
+            team.close()
 
     def report_to(self, supervision: Supervision) -> None:
         """`Run` calls this. Without it, notices are only printed."""
@@ -176,7 +190,7 @@ class ElasticStream:
         if not is_whole or min(state["epoch"], state["cursor"]) < 0:
             raise ValueError("the saved stream state is damaged: its position is out of range")
         lengths = {s: length for s, length in enumerate(state["lengths"]) if length is not None}
-        self.close()
+        self.regroup()
         self._place = Place(state["epoch"], state["cursor"], lengths, list(map(Mark, *columns)))
 
     def _order_settings(self) -> dict[str, int]:
@@ -184,7 +198,10 @@ class ElasticStream:
 
     def _current_step(self) -> Step:
         if self._pipeline is None:
-            self._pipeline = Pipeline(self._settings, self._place, self._peers, self._voice)
+            if self._team is None or not self._team.start_over():
+                self.close()
+                self._team = Team(self._settings, self._peers, self._voice)
+            self._pipeline = Pipeline(self._team, self._place)
         if (step := self._pipeline.step()) is not None:
             return step
         if self._settings.drop_last:

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from trainer_hooks.data.streams.sources import is_iterable_dataset
-from trainer_hooks.data_source import DataSource, Supervision, is_data_source
+from trainer_hooks.data_source import DataSource, Supervision, is_data_source, regroup
 from trainer_hooks.links.contact import find_contact
 from trainer_hooks.loader import ElasticLoader
 from trainer_hooks.state.interface import Notify
@@ -78,6 +78,9 @@ class TrainingData:
 
     def skip_to(self, epoch: int) -> int:
         return self.source.skip_to(epoch)
+
+    def regroup(self) -> None:
+        regroup(self.source)
 
     def close(self) -> None:
         self.source.close()

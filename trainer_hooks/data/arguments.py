@@ -25,6 +25,16 @@ def checked_options(owner: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _REPLACED_OPTIONS}
 
 
+def check_fixed_shape(global_batch: int, micro_batch: int | None) -> None:
+    if micro_batch is None:
+        raise ValueError("fixed_shape=True needs micro_batch, the samples in every micro-batch")
+    if global_batch % micro_batch:
+        raise ValueError(
+            f"fixed_shape=True cannot cut global_batch={global_batch} into micro-batches of "
+            f"{micro_batch}: make global_batch a multiple of micro_batch"
+        )
+
+
 def check_token_counter(count: object) -> None:
     if count is not None and not callable(count):
         raise TypeError(f"count must be a function from a micro-batch to its tokens, not {count!r}")

@@ -94,6 +94,7 @@ class BatchSchedule:
     seed: int
     shuffle: bool
     drop_last: bool
+    fixed_shape: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
@@ -114,7 +115,8 @@ class BatchSchedule:
     def pieces(self, position: Position, share: Share) -> list[Piece]:
         """One rank's micro-batches of a step. Every rank gets the same number."""
         largest = self.micro_batch or _divide_up(self.global_batch, share.ranks)
-        return cut_step(position.cursor, self.step_size(position), largest, share)
+        cut = cut_fixed if self.fixed_shape else cut_step
+        return cut(position.cursor, self.step_size(position), largest, share)
 
     def requests(self, position: Position, share: Share) -> Iterator[BatchRequest]:
         """One rank's micro-batches from `position` on, without end."""
@@ -153,6 +155,24 @@ def cut_step(first: int, samples: int, largest: int, share: Share) -> list[Piece
         else Piece(edge(0), edge(1), padding=True)
         for slot in range(share.rank, slots, share.ranks)
     ]
+
+
+def cut_fixed(first: int, samples: int, size: int, share: Share) -> list[Piece]:
+    """One rank's micro-batches, of exactly `size`, of the `samples` from `first` on.
+
+    What is left over makes one short micro-batch on the first rank. The others pad with its shape,
+    so that no rank meets that shape for the first time after a change of size.
+    """
+    whole, rest = divmod(samples, size)
+    pieces = [
+        Piece(first + slot * size, first + (slot + 1) * size, padding=False)
+        if slot < whole
+        else Piece(first, first + size, padding=True)
+        for slot in range(share.rank, _divide_up(whole, share.ranks) * share.ranks, share.ranks)
+    ]
+    if rest:
+        pieces.append(Piece(first + whole * size, first + samples, padding=share.rank > 0))
+    return pieces
 
 
 def _divide_up(dividend: int, divisor: int) -> int:

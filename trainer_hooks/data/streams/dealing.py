@@ -1,10 +1,10 @@
 """Evens a step's samples out over the ranks, and has each rank's share collated."""
 
 import math
-from itertools import chain, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
-from trainer_hooks.data.sampling import Piece, Share, cut_step
+from trainer_hooks.data.sampling import Piece, Share, cut_fixed, cut_step
 from trainer_hooks.data.streams.order import transfers
 from trainer_hooks.data.streams.packing import pack, unpack
 from trainer_hooks.data.streams.pool import Collate, Pending, Worker
@@ -33,7 +33,7 @@ class Dealer:
         samples = self._even_out(samples, held, cut)
         rest = iter(samples)
         batches = [
-            self._held(self._copied(samples[: stop - start]))
+            self._held(self._copied(self._padding(samples, stop - start)))
             if padding
             else list(islice(rest, stop - start))
             for start, stop, padding in cut[rank]
@@ -48,7 +48,12 @@ class Dealer:
         """Returns each rank's micro-batches of a step of `size` samples."""
         ranks, settings = self._team.share.ranks, self._team.settings
         largest = settings.micro_batch or math.ceil(settings.global_batch / ranks)
-        return [cut_step(0, size, largest, Share(rank, ranks)) for rank in range(ranks)]
+        cut = cut_fixed if settings.fixed_shape else cut_step
+        return [cut(0, size, largest, Share(rank, ranks)) for rank in range(ranks)]
+
+    def _padding(self, samples: list[Any], size: int) -> list[Any]:
+        """A rank may hold fewer than `size`. They are repeated if the shape is to be fixed."""
+        return list(islice(cycle(samples) if self._team.settings.fixed_shape else samples, size))
 
     def _copied(self, samples: list[Any]) -> list[bytes]:
         """Returns copies of samples that this rank holds, as bytes that any rank can use."""

@@ -5,12 +5,11 @@ from collections import deque
 from itertools import chain
 from typing import Any, NamedTuple
 
-from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.streams.dealing import Dealer
 from trainer_hooks.data.streams.epoch import Epoch
 from trainer_hooks.data.streams.order import Place
 from trainer_hooks.data.streams.pool import Pending
-from trainer_hooks.data.streams.team import Settings, Team, Voice
+from trainer_hooks.data.streams.team import Team
 
 _UNEVEN = 1.1  # times a rank's share of a step
 
@@ -30,16 +29,15 @@ class Step(NamedTuple):
 class Pipeline:
     """The steps from a position on. Every rank of the group must make the same calls."""
 
-    def __init__(self, settings: Settings, place: Place, peers: Peers, voice: Voice) -> None:
-        self.share = peers.share
+    def __init__(self, team: Team, place: Place) -> None:
+        self.share = team.share
         self.is_uneven = False  # whether some rank read much more than its share of a step
-        self._settings = settings
-        self._team = Team(settings, peers, voice)
+        self._team, self._settings = team, team.settings
         self._epoch, self._dealer = Epoch(self._team, place), Dealer(self._team)
         self._steps: deque[Step] = deque()
         self._depth = self._agree(place)
-        for text in settings.source.remarks:
-            voice.remark(text, text)
+        for text in team.settings.source.remarks:
+            team.voice.remark(text, text)
 
     def step(self, ahead: int = 0) -> Step | None:
         """Returns the current step or a later one, or None if its epoch has too few samples."""
@@ -51,16 +49,13 @@ class Pipeline:
         """Returns the position after the current step, which has been planned."""
         return self._steps.popleft().after
 
-    def close(self) -> None:
-        self._team.close()
-
     def _agree(self, place: Place) -> int:
         """Checks that all ranks would plan the same steps. Returns how many to plan ahead."""
         settings, order = self._settings, self._settings.order
         own: dict[str, object] = {"streams": order.streams, "seed": order.seed}
         own |= {"shuffle": order.window, "global_batch": settings.global_batch}
         own |= {"micro_batch": settings.micro_batch, "drop_last": settings.drop_last}
-        own |= {"epoch": place.epoch, "position": place.cursor}
+        own |= {"epoch": place.epoch, "position": place.cursor, "fixed_shape": settings.fixed_shape}
         tasks = self._team.processes * (settings.options.get("prefetch_factor") or 2)
         told = self._team.peers.gather((own, math.ceil(tasks / self._dealer.tasks_a_step)))
         for rank, (other, _) in enumerate(told):

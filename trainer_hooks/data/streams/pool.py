@@ -44,7 +44,11 @@ class Peek(NamedTuple):
     """A task: to return the digest of the first block of all."""
 
 
-Task = Read | Collate | Peek
+class Forget(NamedTuple):
+    """A task: to close the open streams, so that later reads begin at their marks."""
+
+
+Task = Read | Collate | Peek | Forget
 
 
 class Crew(NamedTuple):
@@ -109,9 +113,12 @@ class _Results(IterableDataset[Any]):
             return list(map(self._collate, batches))
 
 
-def _read(reader: StreamReader, task: Read | Peek) -> object:
+def _read(reader: StreamReader, task: Read | Peek | Forget) -> object:
     # An iterable that split itself among workers would yield only a part of its stream.
     with trainers_generators_preserved(), outside_worker(), without_closing_pauses():
+        if isinstance(task, Forget):
+            reader.forget()
+            return True
         return reader.read(task) if isinstance(task, Read) else reader.first_digest()
 
 
@@ -132,6 +139,7 @@ class Worker:
 
     def __init__(self, crew: Crew, number: int) -> None:
         options = {**crew.options, "collate_fn": _unchanged}
+        self.is_broken = False  # a result was not received, so later ones would be misplaced
         self._waiting: deque[list[Any]] = deque()
         tasks: Any = deque()
         if options.get("num_workers"):
@@ -161,8 +169,10 @@ class Worker:
         return pending
 
     def _receive(self) -> None:
+        self.is_broken = True
         result = next(self._results)
         self._waiting.popleft().append(result)
+        self.is_broken = False
 
 
 def check_options(options: Mapping[str, Any]) -> None:

@@ -119,6 +119,9 @@ class StreamReader:
                     return reading
         return reading
 
+    def forget(self) -> None:
+        self._streams, self._positions = {}, {}
+
     def first_digest(self) -> bytes:
         """Reads the very first block apart from the open streams, and returns its digest."""
         return digest(_Cursor(self._source, self._order, 0, 0).read())

@@ -72,6 +72,10 @@ class Spool:
                 with mmap.mmap(self._file, sum(sample.sizes), offset=sample.offset) as pages:
                     pages.madvise(mmap.MADV_REMOVE)
 
+    def clear(self) -> None:
+        """Frees all samples. No worker may be at a task."""
+        os.ftruncate(self._file, 0)
+
     def _write(self, parts: list[memoryview]) -> Spooled:
         place = Spooled(self._end, list(map(len, parts)))
         for part in parts:

@@ -8,7 +8,7 @@ from typing import Any
 from ftd.protocol.console import say
 from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.streams.order import Order
-from trainer_hooks.data.streams.pool import Crew, Worker
+from trainer_hooks.data.streams.pool import Crew, Forget, Worker
 from trainer_hooks.data.streams.sources import Source
 from trainer_hooks.data.streams.spool import Spool
 from trainer_hooks.data_source import Supervision
@@ -21,6 +21,7 @@ class Settings:
     global_batch: int
     micro_batch: int | None
     drop_last: bool
+    fixed_shape: bool
     options: Mapping[str, Any]
 
 
@@ -47,6 +48,20 @@ class Team:
         self.spool = Spool() if self.processes else None
         crew = Crew(settings.source, settings.order, settings.options, self.spool)
         self.workers = [Worker(crew, number) for number in range(self.processes or 1)]
+
+    def start_over(self) -> bool:
+        """Has the workers drop their streams and samples. False if they have to be replaced."""
+        if any(worker.is_broken for worker in self.workers):
+            return False
+        try:
+            for pending in [worker.submit(Forget()) for worker in self.workers]:
+                pending.result()
+        except Exception:  # of a task that was read ahead; it recurs if the task is still needed
+            return False
+        if self.spool:
+            self.spool.clear()
+        self.share = self.peers.share
+        return True
 
     def discard(self, samples: list[Any]) -> None:
         """Frees samples that no worker will collate."""

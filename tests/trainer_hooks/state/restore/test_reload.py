@@ -95,7 +95,10 @@ def test_what_must_start_as_built_and_cannot_is_named():
             snapshotter.restore(source)
 
 
-def test_restores_fill_the_same_memory_and_leave_nothing_behind():
+def test_restores_fill_the_same_memory_and_leave_nothing_behind(request):
+    gc.freeze()  # so that only what is made from here on is searched
+    request.addfinalizer(gc.unfreeze)
+
     def tensors():
         return sum(type(obj) is torch.Tensor for obj in gc.get_objects())
 
@@ -114,7 +117,7 @@ def test_restores_fill_the_same_memory_and_leave_nothing_behind():
                 gc.collect()
                 counts.append(tensors())
         assert addresses() == before
-        assert counts[0] == counts[1]
+        assert counts[0] == counts[1] > 0
 
 
 def frozen_state():
