@@ -74,6 +74,11 @@ class SetUp:
         watcher, self._watcher = self._watcher, None
         if watcher:
             watcher.close()
+            if any(h.is_rank_compiled or h.is_size_compiled for h in self._world.handles):
+                self._caveats.append(
+                    "compiled code reads a rank or the size of a group, so it is compiled again "
+                    "when that changes; pass the number in as a tensor"
+                )
 
     def encode(self) -> bytes:
         """Returns the recording, of at most 24 MiB. It is whole after the first step."""

@@ -7,7 +7,7 @@ are left out altogether, as ranks call them at different lines.
 
 import weakref
 from collections import defaultdict, deque
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -91,7 +91,7 @@ class _Doubt(NamedTuple):
     storages: list[weakref.ref[torch.UntypedStorage] | None]
 
     @classmethod
-    def about(cls, seen: _Seen, reason: str) -> "_Doubt":
+    def about(cls, seen: _Seen, reason: str) -> Self:
         storages = [None] if seen.caller.is_pickle else map(storage_of, seen.outputs)
         references = {id(s): None if s is None else weakref.ref(s) for s in list(storages)}
         return cls(f"{seen.where} {reason}", list(references.values()))

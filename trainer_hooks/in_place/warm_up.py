@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from trainer_hooks.in_place import internals
 from trainer_hooks.in_place.internals import graphs_compiled
 from trainer_hooks.in_place.recording_format import KIB, MIB, Call, Recording, bytes_of, size_of
+from trainer_hooks.in_place.recording_weights import Restored
 from trainer_hooks.in_place.warm_up_arguments import (
     Indescribable,
     describe,
@@ -150,7 +151,7 @@ def warm_up(inventory: Inventory, recording: Recording) -> str:
     compiled, caveat = CompiledModules(inventory), ""
     parts = {id(p): p for module in compiled.callable.values() for p in module.modules()}
     sharded = list(filter(internals.is_fully_sharded, parts.values()))
-    with left_unchanged(compiled, recording.steering_hooks):
+    with left_unchanged(compiled, recording.steering_hooks, Restored(inventory)):
         try:
             for number in range(MAX_PASSES):
                 before = graphs_compiled()

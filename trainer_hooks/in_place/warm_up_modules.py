@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy.random
@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks.in_place import internals
+from trainer_hooks.in_place.recording_format import MIB, size_of
+from trainer_hooks.in_place.recording_weights import Restored, storage_of
 from trainer_hooks.internals import buffer_table, child_table, compiled_child, local_data
 from trainer_hooks.state.encoding.rng import RandomState
 from trainer_hooks.state.entries.inventory import Inventory
@@ -70,9 +72,8 @@ def _with_wrappers(roots: dict[str, nn.Module]) -> list[tuple[str, nn.Module]]:
             children = wrapper.children() if id(wrapper) not in inside else ()
             if any(child is inner for child in children):
                 inside.add(id(wrapper))
-                found.append(
-                    (f"{'compile' if compiled_child(wrapper) else 'DDP'}({name})", wrapper)
-                )
+                kind = "compile" if compiled_child(wrapper) else "DDP"
+                found.append((f"{kind}({name})", wrapper))
     return found[::-1]
 
 
@@ -90,16 +91,19 @@ def replace_hook(stack: ExitStack, table: dict[int, Any], key: int, hook: Any) -
 
 
 @contextmanager
-def left_unchanged(compiled: CompiledModules, steering: Collection[str]) -> Iterator[None]:
+def left_unchanged(
+    compiled: CompiledModules, steering: Collection[str], restored: Restored
+) -> Iterator[None]:
     """Puts back generators, attributes, buffers and gradients, and mutes the script's hooks.
 
-    The hooks in `steering` run, since what they return is part of the model.
+    The hooks in `steering` run, since what they return is part of the model. Large tensors
+    that the restore overwrites are left to it.
     """
     parts = {id(p): p for module in compiled.callable.values() for p in module.modules()}
     with ExitStack() as stack:
         stack.callback(_set_random_state, RandomState.current())
         for part in parts.values():
-            _keep_attributes(stack, part)
+            _keep_attributes(stack, part, restored)
         for parameter in {p for module in compiled.callable.values() for p in module.parameters()}:
             stack.callback(setattr, parameter, "grad", parameter.grad)
             stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
@@ -125,7 +129,7 @@ def _set_random_state(state: RandomState) -> None:
     numpy.random.set_state(state.numpy)
 
 
-def _keep_attributes(stack: ExitStack, module: nn.Module) -> None:
+def _keep_attributes(stack: ExitStack, module: nn.Module, restored: Restored) -> None:
     if isinstance(module, DistributedDataParallel):  # The rest goes with its reducer, at the join.
         for flag in ("training", "require_backward_grad_sync", "require_forward_param_sync"):
             stack.callback(setattr, module, flag, getattr(module, flag))
@@ -139,8 +143,10 @@ def _keep_attributes(stack: ExitStack, module: nn.Module) -> None:
             stack.callback(_refill, value, value.copy())
         elif isinstance(value, torch.Generator):
             stack.callback(value.set_state, value.get_state())
-        elif isinstance(value, torch.Tensor) and not value.requires_grad and not value.is_meta:
-            stack.callback(_put_back, local_data(value), local_data(value).clone())
+        elif isinstance(value, torch.Tensor) and not value.requires_grad:
+            storage, local = storage_of(value), local_data(value)
+            if storage is not None and (size_of([local]) <= MIB or not restored.holds(storage)):
+                stack.callback(_put_back, local, local.to("cpu", copy=True))
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -149,8 +155,6 @@ def _refill(container: Any, content: Any) -> None:
 
 
 def _put_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    with suppress(NotImplementedError):  # by a layout that has no comparison
-        if not torch.equal(tensor, values):
-            if tensor.shape != values.shape:
-                tensor.resize_(values.shape)
-            tensor.detach().copy_(values)
+    if not torch.equal(tensor.cpu(), values):
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            (tensor if tensor.shape == values.shape else tensor.resize_(values.shape)).copy_(values)
