@@ -1,9 +1,5 @@
 """Jobs with `--in-place`, whose surviving trainers keep their processes."""
 
-import json
-
-import pytest
-
 
 def pids(cluster, generation):
     return {e["host"]: e["pid"] for e in cluster.events("restored", generation=generation)}
