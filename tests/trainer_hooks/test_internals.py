@@ -415,3 +415,14 @@ def test_the_rng_reader_changes_exactly_when_the_state_does():
         readings.append(read())
     random.setstate(state)
     assert read() == readings[0]
+
+
+def test_a_scaler_can_unscale_again_after_its_step_is_abandoned():
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=4)
+    optimizer = torch.optim.SGD([weight])
+    for _ in range(2):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        scaler.unscale_(optimizer)
+        internals.abandon_scaler_step(scaler)
+        assert (weight.grad.item(), scaler.get_scale()) == (1, 4)

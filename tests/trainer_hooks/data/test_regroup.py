@@ -1,16 +1,20 @@
 """A change of ranks within a process, and micro-batches of one shape. The ranks are threads."""
 
 import multiprocessing
+import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
+import torch
 
 from trainer_hooks import ElasticLoader, ElasticStream
 from trainer_hooks.data.peers import Peers
 from trainer_hooks.data.sampling import Share
+from trainer_hooks.training_data import TrainingData
 
 here = threading.local()
 
@@ -135,3 +139,32 @@ def test_workers_follow_a_change_of_ranks(make):
         survivor.regroup()
         assert sample_weights(Group(1).read([survivor])) == expected[0]
         assert workers and set(multiprocessing.active_children()) == workers
+
+
+def test_large_samples_that_were_read_ahead_are_freed():
+    def source(index, count):
+        return (torch.full((1 << 14,), value) for value in range(index, 1000, count))
+
+    here.group, here.rank, here.calls = Group(1), 0, 0
+    with closing(ElasticStream(source, 2, 4, 4, num_workers=2)) as data:
+        held = []
+        for _ in range(3):
+            data.regroup()
+            [(batch, _)] = data.micro_batches()
+            assert sorted(batch[:, -1].tolist()) == [0, 1, 2, 3]
+            held.append(os.fstat(data._team.spool._file).st_blocks * 512)
+        data._team.start_over()
+        assert max(held) > os.fstat(data._team.spool._file).st_blocks == 0
+
+
+def test_a_source_that_cannot_regroup_is_closed_and_given_its_state():
+    calls = []
+
+    class Source:
+        epoch = micro_batches = advance = skip_to = None
+        state_dict = staticmethod(lambda: {"at": 3})
+        load_state_dict = calls.append
+        close = staticmethod(partial(calls.append, "close"))
+
+    TrainingData(Source(), None, 1).regroup()
+    assert calls == ["close", {"at": 3}]
