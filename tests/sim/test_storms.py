@@ -33,6 +33,11 @@ def test_small_clusters_keep_the_invariants_through_storms(first):
     assert main(["--seed", str(first), "--seeds", str(BATCH)]) == 0
 
 
+@pytest.mark.parametrize("first", [60, long(70)])
+def test_so_do_jobs_that_recover_in_place(first):
+    assert main(["--in-place", "--seed", str(first), "--seeds", str(BATCH)]) == 0
+
+
 @pytest.mark.parametrize(("hosts", "seeds"), [(1, 10), long(12, 3), (SMALL + 8, 2)])
 def test_so_do_a_lone_host_and_larger_clusters(hosts, seeds):
     assert main(["--hosts", str(hosts), "--seeds", str(seeds)]) == 0
@@ -86,14 +91,17 @@ def test_loss_and_short_pauses_eject_nobody():
         ("overdue-warning", violation.COMMITS, 60),
         ("blaming-aborts", violation.BAD_HOSTS, 12),
         ("blaming-several", violation.BAD_HOSTS, 156),
+        ("settling-doubts", violation.RESTORE, 50),
+        ("reloading", violation.RESTORE, 7),
     ],
 )
 def test_taking_a_safeguard_out_is_caught_and_the_failure_replays(
     safeguard, invariant, first, capsys
 ):
     """The search begins at a seed that has caught it before, which only saves time."""
+    mode = ["--in-place"] * (safeguard in ("settling-doubts", "reloading"))
     for seed in range(first, first + 1000):
-        main(["--seed", str(seed), "--without", safeguard])
+        main(["--seed", str(seed), "--without", safeguard, *mode])
         if invariant in (output := capsys.readouterr().out):  # it may break others too
             break
     failure, replay = output.splitlines()[-2:]

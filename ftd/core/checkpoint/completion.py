@@ -81,12 +81,16 @@ class SnapshotCompletion:
                     self.void_through, self._given_up = snapshot, self._given_up + (not hurry)
         self._grew = grew
 
-    def make_room(self, inventory: dict[SnapshotId, SnapshotCopies]) -> None:
-        """Voids what a lost host has left useless, so that parked ranks get a slot to save in."""
-        for snapshot in sorted(filter(self.is_pending, inventory)):
-            if snapshot.final or inventory[snapshot].usable:
-                return
-            self.void_through = snapshot
+    def make_room(self, inventory: dict[SnapshotId, SnapshotCopies], final: SnapshotId) -> None:
+        """Settles what a lost host has left pending, so that parked ranks get a slot for `final`.
+
+        One that a job could go on from is as complete as it will ever be.
+        """
+        for snapshot in sorted(s for s in inventory if self.is_pending(s) and s < final):
+            if inventory[snapshot].usable:
+                self.complete = snapshot
+            else:
+                self.void_through = snapshot
 
     def _copying_s(self, copies: SnapshotCopies) -> float:
         size = max(holding.size for _, holding in copies.holders)

@@ -238,8 +238,8 @@ class Coordinator:
             and not (roll.lost or self._failures.has_waited(roll, now))
         ):
             return stay  # the back-off, which their peers' parking has overtaken
-        if in_place.park.save and not self._survivors.are_all:
-            self._completion.make_room(roll.inventory)
+        if in_place.saving and not self._survivors.are_all:
+            self._completion.make_room(roll.inventory, in_place.saving)
         return in_place.pursue(self._survivors, self._failures.late, now) or stay
 
     def _follow_own_checkpoints(self, roll: RollCall, now: float) -> None:
@@ -409,7 +409,7 @@ class Coordinator:
         for nonce in self._detectors.not_rescuing if self.lifecycle.is_stopping else ():
             special[nonce] = replace(special.get(nonce, common), stop="quit")
         for nonce in self._in_place.quitting:
-            special[nonce] = replace(special.get(nonce, common), stop="quit")
+            special[nonce] = replace(special.get(nonce, common), stop="quit", park=None)
         for nonce, stand_by in self._in_place.stand_by.items():
             special[nonce] = replace(special.get(nonce, common), stand_by=stand_by)
         for nonce, reply in self._requests.replies.items():

@@ -257,3 +257,31 @@ def test_an_error_that_comes_again_is_backed_off_from_as_without_the_option():
     began = cluster.now
     assert next_attempt(cluster, within=3).path == "restarted"
     assert cluster.now - began >= 1
+
+
+def test_a_commit_makes_way_for_the_generation_that_training_waits_for():
+    cluster = training(settings={"persist_interval": 5})
+    cluster.upload_s = 0.6
+    cluster.run_until(lambda: cluster.state.saving, within=10)
+    cluster.script.late_s = lambda trainers: 0.7 * (trainers.name == "b")
+    cluster["c"].drain()
+    cluster.run_until(lambda: cluster.state.checkpoints, within=2)
+    assert paths(cluster) == ["carried_on"]
+
+
+def test_snapshots_that_a_lost_host_left_unfinished_give_up_their_slots_to_the_save():
+    cluster = training("abcd", snapshot_every=1, digest=lambda trainers: trainers.ranks[0])
+    cluster.script.replica_s = 100
+    cluster.run(0.6)
+    cluster["d"].kill()
+    next_attempt(cluster, within=4)
+    assert (paths(cluster), cluster.steps_lost) == (["reloaded"], 0)
+
+
+def test_a_host_with_failed_hardware_adds_nothing_to_the_save():
+    cluster = training("abcd", digest=lambda trainers: trainers.ranks[0])
+    cluster["d"].unfit = HealthVerdict("failed", "Xid 48")
+    restore = next_attempt(cluster, within=2).restore
+    cluster.run(0.1)
+    held = [host.buffers.holding(restore.snapshot) for host in cluster.hosts.values()]
+    assert restore.snapshot.final and {rank for h in held if h for rank in h.ranks} == {0, 1, 2}

@@ -57,6 +57,7 @@ class InPlaceRecovery:
         self.plan: InPlacePlan | None = None  # once the next generation can be appended
         self.stand_by: dict[str, StandBy] = {}  # by nonce
         self.quitting: dict[str, None] = {}  # the nonces of members whose trainers are to go now
+        self.saving: SnapshotId | None = None  # the snapshot that they are told to take
         self.note = ""
         self.is_still = False  # every awaited rank has parked
         self._spares_expected = 0  # by the last coordinator's count
@@ -180,8 +181,11 @@ class InPlaceRecovery:
 
     def _stand_by(self, survivors: Survivors, needed: Sequence[Member]) -> None:
         if needed:
-            self.quitting |= dict.fromkeys(report.member.nonce for report in survivors.dropped)
+            self._quit_dropped(survivors)
         self.stand_by = stand_by_orders(survivors, needed)
+
+    def _quit_dropped(self, survivors: Survivors) -> None:
+        self.quitting |= dict.fromkeys(report.member.nonce for report in survivors.dropped)
 
     def _resume(
         self,
@@ -228,7 +232,8 @@ class InPlaceRecovery:
         copies = roll.inventory.get(final)
         if copies and copies.shared_copies and has_all_ranks(survivors, copies):
             return False
-        self.park = Park(self.park.settle_at, save=True)
+        self.park, self.saving = Park(self.park.settle_at, save=True), final
+        self._quit_dropped(survivors)  # what they hold is not to be trusted
         self._saving.update(True, now)
         self._sealing.update(parked.saved, now)
         taken = all(r.progress and final in (r.progress.taken or ()) for r in survivors.awaited)
