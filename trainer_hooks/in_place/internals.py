@@ -224,7 +224,13 @@ class GroupBase(dist.ProcessGroup):
         return [torch.device(kind) for kind in self.request.backends]
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self.backend_for(torch.device(device))
+        try:
+            return self.backend_for(torch.device(device))
+        except RuntimeError:
+            # Inductor asks at each hit in its cache, only to lengthen NCCL's timeout.
+            if sys._getframe(1).f_code.co_name == "_add_ephemeral_timeout_for_all_pgs":
+                return None
+            raise
 
     def _get_backend_name(self) -> str:
         return self.name()

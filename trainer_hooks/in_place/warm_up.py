@@ -162,7 +162,7 @@ def warm_up(inventory: Inventory, recording: Recording) -> str:
                 if number and graphs_compiled() == before:
                     break
         except Exception as error:
-            summary = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            summary = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             caveat = f"the warm-up of {call.module} failed ({summary}), {_WAITS} it"
             for module in sharded:
                 internals.end_fsdp_iteration(module, has_failed=True)

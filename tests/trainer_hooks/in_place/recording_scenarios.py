@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -50,6 +51,8 @@ def usual(t):
     assert gathered("settings") == ["settings"] * t.size
     dist.gather_object(t.rank, [None] * t.size if t.rank == 0 else None)
     dist.reduce(torch.ones(1), 0)
+    # As Inductor does when it finds a graph in its cache.
+    dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=1))
     small = DDP(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     first = small.module[0].weight.tolist()
     yield {"small": small, "large": DDP(nn.Linear(WIDE, WIDE))}
