@@ -81,12 +81,12 @@ class DaemonClient:
         """Updates fields of the progress. An `urgent` change wakes the side thread to send it."""
         with self._changed:
             self._progress = replace(self._progress, **changes)
-        if urgent:
-            os.eventfd_write(self._wake, 1)
+            if urgent and not self._is_closed:
+                os.eventfd_write(self._wake, 1)
 
     def send_now(self, timeout: float = 0.2) -> None:
         """Sends the progress now and waits for that, as the trainer may be about to end."""
-        os.eventfd_write(self._wake, 1)
+        self.report(urgent=True)
         with self._changed:
             self._changed.wait_for(lambda: self._sent == self._progress, timeout)
 
@@ -122,10 +122,10 @@ class DaemonClient:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Ends the side thread. No order is obeyed after this, and nothing may be reported."""
+        """Ends the side thread. No order is obeyed after this, and nothing more is sent."""
         with self._changed:
+            self.report(urgent=True)
             self._is_closed = True
-            os.eventfd_write(self._wake, 1)
 
     def beat(self, step: int) -> BoundaryAction:
         """Like `arrive`, for a call of `heartbeat()`."""

@@ -13,9 +13,9 @@ from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import MAX_SUMMARY
 from ftd.protocol.job.in_place import Fitness, Parked
 from ftd.protocol.trainer import Contact, Raised, Recorded, RestorePoint, Resume, StandsBy
-from trainer_hooks.data_source import DataSource
+from trainer_hooks.data_source import DataSource, regroup
 from trainer_hooks.in_place.recording import CannotJoin
-from trainer_hooks.in_place.wrappers import Wrappers
+from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
 from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.links.restore_source import LauncherSource
@@ -24,13 +24,17 @@ from trainer_hooks.loop.parking.fitness import assess
 from trainer_hooks.loop.parking.process import prepare
 from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.monitoring.stopwatch import WAITING
-from trainer_hooks.state import Snapshotter
+from trainer_hooks.state import Snapshotter, StateError
 
 # DDP reorders its buckets, with a collective, in the step after a reducer's first.
 SETTLING_STEPS = 2
 ORDERED = "the job's hosts are changing"
 NO_ATTEMPT = "the script has no `with run.attempt():` around the work of its steps"
 OUTSIDE_ATTEMPT = "a collective failed outside a step's `with run.attempt():`"
+OWN_DATA = (
+    "the ranks have changed in place, and the state has no ElasticLoader; if the script picks its "
+    "data by a rank or a size from its set-up, use run.rank and run.world_size at each step"
+)
 SPOILT = (
     "a step that a fault has spoilt runs again, and what the script logged for it the first time "
     "is void; after the attempt() block, `run.spoilt` tells, and collectives give NaN"
@@ -61,7 +65,8 @@ class InPlace(Supervised):
         self._assessed: Fitness | None = None
         self._fitness: Fitness | None = None  # as reported
         self._has_attempted = self._follows_rank = self._has_stepped = self._is_parked = False
-        self._is_joining, self._has_entered = contact.stands_by, False
+        self._is_joining = contact.stands_by
+        self._resume: Resume | None = None  # while it is being carried out
 
     @property
     def is_spoilt(self) -> bool:
@@ -78,10 +83,7 @@ class InPlace(Supervised):
         else:
             self._process.set_up.ends(self._snapshotter.inventory)
         self._step = self._renewed_at = super().enter()
-        self._has_entered = True
-        if self._is_joining:
-            self._regroup_loaders()
-            self._report_fitness()
+        self._report_fitness()
         return self._step
 
     def _stand_by(self) -> None:
@@ -109,7 +111,10 @@ class InPlace(Supervised):
 
     def _report(self, error: BaseException, step: int | None = None) -> bool:
         """Blames nobody for an error that follows from a fault, and says why it takes a restart."""
-        if isinstance(error, CannotJoin):
+        # What a process that is running cannot load, a new one may.
+        if isinstance(error, CannotJoin | CannotFollow) or (
+            self._resume and isinstance(error, StateError)
+        ):
             return self._ask_for_restart(str(error))
         if self.is_spoilt or self._world.has_junk:
             return self._ask_for_restart(f"the script raised {error!r:.200} in a spoilt step")
@@ -182,6 +187,7 @@ class InPlace(Supervised):
         self._follows_rank = True
 
     def end_step(self, step: int) -> None:
+        self._wrappers.step_ends()
         if not self._has_stepped:
             self._has_stepped, set_up = True, self._process.set_up
             set_up.first_step_ends()
@@ -225,8 +231,16 @@ class InPlace(Supervised):
     def reach_boundary(self, step: int) -> None:
         self._step = step
         if self.is_spoilt:
-            self._park(is_intact=self._savable and self._snapshotter.undo())
+            self._park(self._undo())
         super().reach_boundary(step)
+
+    def _undo(self) -> bool:
+        """Takes the spoilt step back. Returns whether the state is this boundary's again."""
+        is_undone = self._snapshotter.undo()
+        if not (is_undone and self._savable):
+            why = "gradients were pending" if is_undone else self._snapshotter.why_not_undone
+            self._notices("deferred", f"a fault sends the job back to a snapshot, as {why}")
+        return is_undone and self._savable
 
     def _has_unsaved_steps(self, step: int) -> bool:
         return self._has_stepped or self._is_joining or super()._has_unsaved_steps(step)
@@ -324,8 +338,9 @@ class InPlace(Supervised):
                 self._give_up(f"the snapshot of step {resume.step} is from an earlier loop")
         elif parked.step != resume.step:
             self._give_up(f"a rank had left the boundary of step {resume.step}")
+        if not (self._loaders or self._follows_rank):
+            self._notices("inexact", OWN_DATA)
         self._step = resume.step
-        self._regroup_loaders()
         self._gradients.close()
         self._track_gradients()  # afresh, as what it learns must be the same on all ranks
         self._report_fitness()
@@ -339,23 +354,23 @@ class InPlace(Supervised):
         contact = self._contact = replace(contact, started_at=self._contact.started_at)
         store = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._world.connect(contact.rank, contact.world_size, store, listener)
+        self._resume = resume
+
+    def _load(self, point: RestorePoint) -> None:
+        """Fits the state to the new ranks, and then loads the snapshot, if there is one."""
+        if (resume := self._resume) is None:
+            super()._load(point)
+            return
         renews = resume.admits or resume.loads or resume.step - self._renewed_at < SETTLING_STEPS
         self._renewed_at = resume.step if renews else self._renewed_at
         self._snapshotter.drop_gradients()
         self._wrappers.follow(renews)
-        self._snapshotter.move(place_of(contact))
-        self._stopwatch.move(contact.rank)
-
-    def _load(self, point: RestorePoint) -> None:
-        if not self._has_entered:
+        self._snapshotter.move(place_of(self._contact))
+        self._stopwatch.move(self._contact.rank)
+        if self._is_joining:
             super()._load(point)
         elif point.layout is not None:
             self._snapshotter.restore(LauncherSource(self._channel, point, point.layout))
-
-    def _regroup_loaders(self) -> None:
         for loader in self._loaders:
-            if regroup := getattr(loader, "regroup", None):
-                regroup()
-            else:
-                loader.close()
-                loader.load_state_dict(loader.state_dict())
+            regroup(loader)
+        self._resume = None
