@@ -1,9 +1,10 @@
 """Data-parallel training that survives losing hosts. It uses CUDA if there is any.
 
     ftd run --nproc-per-node 2 examples/ddp.py
-    ftd run --nnodes 2:4 --rdzv-id spirals --store /shared/runs examples/ddp.py   # on each host
+    ftd run --in-place --nnodes 2:4 --rdzv-id spirals --store /shared/runs examples/ddp.py
 
-It also trains, unsupervised, under torchrun and plain python.
+Run the second on each host. With --in-place, the others keep their processes when one comes or
+goes. It also trains, unsupervised, under torchrun and plain python.
 """
 
 import argparse
@@ -36,7 +37,6 @@ def main():
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
 
     torch.manual_seed(0)  # every rank must build the same dataset
     training_set, test_set = spirals(10_000), spirals(1000)
@@ -51,14 +51,18 @@ def main():
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     with supervise(state) as run:  # restores the state, if the job has any
         for step in run.steps(args.steps):
-            for (points, labels), weight in run.micro_batches():
-                loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
-                (loss * weight).backward()
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
+            with run.attempt():  # with --in-place, a peer's fault leaves this block
+                for (points, labels), weight in run.micro_batches():
+                    loss = nn.functional.cross_entropy(model(points.to(device)), labels.to(device))
+                    (loss * weight).backward()
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if run.spoilt:  # the step is undone, and comes again
+                continue
 
-            if (step + 1) % 50 == 0 and is_first_rank:
+            # Any process may become rank 0, so each has the test set and asks at every step.
+            if run.rank == 0 and (step + 1) % 50 == 0:
                 with run.phase("eval"), torch.no_grad():  # long work here is not a hang
                     points, labels = test_set.tensors
                     correct = network(points.to(device)).argmax(1).cpu() == labels

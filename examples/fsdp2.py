@@ -1,7 +1,10 @@
 """Sharded training that survives losing hosts: ftd reshards the state for those that remain.
 
     ftd run --nproc-per-node 2 examples/fsdp2.py
-    ftd run --nnodes 2:4 --rdzv-id bytes --store /shared/runs examples/fsdp2.py   # on each host
+    ftd run --in-place --nnodes 2:4 --rdzv-id bytes --store /shared/runs examples/fsdp2.py
+
+Run the second on each host. With --in-place, the others keep their processes when a spare, here a
+fifth host, replaces one. A change of size restarts them, as the shards change.
 
 It uses CUDA if there is any, and also trains, unsupervised, under torchrun and plain python.
 """
@@ -51,7 +54,6 @@ def main():
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
 
     torch.manual_seed(0)  # every rank must shard the same initial weights
     model = build_model(device)
@@ -60,21 +62,22 @@ def main():
 
     with supervise({"model": model, "optimizer": optimizer, "loader": loader}) as run:
         for step in run.steps(args.steps):
-            step_loss = torch.zeros((), device=device)
-            # Run padding at weight 0 too: each micro-batch takes part in collectives.
-            for (inputs, targets), weight in run.micro_batches():
-                loss = nn.functional.cross_entropy(model(inputs.to(device)), targets.to(device))
-                (loss * weight).backward()
-                step_loss += loss.detach() * weight
-            optimizer.step()
-            optimizer.zero_grad()
-
-            if (step + 1) % 50 == 0:
-                if dist.is_initialized():
-                    step_loss /= dist.get_world_size()
+            step_loss, is_logged = torch.zeros((), device=device), (step + 1) % 50 == 0
+            with run.attempt():  # with --in-place, a peer's fault leaves this block
+                # Run padding at weight 0 too: each micro-batch takes part in collectives.
+                for (inputs, targets), weight in run.micro_batches():
+                    loss = nn.functional.cross_entropy(model(inputs.to(device)), targets.to(device))
+                    (loss * weight).backward()
+                    step_loss += loss.detach() * weight
+                if is_logged and dist.is_initialized():
                     dist.all_reduce(step_loss)
-                if is_first_rank:
-                    print(f"step {step + 1}: loss {step_loss:.3f}")
+                optimizer.step()
+                optimizer.zero_grad()
+            if run.spoilt:  # the step comes again
+                continue
+
+            if run.rank == 0 and is_logged:  # any process may become rank 0
+                print(f"step {step + 1}: loss {step_loss / run.world_size:.3f}")
 
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -2,7 +2,9 @@
 
     pip install transformers
     ftd run --nproc-per-node 2 examples/hugging_face.py --model distilbert/distilgpt2 --output tuned
+    ftd run --in-place --nnodes 2:4 --rdzv-id tune --store /shared/runs examples/hugging_face.py
 
+Run the last on each host. With --in-place, the others keep their processes when one comes or goes.
 It uses CUDA if there is any, and also trains, unsupervised, under torchrun and plain python.
 """
 
@@ -63,7 +65,6 @@ def main():
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     network = AutoModelForCausalLM.from_pretrained(args.model).to(device).train()
@@ -75,24 +76,26 @@ def main():
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
     with supervise(state) as run:  # replaces the pretrained weights, if the job has newer ones
         for step in run.steps(args.steps):
-            step_loss = torch.zeros((), device=device)
-            for batch, weight in run.micro_batches():
-                loss = model(**batch.to(device)).loss * weight
-                loss.backward()
-                step_loss += loss.detach()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-
-            if (step + 1) % 10 == 0:
-                if dist.is_initialized():
-                    step_loss /= dist.get_world_size()
+            step_loss, is_logged = torch.zeros((), device=device), (step + 1) % 10 == 0
+            with run.attempt():  # with --in-place, a peer's fault leaves this block
+                for batch, weight in run.micro_batches():
+                    loss = model(**batch.to(device)).loss * weight
+                    loss.backward()
+                    step_loss += loss.detach()
+                # Before the optimizer, as a step can be undone only until that begins.
+                if is_logged and dist.is_initialized():
                     dist.all_reduce(step_loss)
-                if is_first_rank:
-                    print(f"step {step + 1}: loss {step_loss:.3f}")
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if run.spoilt:  # the step is undone, and comes again
+                continue
 
-    if args.output and is_first_rank:
+            if run.rank == 0 and is_logged:  # any process may become rank 0
+                print(f"step {step + 1}: loss {step_loss / run.world_size:.3f}")
+
+    if args.output and run.rank == 0:
         network.save_pretrained(args.output)
         tokenizer.save_pretrained(args.output)
     if dist.is_initialized():

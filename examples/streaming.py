@@ -1,9 +1,10 @@
 """A language model on endless, packed text, which survives losing hosts. It uses CUDA if any.
 
     ftd run --nproc-per-node 2 examples/streaming.py
-    ftd run --nnodes 2:4 --rdzv-id sums --store /shared/runs examples/streaming.py   # on each host
+    ftd run --in-place --nnodes 2:4 --rdzv-id sums --store /shared/runs examples/streaming.py
 
-It also trains, unsupervised, under torchrun and plain python.
+Run the second on each host. With --in-place, the others keep their processes when one comes or
+goes. It also trains, unsupervised, under torchrun and plain python.
 """
 
 import argparse
@@ -71,7 +72,6 @@ def main():
     if "RANK" in os.environ:
         # With gloo beside NCCL, the ranks agree on each step without waiting for their GPUs.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
 
     torch.manual_seed(0)
     network = Model().to(device)
@@ -83,12 +83,15 @@ def main():
 
     with supervise({"model": model, "optimizer": optimizer, "data": data}) as run:
         for step in run.steps(args.steps):
-            for tokens, weight in run.micro_batches():
-                (model(tokens.to(device)) * weight).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            with run.attempt():  # with --in-place, a peer's fault leaves this block
+                for tokens, weight in run.micro_batches():
+                    (model(tokens.to(device)) * weight).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            if run.spoilt:  # the step is undone, and comes again
+                continue
 
-            if (step + 1) % 50 == 0 and is_first_rank:
+            if run.rank == 0 and (step + 1) % 50 == 0:  # any process may become rank 0
                 with run.phase("eval"), torch.no_grad():
                     text = b"".join(read_document(f"test {number}") for number in range(20))
                     loss = network(torch.tensor([list(text)], device=device))

@@ -20,7 +20,7 @@ from ftd.cli import demo
 from ftd.demo.comparison import largest_difference
 from ftd.demo.devices import Devices
 from ftd.demo.hosts import FTD
-from ftd.demo.journal import Journal
+from ftd.demo.journal import Journal, Step
 from ftd.demo.scenario import DemoScenario
 from ftd.errors import FtdError
 from tests.e2e.cluster import FROM_SOURCE
@@ -78,6 +78,8 @@ def test_demo_survives_a_kill_a_drain_and_a_join(finished):
     sizes = "".join(str(step.world_size) for step in finished.steps)
     assert re.search("4+3+2+3+$", sizes)
     assert "The weights match" in finished.output
+    assert finished.output.count("The others kept their processes") == 3
+    assert len({(step.host, step.pid) for step in finished.steps}) == 5
     assert "\x1b" not in finished.output
     assert list(finished.store.glob("demo/checkpoints/*/manifest.json"))
 
@@ -129,6 +131,19 @@ def test_demo_fails_if_the_job_took_one_step_too_many(finished, monkeypatch, cap
     monkeypatch.setattr(DemoScenario, "play", play_with_a_repeated_step)
     assert demo.execute(argparse.Namespace(keep=None, report=None)) == 1
     assert "The weights differ" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("pid", "code"), [(2, 0), (3, 1)])
+def test_demo_fails_if_a_survivor_has_another_process(monkeypatch, capsys, pid, code):
+    def play_a_change(scenario):
+        world = [Step(1, 0.0, "a", 1, 0, 2, 0.0), Step(1, 0.0, "b", 2, 1, 2, 0.0)]
+        scenario._journal.steps = [*world, Step(2, 1.0, "b", pid, 0, 1, 0.0)]
+        scenario._report_change(world)
+
+    monkeypatch.setattr(DemoScenario, "play", play_a_change)
+    monkeypatch.setattr("ftd.demo.comparison.matches_undisturbed_run", lambda *_: True)
+    assert demo.execute(argparse.Namespace(keep=None, report=None)) == code
+    assert ("The script was restarted on b" in capsys.readouterr().out) == bool(code)
 
 
 @pytest.mark.parametrize(

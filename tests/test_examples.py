@@ -35,7 +35,8 @@ def test_example_learns_the_same_under_ftd_torchrun_and_python(tmp_path, example
     script, two_ranks = [EXAMPLES / example, "--steps", 50], ["--nproc-per-node", 2]
     store = tmp_path / "store"
     with local_cluster(tmp_path, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="") as cluster:
-        ftd = cluster.start_ftd("ftd", "--store", store, "--rdzv-id", "job", *two_ranks, *script)
+        job = ["--in-place", "--store", store, "--rdzv-id", "job"]
+        ftd = cluster.start_ftd("ftd", *job, *two_ranks, *script)
         torchrun = cluster.start("torchrun", [*TORCHRUN, *two_ranks, *script])
         python = cluster.start("python", [sys.executable, *script])
         cluster.wait_for("the example to finish", cluster.have_finished)
@@ -44,6 +45,7 @@ def test_example_learns_the_same_under_ftd_torchrun_and_python(tmp_path, example
     assert figure_at_step_50(ftd) == pytest.approx(figure_at_step_50(python), abs=0.005)
     assert figure_at_step_50(torchrun) == pytest.approx(figure_at_step_50(python), abs=0.005)
     assert list(store.glob("job/checkpoints/step-*50-*/manifest.json"))
+    assert "restart" not in ftd.log.read_text()
 
 
 def test_the_streaming_example_learns_the_same_on_two_ranks_as_under_python(tmp_path):

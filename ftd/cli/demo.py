@@ -28,7 +28,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report", metavar="FILE", type=Path, help="also write the job's history as an HTML page"
     )
-    parser.epilog = "Exits 0 if the weights match those of an undisturbed run."
+    parser.epilog = (
+        "Exits 0 if the weights match those of an undisturbed run and, except with NCCL, the hosts "
+        "that stayed kept their processes."
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -44,8 +47,8 @@ def execute(args: argparse.Namespace) -> int:
             store = _empty_directory(args.keep)
         if args.report and (args.report.is_dir() or not os.access(args.report.parent, os.W_OK)):
             raise FtdError(f"Cannot write {args.report}. Name a file in a writable directory.")
-        matched = _play(store, args.keep is not None, args.report, getattr(args, "device", "cpu"))
-    return exit_codes.FINISHED if matched else exit_codes.FAILED
+        passed = _play(store, args.keep is not None, args.report, getattr(args, "device", "cpu"))
+    return exit_codes.FINISHED if passed else exit_codes.FAILED
 
 
 def _empty_directory(path: Path) -> Path:
@@ -78,9 +81,11 @@ def _play(store: Path, is_kept: bool, report: Path | None, device: str) -> bool:
         scenario = DemoScenario(cluster, display, store, output, devices)
         steps = scenario.play()
         matched = matches_undisturbed_run(cluster, display, scenario.weights, steps, devices)
+        if scenario.has_lost_processes:
+            display.say("A recovery that should have been in place was a restart.", "bold red")
         if report:
             write_page(trio.run(page_of, str(store / JOB)), report)
             display.say(f"The report is in {report}.")
         if is_kept:
             display.say(f"The job is in {store / JOB}, and its logs and weights in {output}.")
-    return matched
+    return matched and not scenario.has_lost_processes

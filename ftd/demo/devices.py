@@ -29,6 +29,10 @@ class Devices(NamedTuple):
         return "nccl" if self.gpus >= MAX_HOSTS else "gloo"
 
     @property
+    def recovers_in_place(self) -> bool:
+        return self.backend == "gloo"
+
+    @property
     def variables(self) -> dict[str, str]:
         if not self.gpus:
             return {"CUDA_VISIBLE_DEVICES": ""}

@@ -22,6 +22,8 @@ class Change(msgspec.Struct, frozen=True):
 
     last: Step
     first: Step
+    kept: list[Step]  # a step of each host that trains on in the process that it had
+    restarted: list[Step]  # and of each that trains on in another
 
     @property
     def steps_redone(self) -> int:
@@ -66,11 +68,17 @@ class Journal:
         return sorted(trainers.values(), key=lambda step: step.rank)
 
     def change_from(self, world: list[Step]) -> Change | None:
-        """Returns the handover once a trainer that came after `world` has finished a step."""
-        old = {step.pid for step in world}
-        since = max(step.time for step in world)
-        first = next((s for s in self.steps if s.time > since and s.pid not in old), None)
-        if first is None:
+        """Returns the handover once each rank of another size than `world` has finished a step."""
+        pids, since = {step.host: step.pid for step in world}, min(step.time for step in world)
+        later = [step for step in self.steps if step.time >= since]
+        new = [step for step in later if step.world_size != len(world)]
+        if not new or len(hosts := {step.host: step for step in new}) < new[0].world_size:
             return None
-        last = max((s for s in self.steps if s.pid in old), key=lambda s: (s.number, s.time))
-        return Change(last, first)
+        old = (s for s in later if s.world_size == len(world) and s.pid == pids.get(s.host))
+        stayed = [hosts[name] for name in sorted(hosts.keys() & pids.keys())]
+        return Change(
+            last=max(old, key=lambda step: (step.number, step.time)),
+            first=new[0],
+            kept=[step for step in stayed if step.pid == pids[step.host]],
+            restarted=[step for step in stayed if step.pid != pids[step.host]],
+        )

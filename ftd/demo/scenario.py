@@ -35,6 +35,7 @@ class DemoScenario:
     ) -> None:
         self._devices = devices
         self.weights = scratch / "weights.npz"
+        self.has_lost_processes = False  # that a recovery in place should have kept
         self._cluster, self._display, self._store = cluster, display, store
         self._journal = Journal(scratch / "steps.jsonl")
         self._stop_file = scratch / "stop"
@@ -63,6 +64,7 @@ class DemoScenario:
     def _start(self, name: str, seat: int) -> None:
         job = ["--nnodes", "2:4", "--rdzv-id", JOB, "--store", self._store]
         job += ["--straggler-action", "warn"]  # hosts that share cores slow each other down
+        job += ["--in-place"] * self._devices.recovers_in_place
         script = [TRAIN, "--journal", self._journal.path, "--weights", self.weights]
         script += ["--stop-file", self._stop_file, "--step-seconds", STEP_S]
         self._cluster.start_ftd(name, *job, *script, *self._devices.options(seat))
@@ -98,14 +100,23 @@ class DemoScenario:
 
     def _report_change(self, world: list[Step], fault_at: float | None = None) -> None:
         change = self._wait_for("the next set of hosts", lambda: self._journal.change_from(world))
-        when = f"after a pause of {change.pause_s:.1f} s"
+        when = f"after a pause of {change.pause_s:.2f} s"
         if fault_at is not None:
-            when = f"{change.first.time - fault_at:.1f} s later"
+            when = f"{change.first.time - fault_at:.2f} s later"
         self._display.say(
             f"Step {change.first.number} finished on {change.first.world_size} hosts {when}. "
             f"Steps redone: {change.steps_redone}.",
             "green",
         )
+        if not self._devices.recovers_in_place:
+            return
+        if change.restarted:
+            self.has_lost_processes = True
+            hosts = ", ".join(step.host for step in change.restarted)
+            self._display.say(f"The script was restarted on {hosts}; see the history.", "bold red")
+        else:
+            hosts = ", ".join(f"{step.host} (pid {step.pid})" for step in change.kept)
+            self._display.say(f"The others kept their processes: {hosts}.", "green")
 
     def _wait_for(self, what: str, find: Callable[[], T | None]) -> T:
         def look() -> T | None:

@@ -50,20 +50,25 @@ def main() -> None:
     with supervise(state) as run:
         for step in run.steps(args.steps):
             began, step_loss = time.monotonic(), 0.0
-            for (inputs, targets), weight in run.micro_batches():
-                logits = model(inputs.to(device)).flatten(0, 1)
-                loss = cross_entropy(logits, targets.to(device).flatten()) * weight
-                loss.backward()
-                step_loss += loss.item()
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
+            with run.attempt():
+                for (inputs, targets), weight in run.micro_batches():
+                    logits = model(inputs.to(device)).flatten(0, 1)
+                    loss = cross_entropy(logits, targets.to(device).flatten()) * weight
+                    loss.backward()
+                    step_loss += loss.item()
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if run.spoilt:
+                continue
+            if run.rank == 0 and (step + 1) % 50 == 0:  # any process may become rank 0
+                print(f"step {step + 1} finished on {run.world_size} ranks")
             record_step(args.journal, step + 1, host, step_loss)
             if args.stop_file and args.stop_file.exists():
                 run.stop()
             time.sleep(max(0, began + args.step_seconds - time.monotonic()))
 
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if run.rank == 0:
         np.savez(args.weights, **{k: v.cpu().numpy() for k, v in transformer.state_dict().items()})
     if dist.is_initialized():
         dist.destroy_process_group()
