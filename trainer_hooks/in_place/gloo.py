@@ -159,12 +159,11 @@ class Gloo(Communicator):
 
     def _cut(self, connections: sockets.Connections) -> None:
         found = sockets.reopen(connections)
-        if self._busy:
-            sockets.drain(found)
-            # Only for reading at first: gloo would queue a write that fails, and never wake it.
-            sockets.shut(found, socket.SHUT_RD)
-            with self._lock:
-                self._lock.wait_for(lambda: not self._busy, _RETRY_S)
+        sockets.drain(found)
+        # Only for reading at first: gloo would queue a write that fails, and never wake it.
+        sockets.shut(found, socket.SHUT_RD)
+        with self._lock:
+            self._lock.wait_for(lambda: not self._busy, _RETRY_S)
         # Closing would not tell the peers, if a forked process has the descriptors too.
         sockets.shut(found, socket.SHUT_RDWR)
         for each in found:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ftd.protocol.console import say
 from ftd.protocol.nccl import contradiction
 from ftd.protocol.records import Address
 from ftd.protocol.trainer import Contact
@@ -84,6 +85,7 @@ class World:
         self.player: Callable[[Collective], None] | None = None
         self.handles: list[Handle] = []  # oldest first, and so the default group
         self._allows_nccl = contact.in_place_nccl
+        self._has_recompiled = False
         self._layout = Layout()
         self._lock = threading.RLock()
         self._epoch = 0  # tells a late failure of an old communicator from a present one
@@ -136,6 +138,9 @@ class World:
         if is_stale:
             # Compiled code has the old number as a constant, and no guard on it.
             torch.compiler.reset()
+            if not self._has_recompiled:
+                self._has_recompiled = True
+                say(f"rank {rank} compiles again, as its compiled code reads a rank or a size")
 
     def confirm(self) -> bool:
         """Returns whether all results so far are real. On NCCL it waits for the device."""

@@ -7,9 +7,11 @@ import os
 import random
 import signal
 import threading
+import time
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,16 +24,20 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ftd.protocol.failures import describe
+from ftd.protocol.job.progress import WAITS_FOR_PEERS
 from tests.trainer_hooks.in_place import nccl_scenarios
 from tests.trainer_hooks.in_place.group_rig import contact, main, scenario, until
 from trainer_hooks import internals
 from trainer_hooks.in_place import world as worlds
 from trainer_hooks.in_place.stores import TcpRendezvous
 from trainer_hooks.in_place.world import Handle, Interrupted, OnFailure
-from trainer_hooks.monitoring.stall_sampler import _collective_counts
+from trainer_hooks.monitoring.breaker import CircuitBreaker
+from trainer_hooks.monitoring.collective_timer import CollectiveTimer
+from trainer_hooks.monitoring.stall_sampler import StallSampler, _collective_counts
+from trainer_hooks.monitoring.stopwatch import WAITING
 
 # gloo ends a wait for a message that broke off halfway only at the group's timeout.
-SLEEPERS_WAKE = timedelta(seconds=15)
+SLEEPERS_WAKE = timedelta(seconds=10)
 
 
 def total(value=1.0, group=None):
@@ -263,22 +269,26 @@ def fifty_recoveries_leave_nothing_behind(rig):
         assert total() == 3
 
         def strike(number=number, victim=victim):
-            if victim != 2 or number % 2:
-                os.kill(rig.pids[victim], signal.SIGSTOP if victim == 2 else signal.SIGKILL)
-            world.abort("struck")
+            if rig.me == 0:
+                time.sleep(dice.uniform(0, 0.01))
+                if victim != 2 or number % 2:
+                    os.kill(rig.pids[victim], signal.SIGSTOP if victim == 2 else signal.SIGKILL)
+                rig.flags[3] = number + 1
+            until(lambda: rig.flags[3] > number)
+            world.abort("an order to park")
 
         if rig.me == 0:
             until(lambda: rig.flags[1] == rig.flags[2] == number + 1)  # noqa: B023
-            (striker := threading.Timer(dice.uniform(0, 0.01), strike)).start()
         else:
             rig.flags[min(rig.me, 2)] = number + 1
+        (striker := threading.Thread(target=strike)).start()
         with pytest.raises(dist.DistNetworkError):
             while True:
                 dist.all_reduce(tensor.fill_(1))
                 assert (tensor == 3).all()
         assert (tensor == 1).all()
+        striker.join()
         if rig.me == 0:
-            striker.join()
             os.kill(rig.pids[2], signal.SIGCONT)
         if rig.me < 2 and number in (4, ROUNDS - 1):
             until(lambda: all(each.released.is_set() for each in world._communicators), "gloo")
@@ -431,6 +441,29 @@ def a_compiled_rank_or_size_does_not_go_stale(rig):
     if rig.me == 1:
         rig.connect(0, (1,))
         assert numbers(torch.ones(1)) == (1, 1, 0)
+
+
+@scenario(2)
+def the_monitors_see_a_wait_in_a_handle(rig):
+    world, parts = rig.start(), []
+    stopwatch = SimpleNamespace(breaker=CircuitBreaker(0, ""))
+    stopwatch.switch, stopwatch.resume = lambda part: parts.append(part), lambda part: None
+    with CollectiveTimer(stopwatch, [], cuda=False) as timer:
+        assert total() == 2 and world.commit(0)
+    assert parts == [WAITING, WAITING] and not timer._lacking
+    assert _collective_counts() == (("0", 2),)
+    if rig.me == 1:
+        until(lambda: rig.flags[0])
+    else:
+        sampler = StallSampler(0, None)
+
+        def watch():
+            until(lambda: any("in_place/works.py" in frame for frame in sampler._frames()))
+            until(lambda: sampler._waits_for(sampler._frames()) == WAITS_FOR_PEERS)
+            rig.flags[0] = 1
+
+        threading.Thread(target=watch).start()
+    assert total() == 2
 
 
 @scenario(2, exits=True)

@@ -18,6 +18,7 @@ SCENARIOS = [
     "split_groups_are_axes",
     "compiled_code_goes_on",
     "a_compiled_rank_or_size_does_not_go_stale",
+    "the_monitors_see_a_wait_in_a_handle",
     "a_process_exits_with_a_collective_under_way",
     "what_cannot_be_replaced_stays_stock",
     "nccl_results_count_only_once_the_device_has_them",
