@@ -620,11 +620,13 @@ LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 # DistributedDataParallel. It has no public way to a new reducer, nor to the state of its own.
 
 _native: Any = torch._C._distributed_c10d
-_DDP_METHODS = ("_build_params_for_reducer", "_ddp_init_helper")
+_INIT_PARAMETERS = [
+ "self", "parameters", "expect_sparse_gradient", "param_to_name_mapping", "static_graph"]
 _REDUCER_METHODS = (
     *("_get_zeros_like_grad_buckets", "_remove_autograd_hooks", "_check_reducer_finalized"),
     *("_reset_state", "_push_all_rebuilt_params", "_update_process_group", "_rebuild_buckets"),
 )
+_reducer_arguments = weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[bool], Any]]()
 # For each reducer, the times of its last backward pass when it was last told to expect another.
 _times_before_backward = weakref.WeakKeyDictionary[Any, list[int]]()
 
@@ -646,11 +648,10 @@ def ddp_oddity(ddp: Any) -> str:
             hasattr(parameter, "_in_backward_optimizers") for parameter in ddp._module_parameters
         ),
         "tensor parallelism inside it (use fully_shard)": mesh and root_mesh(mesh) is not mesh,
+        f"a reducer that ftd cannot replace on torch {torch.__version__}": (
+            ddp not in _reducer_arguments
+        ),
     }
-    if not all(hasattr(ddp, name) for name in _DDP_METHODS) or not all(
-        hasattr(_native.Reducer, name) for name in _REDUCER_METHODS
-    ):
-        return f"a reducer that ftd cannot replace on torch {torch.__version__}"
     return next((what for what, is_there in oddities.items() if is_there), "")
 
 
@@ -658,17 +659,40 @@ comm_hooks: Callable[[Any], list[tuple[Any, object]]] = attrgetter("_comm_hooks"
 has_rebuilt_buckets: Callable[[Any], bool] = attrgetter("_has_rebuilt_buckets")
 
 
-def replace_builtin_hooks() -> None:
-    """Has DDP take the Python form of a hook in C++, which cannot read a handle's futures."""
+def watch_ddp() -> None:
+    """Patches DDP, before the script wraps anything, to note what a reducer does not tell."""
+    wrapper: Any = torch.nn.parallel.DistributedDataParallel
+    if not _can_mend_ddp():
+        return
+    make, prepare = wrapper._ddp_init_helper, _native.Reducer.prepare_for_backward
 
-    def register(ddp: Any, kind: Any) -> None:
+    def make_reducer(ddp: Any, parameters: Any, are_sparse: Any, names: Any, static: bool) -> None:
+        make(ddp, parameters, are_sparse, names, static)
+        ddp._has_rebuilt_buckets = False
+        _reducer_arguments[ddp] = parameters, are_sparse, names
+
+    @never_compiled
+    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
+        _times_before_backward[reducer] = reducer.get_backward_stats()
+        prepare(reducer, outputs)
+
+    def register_builtin_hook(ddp: Any, kind: Any) -> None:
+        """Takes the Python form of a hook in C++, which cannot read a handle's futures."""
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
         hook = getattr(default_hooks, f"{kind.name.lower()}_hook")
         ddp.register_comm_hook(ddp.process_group, hook)
 
-    wrapper: Any = torch.nn.parallel.DistributedDataParallel
-    wrapper._register_builtin_comm_hook = register
+    wrapper._ddp_init_helper = make_reducer
+    wrapper._register_builtin_comm_hook = register_builtin_hook
+    _native.Reducer.prepare_for_backward = prepare_for_backward
+
+
+def _can_mend_ddp() -> bool:
+    make = getattr(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", lambda: None)
+    return list(inspect.signature(make).parameters) == _INIT_PARAMETERS and all(
+        hasattr(_native.Reducer, name) for name in _REDUCER_METHODS
+    )
 
 
 class _NoZeros(TorchDispatchMode):
@@ -678,45 +702,40 @@ class _NoZeros(TorchDispatchMode):
         return torch.empty(0)
 
 
-def buckets_of(ddp: Any) -> list[list[Tensor]]:
-    """Returns the parameters in each bucket, in the order in which they are reduced."""
-    with _NoZeros():  # type: ignore[no-untyped-call]
-        buckets = ddp.reducer._get_zeros_like_grad_buckets()
-    return [bucket.parameters() for bucket in buckets]
+def bucket_layout(ddp: Any) -> list[list[int]] | None:
+    """Returns the numbers of the parameters in each bucket, in the order of their reduction.
 
-
-@contextmanager
-def _trained_as_when_wrapped(ddp: Any) -> Iterator[None]:
-    """A reducer has the parameters that were trained when it was made, whatever is frozen since."""
-    reduced = {id(parameter) for bucket in buckets_of(ddp) for parameter in bucket}
-    changed = [p for p in ddp.module.parameters() if p.requires_grad != (id(p) in reduced)]
-    for parameter in changed:
-        parameter.requires_grad_(not parameter.requires_grad)
+    Returns None if a bucket for a sparse gradient has not yet held one.
+    """
     try:
-        yield
-    finally:
-        for parameter in changed:
-            parameter.requires_grad_(not parameter.requires_grad)
+        with _NoZeros():  # type: ignore[no-untyped-call]
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    except RuntimeError:
+        if any(_reducer_arguments[ddp][1]):
+            return None
+        raise
+    numbers = {id(parameter): number for number, parameter in enumerate(reduced_parameters(ddp))}
+    return [[numbers[id(parameter)] for parameter in bucket.parameters()] for bucket in buckets]
 
 
 def reduced_parameters(ddp: Any) -> list[Tensor]:
-    """Returns the module's parameters that the reducer has, in the order that it numbers them."""
-    with _trained_as_when_wrapped(ddp):
-        return list(ddp._build_params_for_reducer()[0])
+    """Returns those that were trained when DDP wrapped them, whatever has been frozen since."""
+    return _reducer_arguments[ddp][0]
 
 
 def renew_reducer(ddp: Any) -> None:
     """Gives DDP a reducer like the one that it began with. No collective is involved."""
-    with _trained_as_when_wrapped(ddp), torch.enable_grad():
-        parameters, are_sparse = ddp._build_params_for_reducer()
-        names = ddp._build_debug_param_to_name_mapping(parameters)
+    parameters = reduced_parameters(ddp)
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    with torch.enable_grad():
         # The reducer keeps these nodes alive, and with them their hooks and their CUDA streams.
         accumulators = list(map(torch.autograd.graph.get_gradient_edge, parameters))
-        ddp._remove_autograd_hooks()
+        ddp.reducer._remove_autograd_hooks()
         ddp.reducer = ddp.logger = None  # frees the old buckets before the new are allocated
-        ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+        ddp._ddp_init_helper(*_reducer_arguments[ddp], ddp.static_graph)
         del accumulators
-    ddp._has_rebuilt_buckets = False
+    for parameter in frozen:
+        parameter.requires_grad_(False)
     if ddp.static_graph:
         ddp._static_graph_delay_allreduce_enqueued = False
         ddp.reducer._set_static_graph()
@@ -724,19 +743,6 @@ def renew_reducer(ddp: Any) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
-
-
-@cache
-def watch_reducers() -> None:
-    """Makes `awaits_backward` work from now on. A reducer does not say what it expects."""
-    kind: Any = _native.Reducer
-    prepare = kind.prepare_for_backward
-
-    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
-        _times_before_backward[reducer] = reducer.get_backward_stats()
-        prepare(reducer, outputs)
-
-    kind.prepare_for_backward = never_compiled(prepare_for_backward)
 
 
 def awaits_backward(ddp: Any) -> bool:

@@ -59,7 +59,7 @@ def install(contact: Contact) -> "World":
         else:
             world.obstacle = internals.intercept_groups(world.make_group)
         if not world.obstacle:
-            internals.replace_builtin_hooks()
+            internals.watch_ddp()
             extend_to_handles()
         atexit.register(world.exit, os.getpid())
     return _world

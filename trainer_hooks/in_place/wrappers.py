@@ -35,7 +35,6 @@ class Wrappers:
         self._samplers = Samplers()
         # The flags that suspend gradient sync, and were up at a boundary.
         self._flags = weakref.WeakKeyDictionary[object, set[str]]()
-        internals.watch_reducers()
 
     def survey(self) -> Survey:
         """Looks at what the script has built. Call it at a boundary; it searches the heap."""

@@ -28,7 +28,7 @@ def _own_oddity(ddp: Any) -> str:
         if state is not None and not isinstance(state, dist.ProcessGroup):
             return f"a communication hook with a state of its own ({type(state).__name__})"
     present = set(map(id, ddp.module.parameters()))
-    if not all(id(p) in present for bucket in internals.buckets_of(ddp) for p in bucket):
+    if not present.issuperset(map(id, internals.reduced_parameters(ddp))):
         return "parameters that were replaced after it wrapped them"
     return ""
 
@@ -41,11 +41,9 @@ class FollowedDdp:
     """
 
     def __init__(self, ddp: Any) -> None:
-        self._ddp: Any = weakref.proxy(ddp)
-        self._layout: list[list[int]] = []
-        self._is_rebuilt: bool | None = None  # as of `_layout`, if that has been read
-        self._token = 0
-        self._is_agreed = False  # `_layout` is final, and a finished step has used it
+        self._ddp = weakref.ref(ddp)
+        self._layout: list[list[int]] | None = None  # once the reducer has ordered its buckets
+        self._is_agreed = False  # a finished step has used that layout
         names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
         reduced = [
             (names[id(p)], list(p.shape), p.stride(), p.dtype)
@@ -54,27 +52,25 @@ class FollowedDdp:
         options = [getattr(ddp, option, None) for option in _OPTIONS]
         hooks = [hook.__qualname__ for hook, _ in internals.comm_hooks(ddp)]
         self.description = f"DDP {options} {hooks} {reduced}"
+        self._token = self._first_token = zlib.crc32(self.description.encode())
 
     def token(self) -> int:
-        if (is_rebuilt := internals.has_rebuilt_buckets(self._ddp)) != self._is_rebuilt:
-            numbers = {id(p): n for n, p in enumerate(internals.reduced_parameters(self._ddp))}
-            buckets = internals.buckets_of(self._ddp)
-            self._layout = [[numbers[id(p)] for p in bucket] for bucket in buckets]
-            self._token = zlib.crc32(f"{is_rebuilt} {self._layout}".encode())
-            self._is_rebuilt = is_rebuilt
+        if self._layout is None and internals.has_rebuilt_buckets(self._ddp()):
+            self._layout = internals.bucket_layout(self._ddp())
+            self._token = zlib.crc32(repr(self._layout).encode(), self._first_token)
         return self._token
 
     def step_ends(self) -> None:
-        self._is_agreed = bool(self._is_rebuilt)
+        self._is_agreed = self._layout is not None
 
     def follow(self, renew: bool) -> None:
-        ddp = self._ddp
+        ddp: Any = self._ddp()
         never_rebuilds = ddp.find_unused_parameters and not ddp.static_graph
         if renew or not (self._is_agreed or never_rebuilds):
             internals.renew_reducer(ddp)
-            self._is_rebuilt, self._is_agreed = None, False
+            self._layout, self._is_agreed, self._token = None, False, self._first_token
         # Even under no_sync(), the first kind marks the parameters that the step has used.
         elif never_rebuilds or internals.awaits_backward(ddp):
-            internals.reset_reducer(ddp, self._layout)
+            internals.reset_reducer(ddp, self._layout or [])
         # An evaluation or no_sync() lowers it, and the ranks may have stopped at different points.
         ddp.require_forward_param_sync = True

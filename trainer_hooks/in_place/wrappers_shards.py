@@ -86,10 +86,11 @@ class Shards:
             _require_same_size(tensor)
             if tensor.is_leaf:
                 tensor.grad = None
+        stale = {mesh.device_type for mesh in self._meshes if _moved_dims(mesh)}
         for mesh, fields in changes:
             hash(mesh)  # it keeps its first hash, so that any dict still finds it
             vars(mesh).update(fields)
-        for device_type in {mesh.device_type for mesh in self._meshes}:
+        for device_type in stale:
             internals.forget_sharding_decisions(device_type)
         self._reshape(moved)
         for group in self._groups:
