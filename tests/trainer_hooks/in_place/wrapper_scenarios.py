@@ -229,7 +229,7 @@ def mesh_of(**sizes):
 
 @scenario(4, standbys=2, set_up_as=(5, 6))
 def hsdp_drops_and_gains_replicas(process):
-    mesh = mesh_of(copies=2, shards=2)
+    mesh = mesh_of(copies=dist.get_world_size() // 2, shards=2)
     copies, shards, flat = mesh["copies"], mesh["shards"], mesh._flatten("all")
     by_mesh = {mesh: "found"}
     job = sharded_job(process, mesh, compiles=True, clips=True)
