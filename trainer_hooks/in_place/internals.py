@@ -11,8 +11,8 @@ import socket
 import struct
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence, Sized
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, wraps
@@ -621,7 +621,12 @@ LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 
 _native: Any = torch._C._distributed_c10d
 _INIT_PARAMETERS = [
- "self", "parameters", "expect_sparse_gradient", "param_to_name_mapping", "static_graph"]
+    "self",
+    "parameters",
+    "expect_sparse_gradient",
+    "param_to_name_mapping",
+    "static_graph",
+]
 _REDUCER_METHODS = (
     *("_get_zeros_like_grad_buckets", "_remove_autograd_hooks", "_check_reducer_finalized"),
     *("_reset_state", "_push_all_rebuilt_params", "_update_process_group", "_rebuild_buckets"),
@@ -822,11 +827,14 @@ def _mesh_layout(old: Any, places: Tensor) -> Any:
         axes.append((tuple(size for size, _ in modes), tuple(stride for _, stride in modes)))
     if hasattr(old, "axes"):  # from torch 2.13
         return type(old)([type(old.axes[0])(*axis) for axis in axes])
+    is_bare = isinstance(old.stride, int)  # as a flattened mesh's is
     nested = [
         (sizes, strides) if len(sizes) > 1 else (sizes[0], strides[0]) if sizes else (1, before)
-        for (sizes, strides), before in zip(axes, old.stride, strict=True)
+        for (sizes, strides), before in zip(
+            axes, [old.stride] if is_bare else old.stride, strict=True
+        )
     ]
-    return type(old)(*zip(*nested, strict=True))
+    return type(old)(*(nested[0] if is_bare else zip(*nested, strict=True)))
 
 
 def mesh_fields(mesh: Any, ranks: Tensor, roots_ranks: Tensor) -> dict[str, Any]:

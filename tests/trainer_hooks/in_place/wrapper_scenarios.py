@@ -71,10 +71,9 @@ def freeze_late(ddp, replay):
 
 DDP_CASES = {
     "plain": {},
-    "views": {"gradient_as_bucket_view": True},
+    "views": {"gradient_as_bucket_view": True, "prepare": with_hook},
     "unused": {"find_unused_parameters": True, "spare": True, "prepare": freeze_late},
     "static": {"static_graph": True, "spare": True},
-    "hook": {"prepare": with_hook},
 }
 
 
@@ -324,13 +323,17 @@ def fsdp_forgets_gradients_that_it_keeps_in_another_precision(process):
 def tensor_parallelism_follows_within_its_block(process):
     mesh, net = mesh_of(copies=2, shards=1, tp=2), Net()
     parallelize_module(net.block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    if os.getenv("CTP"): net.block.compile(backend="aot_eager")
     fully_shard(net, mesh=mesh["copies", "shards"])
     job = Job(process, net, net, Net(), sharing=2)
     job.train()
+    compiled = compile_quickly(lambda x: 2 * x)
+    compiled(torch.ones(1))
     for members, reloads in (([2, 3], False), ([4, 1, 3, 2], True)):
         job.change(members, reloads)
         job.train()
+    # A graph may have a coordinate in it, so those who have another place compile anew.
+    compiled(torch.ones(1))
+    assert compilations()[0] == 1 + (process.number in (2, 3, 4))
 
 
 @scenario(2)
