@@ -90,7 +90,7 @@ class Run:
             rescue=rescue if contact else False,
             allow_nonfinite=allow_nonfinite,
             notify=self.notify,
-            no_rescue="NCCL aborts on errors" if contact is not None and nccl_aborts() else "",
+            no_rescue="NCCL aborts on errors" if contact and nccl_aborts(contact) else "",
             in_place=bool(contact and contact.in_place),
         )
         self._state = dict(state)

@@ -46,11 +46,6 @@ class SetUp:
         return self._recording.no_joins
 
     @property
-    def problem(self) -> str:
-        """Why this standby cannot join, or the likely cause if its script has just crashed."""
-        return self._player.likely_problem() if self._player else ""
-
-    @property
     def caveat(self) -> str:
         """What a join will not get right or cheap, though it goes ahead."""
         return "; ".join(filter(None, [self._recording.caveat, *self._caveats]))

@@ -84,7 +84,7 @@ class _Seen:
         return self.is_common and not self.group and size_of(self.outputs) <= ROOM["weights"]
 
 
-class _Doubt(NamedTuple):
+class Doubt(NamedTuple):
     """A result that does no harm only if it lies in the state's tensors."""
 
     reason: str
@@ -108,10 +108,13 @@ class Recorder:
         self._room, self._hashable = dict(ROOM), MAX_HASHED
         self._sites: dict[str, int] = {}
         self._weights = MovedWeights()
-        self._doubts: list[_Doubt] = []
+        self._doubts: list[Doubt] = []
 
     def observe(self, collective: Collective) -> None:
-        if not collective.outputs or "barrier" in collective.name or self._recording.no_joins:
+        if self._recording.no_joins:  # as at last in a script that never enters `supervise`
+            self._world.observer = None
+            return
+        if not collective.outputs or "barrier" in collective.name:
             return
         try:
             self._record(_Seen(collective, self._world))
@@ -182,7 +185,7 @@ class Recorder:
 
     def _doubt(self, seen: _Seen, reason: str) -> None:
         if not seen.is_weights and len(self._doubts) < MAX_RESULTS:  # a standby finds the rest
-            self._doubts.append(_Doubt.about(seen, reason))
+            self._doubts.append(Doubt.about(seen, reason))
 
 
 class Player:
@@ -192,7 +195,7 @@ class Player:
         self._world, self._recording = world, recording
         self._problem, self.caveat = recording.no_joins, ""
         self._weights = MovedWeights()
-        self._doubts: list[_Doubt] = []
+        self._doubts: list[Doubt] = []
         # These hold positions in the recording.
         self._by_site: dict[tuple[str, str, bool], deque[int]] = defaultdict(deque)
         self._in_order: deque[int] = deque()  # the script's, over the whole world
@@ -203,9 +206,6 @@ class Player:
             self._by_site[key].append(index)
             if not result.group and not result.is_weights:
                 self._in_order.append(index)
-
-    def likely_problem(self) -> str:
-        return self._problem or next((doubt.reason for doubt in self._doubts), "")
 
     def play(self, collective: Collective) -> None:
         if self._problem:
@@ -228,7 +228,7 @@ class Player:
             return
         if not (reason := self._apply(seen, result)):
             return
-        doubt = _Doubt.about(seen, reason if is_recorded else _PARTICULAR)
+        doubt = Doubt.about(seen, reason if is_recorded else _PARTICULAR)
         # The script must not go on with a made-up object, count or seed.
         is_number = size_of(seen.outputs) <= 8 and not seen.outputs[0].is_floating_point()
         if seen.caller.is_pickle or (is_number and not is_in_a_module(seen.outputs[0])):

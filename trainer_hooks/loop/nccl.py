@@ -5,6 +5,7 @@ import warnings
 
 import torch.distributed as dist
 
+from ftd.protocol.trainer import Contact
 from trainer_hooks.internals import process_groups
 
 # torch also reads each under its older name, without "TORCH_".
@@ -14,12 +15,14 @@ _ABORTING = {
 }
 
 
-def nccl_aborts() -> bool:
+def nccl_aborts(contact: Contact) -> bool:
     """Whether NCCL is set to abort a failed collective, which makes a rescue unsafe. Warns."""
     groups = process_groups() if dist.is_available() and dist.is_initialized() else []
     # `get_backend` says "undefined" if the script has left the choice to torch.
     if not any("nccl" in dist.get_backend_config(group) for group, _ in groups):
         return False
+    if contact.in_place_nccl:  # it is ftd that aborts, and it knows what that has spoilt
+        return True
     for name, values in _ABORTING.items():
         name = name if name in os.environ else name.removeprefix("TORCH_")
         if (value := os.environ.get(name, "").lower()) in values:

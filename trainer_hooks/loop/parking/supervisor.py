@@ -249,8 +249,23 @@ class InPlace(Supervised):
         if self._is_joining:
             self._is_joining = self._world.is_alone = False
         if self._must_park():
-            self._park(self._savable)
+            self._park_after_step()
         return super().begin_step(step)
+
+    def _park_after_step(self) -> NoReturn:
+        self._abort()
+        self._require_real_results()
+        self._park(self._savable)
+
+    def _require_real_results(self) -> None:
+        """On NCCL, an aborted collective outside `attempt()` has raised nothing."""
+        if not self._world.confirm():
+            self._give_up(OUTSIDE_ATTEMPT)
+
+    def _snapshot(self, step: int, need: SnapshotNeed, final: bool = False) -> None:
+        if not self._is_parked:
+            self._require_real_results()
+        super()._snapshot(step, need, final)
 
     def _must_park(self) -> bool:
         return bool(self._daemon.park or self._launcher.resume or self._world.failure)
@@ -277,7 +292,7 @@ class InPlace(Supervised):
                 if parked:
                     self._tell_parked(None)
                 return action
-        self._park(self._savable)
+        self._park_after_step()
 
     def _save_final(self, need: SnapshotNeed) -> None:
         if self._saved_at != self._step:
