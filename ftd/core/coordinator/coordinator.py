@@ -240,7 +240,9 @@ class Coordinator:
             return stay  # the back-off, which their peers' parking has overtaken
         if in_place.saving and not self._survivors.are_all:
             self._completion.make_room(roll.inventory, in_place.saving)
-        return in_place.pursue(self._survivors, self._failures.late, now) or stay
+        restart = in_place.pursue(self._survivors, self._failures.late, now)
+        # A side that may be outnumbered ends no trainers, as the partition may yet heal.
+        return restart if restart and self._partition.has_say(roll) else stay
 
     def _follow_own_checkpoints(self, roll: RollCall, now: float) -> None:
         """Follows the save of a script that calls `heartbeat()`, and records what is amiss."""

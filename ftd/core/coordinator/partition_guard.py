@@ -61,3 +61,9 @@ class PartitionGuard:
         """Whether the members that are present may go on without the lost ones."""
         all_refused = all(map(self._liveness.refused, roll.lost))
         return self.quorum is None or self.quorum.permits(len(roll.present), all_refused)
+
+    def has_say(self, roll: RollCall) -> bool:
+        """Like `permits`, but also right before this turn's `claims`."""
+        if not roll.lost or 2 * len(roll.present) > len(roll.generation.members):
+            return True
+        return self.quorum is not None and self.permits(roll)

@@ -285,3 +285,14 @@ def test_a_host_with_failed_hardware_adds_nothing_to_the_save():
     cluster.run(0.1)
     held = [host.buffers.holding(restore.snapshot) for host in cluster.hosts.values()]
     assert restore.snapshot.final and {rank for h in held if h for rank in h.ranks} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("outage_s", [2, 2.5, 3])
+def test_a_side_that_is_too_small_keeps_its_trainers_until_the_store_gives_it_the_say(outage_s):
+    cluster = training()
+    cuts = [*cluster.partition("a"), *cluster.partition("b")]
+    cluster.run(outage_s)
+    cluster.mend(*cuts)
+    step = cluster.step
+    cluster.run_until(lambda: cluster.step > step + 3, within=SET_UP_S + 10)
+    assert set(paths(cluster)) == {"carried_on"}, why_restarted(cluster)
