@@ -133,6 +133,7 @@ class Kind(NamedTuple):
     fatal: bool = False  # to a launcher or a daemon
     starts_host: bool = False  # which takes seconds of CPU time
     on_store: bool = False
+    is_sudden: bool = True  # it stops its victims at once, so it can be aimed at a moment
 
 
 KINDS = {
@@ -143,12 +144,12 @@ KINDS = {
     "restart a daemon": Kind(restart_daemon, fatal=True),
     "freeze a host": Kind(freeze),
     "slow a host": Kind(slow_host),
-    "slow a link": Kind(slow_link),
+    "slow a link": Kind(slow_link, is_sudden=False),
     "cut off one host": Kind(partition),
     "cut off two hosts": Kind(partition, victims=2),
-    "drain a host": Kind(drain),
+    "drain a host": Kind(drain, is_sudden=False),
     "preempt a host": Kind(preempt, fatal=True, starts_host=True),
-    "add a host": Kind(add_host, starts_host=True),
-    "interrupt the store": Kind(interrupt_store, victims=0, on_store=True),
-    "cut a host from the store": Kind(interrupt_store, on_store=True),
+    "add a host": Kind(add_host, starts_host=True, is_sudden=False),
+    "interrupt the store": Kind(interrupt_store, victims=0, on_store=True, is_sudden=False),
+    "cut a host from the store": Kind(interrupt_store, on_store=True, is_sudden=False),
 }

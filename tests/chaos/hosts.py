@@ -41,7 +41,7 @@ class Hosts(Cluster):
     def __init__(self, folder, server, pace):
         super().__init__(folder)
         self.server, self.pace, self.proxies = server, pace, {}
-        self.journal = Journal(folder / "events.jsonl")
+        self.journal, self.appends = Journal(folder / "events.jsonl"), Appends()
 
     def logs(self):
         return f" (the logs are in {self.folder})"
@@ -74,6 +74,41 @@ class Hosts(Cluster):
         )
 
 
+class Appends:
+    """Can hold a generation's record on its way to the store, for a fault to fall just then."""
+
+    def __init__(self):
+        self.held = []  # the hosts that are writing one
+        self._released = threading.Event()
+        self._released.set()
+
+    @contextmanager
+    def holding(self, is_wanted):
+        if is_wanted:
+            self._released.clear()
+        try:
+            yield
+        finally:
+            self._released.set()
+
+    def let_pass(self, name, request):
+        is_record = request.command == "PUT" and "/ledger/" in request.path
+        if is_record and b'"generation",' in request.body and not self._released.is_set():
+            self.held.append(name)
+            self._released.wait()
+            self.held.remove(name)
+
+
+class _Proxy(FaultyProxy):
+    def __init__(self, hosts, name):
+        super().__init__(hosts.server, STORE_PORT)
+        self._let_pass = partial(hosts.appends.let_pass, name)
+
+    def serve(self, relay):
+        self._let_pass(relay)
+        super().serve(relay)
+
+
 @contextmanager
 def open_hosts(folder, server, pace):
     with ExitStack() as stack:
@@ -83,7 +118,7 @@ def open_hosts(folder, server, pace):
         stack.callback(hosts.close)
         network.build(NAMES)
         for name in NAMES:
-            proxy = network.call_inside(name, partial(FaultyProxy, server, STORE_PORT))
+            proxy = network.call_inside(name, partial(_Proxy, hosts, name))
             hosts.proxies[name] = stack.enter_context(serving(proxy, poll_s=0.2))
             stack.callback(hosts.switch_off, name)
         hosts.use_s3(server, through=proxy)
@@ -99,6 +134,10 @@ class Journal:
         self.started = {}  # when each generation's first trainer did
         self.spans = {}  # the times of each generation's first and last step
         self.steppers = {}  # the hosts that have finished a step, by generation
+        self.first_rank = None  # its host
+        # By host, when it began what it is still doing.
+        self.setting_up, self.joining, self.spoilt = {}, {}, {}
+        self._set_up_in = {}  # the generation that each host's newest process was told at first
         self.last = {"generation": 0, "step": -1, "world": 0}
         self.furthest = -1
 
@@ -112,10 +151,21 @@ class Journal:
         return self
 
     def _note(self, event):
-        generation = event["generation"]
+        generation, host = event["generation"], event["host"]
+        for doings in (self.setting_up, self.joining, self.spoilt):
+            if event["event"] != "batch":
+                doings.pop(host, None)
         if event["event"] == "started":
-            self.trainers[event["host"]] = event["pid"]
+            self.trainers[host], self._set_up_in[host] = event["pid"], generation
             self.started.setdefault(generation, event["time"])
+            self.setting_up[host] = event["time"]
+        elif event["event"] == "restored":
+            if "time" in event and generation != self._set_up_in[host]:
+                self.joining[host] = event["time"]
+            if event["rank"] == 0:
+                self.first_rank = host
+        elif event["event"] == "spoilt":
+            self.spoilt[host] = event["time"]
         elif event["event"] == "stepped":
             self.spans.setdefault(generation, [event["time"]] * 2)[1] = event["time"]
             self.steppers.setdefault(generation, set()).add(event["host"])

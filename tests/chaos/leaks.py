@@ -9,11 +9,12 @@ import psutil
 
 from tests.chaos.hosts import STORE_PORT
 
-# Three slots for the host's rank, and three for another's replicas. Nobody else keeps any.
-BUFFERS = {"launcher": 6}
+# Three slots for the host's rank, and three for another's replicas. A trainer maps its own.
+BUFFERS = {"launcher": 6, "trainer": 3}
 STORE_CONNECTIONS = 24  # the client's pool
 # For transfers and probes under way, and for a larger job than at first.
-SPARE = {"descriptors": 8, "processes": 0}
+SPARE = {"descriptors": 8, "processes": 0, "threads": 4, "MiB": 24}
+SERVING = 12  # descriptors of a trainer that has come to serve c10d's TCPStore
 
 
 def holdings(process):
@@ -38,7 +39,15 @@ def holdings(process):
     return {**held, "buffers": len(buffers)}
 
 
-def census(hosts):
+def trainer_holdings(process):
+    """Memory is the process's own: not files, and not the buffers that it shares."""
+    lines = Path("/proc", str(process.pid), "status").read_text().splitlines()
+    status = dict(line.split(":", 1) for line in lines)
+    kib = sum(int(status.get(key, "0").split()[0]) for key in ("RssAnon", "VmSwap"))
+    return {**holdings(process), "threads": int(status["Threads"]), "MiB": kib // 1024}
+
+
+def census(hosts, trainers=False):
     """Counts by (host, whose, what)."""
     counts = {}
     for name, launcher in hosts.launchers.items():
@@ -53,6 +62,9 @@ def census(hosts):
             ):
                 for what, count in holdings(process).items() if process else ():
                     counts[name, role, what] = count
+            if trainers and (pid := hosts.journal.read().trainers.get(name)):
+                for what, count in trainer_holdings(psutil.Process(pid)).items():
+                    counts[name, "trainer", what] = count
     return counts
 
 
@@ -75,7 +87,8 @@ def excess(counts, at_first):
             return BUFFERS.get(whose, 0)
         if what == "store connections":
             return STORE_CONNECTIONS
-        return at_first[whose, what] + SPARE[what]
+        may_serve = (whose, what) == ("trainer", "descriptors")
+        return at_first[whose, what] + SPARE[what] + SERVING * may_serve
 
     return [
         f"{name}: the {whose} has {count} {what}, and should have at most {limit(whose, what)}"

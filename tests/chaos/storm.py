@@ -5,15 +5,19 @@ import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ftd.core import timing
-from tests.chaos import leaks
+from tests.chaos import leaks, moments
 from tests.chaos.faults import KINDS, add_host
 from tests.chaos.hosts import NAMES, PERSIST_EVERY, open_hosts
+from tests.chaos.paths import Paths, count_paths
 
 LARGEST_WAVE = 5
 LEAK_PATIENCE_S = 60
+DAWDLE_S = 0.3
+LEAST_IN_PLACE = 1 / 3  # of the recoveries; too few hosts, or a fault in a restart, forces one
 UNDRAIN_AFTER_S = 20  # a host's first waits run out by themselves; later ones take minutes
 
 
@@ -28,11 +32,13 @@ class Outcome:
     weight_error: float
     held_at_first: Counter
     held_at_last: Counter
+    aimed: Counter  # faults by the moment of a recovery in place that they fell in
+    paths: Paths | None
 
 
-def run_storm(folder, server, parallel, seed, faults, pace, say=print):
+def run_storm(folder, server, parallel, seed, faults, pace, say=print, in_place=False):
     with open_hosts(folder, server, pace) as hosts:
-        storm = Storm(hosts, random.Random(f"{parallel} {seed}"), say)
+        storm = Storm(hosts, random.Random(f"{parallel} {seed}"), say, in_place)
         storm.begin(parallel)
         while len(storm.struck) < faults:
             storm.wave(faults - len(storm.struck))
@@ -49,10 +55,11 @@ def deal(dice):
 
 
 class Storm:
-    def __init__(self, hosts, dice, say):
+    def __init__(self, hosts, dice, say, in_place):
         self.hosts, self.journal, self.say = hosts, hosts.journal, say
         self.struck = []  # (time, kind)
-        self._dice = dice
+        self._dice, self._in_place = dice, in_place
+        self._aimed = Counter(dict.fromkeys(moments.MOMENTS, 0) if in_place else ())
         # Its launcher, daemon and fork server see the whole run, so that leaks add up.
         self._veteran = dice.choice(NAMES[:-1])
         self._deck = deal(random.Random(dice.random()))
@@ -62,12 +69,17 @@ class Storm:
     def begin(self, parallel):
         arguments = ["--parallel", parallel, "--persist-every", PERSIST_EVERY]
         arguments += ["--inject", "time.sleep(0.05)", *self.hosts.pace.arguments]
-        self.hosts.configure("--nnodes", f"2:{len(NAMES)}", arguments=arguments)
+        options = ["--nnodes", f"2:{len(NAMES)}"]
+        if self._in_place:
+            options.append("--in-place")
+            arguments += ["--clocked", "--dawdle", DAWDLE_S]
+        self.hosts.configure(*options, arguments=arguments)
         self.hosts.start(*NAMES[:-1])
         self._await_everyone()
         self._await_progress(commits=0)
-        self._at_first = leaks.largest(leaks.census(self.hosts))
-        assert len({whose for whose, _ in self._at_first}) == 4, "the census misses a process"
+        self._at_first = leaks.largest(leaks.census(self.hosts, self._in_place))
+        counted = {whose for whose, _ in self._at_first}
+        assert len(counted) == 4 + self._in_place, "the census misses a process"
         if self.hosts.pace.late:  # so that even a short run has a fault at such a boundary
             self._await(lambda: self.hosts.events("late"), "a rank to be late")
 
@@ -81,11 +93,11 @@ class Storm:
         with ThreadPoolExecutor(size) as threads:
             for kind in kinds:
                 dice = random.Random(self._dice.random())
-                if under_way:
-                    self._await_moment(dice)
-                busy = {each for held, ending in under_way if not ending.done() for each in held}
-                fit = {n for n in members if self.hosts.launchers.get(n) is launchers.get(n, 0)}
-                if struck := self._strike(kind, dice, fit, busy):
+                with self._moment(KINDS[kind], dice, is_first=not under_way) as (moment, aim):
+                    busy = {each for held, end in under_way if not end.done() for each in held}
+                    fit = {n for n in members if self.hosts.launchers.get(n) is launchers.get(n, 0)}
+                    struck = self._strike(kind, dice, fit, busy, moment, aim)
+                if struck:
                     held, fault = struck
                     under_way.append((held, threads.submit(next, fault, None)))
                 elif kind not in retries:
@@ -95,6 +107,18 @@ class Storm:
         self._await_progress(commits)
         self._check_leaks()
         self._check_tracebacks()
+
+    @contextmanager
+    def _moment(self, kind, dice, is_first):
+        """Yields when to strike, with the moment's name if it has one, and the likely victims."""
+        if self._in_place and kind.is_sudden and not is_first and dice.random() < 0.8:
+            rarest = sorted(self._aimed, key=self._aimed.get)[:2]
+            with moments.first_of(self.hosts, rarest) as moment:
+                yield moment
+            return
+        if not is_first:
+            self._await_moment(dice)
+        yield None, {self.journal.read().first_rank} if self._in_place else set()
 
     def _await_moment(self, dice):
         """Soon after the last fault, or as the next generation's trainers start or set up."""
@@ -108,18 +132,24 @@ class Storm:
         else:
             time.sleep(dice.uniform(0, 1.5))
 
-    def _strike(self, name, dice, members, busy):
+    def _strike(self, name, dice, members, busy, moment, aim):
         kind = KINDS[name]
+        if moment:  # a standby or a joiner is no member yet
+            members |= aim & set(self.hosts.launchers)
         free = set(NAMES) - set(self.hosts.launchers) if kind.strike is add_host else members
         free = sorted(free - busy - ({self._veteran} if kind.fatal else set()))
         if len(free) < kind.victims or (kind.on_store and "store" in busy):
             return None
         victims = dice.sample(free, kind.victims)
+        aim = sorted(aim.intersection(free).difference(victims))
+        if victims and aim and dice.random() < 0.4:
+            victims[0] = dice.choice(aim)
         fault = kind.strike(self.hosts, dice, *victims)
         if next(fault, "missed") == "missed":
             return None
         self.struck.append((time.time(), name))
-        self.say(f"{len(self.struck)}. {name} {' '.join(victims)}")
+        self._aimed.update([moment] if moment else [])
+        self.say(" ".join([f"{len(self.struck)}.", name, *victims, moment or ""]).rstrip())
         return {*victims, *(["store"] if kind.on_store else [])}, fault
 
     def _await(self, condition, what, **options):
@@ -158,7 +188,9 @@ class Storm:
 
     def _check_leaks(self):
         deadline = time.monotonic() + LEAK_PATIENCE_S
-        while found := leaks.excess(counts := leaks.census(self.hosts), self._at_first):
+        while found := leaks.excess(
+            counts := leaks.census(self.hosts, self._in_place), self._at_first
+        ):
             assert time.monotonic() < deadline, "; ".join(found) + self.hosts.logs()
             self.say(f"waiting, as {found[0]}")
             time.sleep(1)
@@ -177,6 +209,13 @@ class Storm:
         records = [*self.hosts.records("generation"), *self.hosts.records("noticed")]
         kinds = {cause["kind"] for record in records for cause in record["causes"]}
         assert not kinds & {"diverged", "corrupted", "drift"}, f"a false alarm{self.hosts.logs()}"
+
+    def _check_paths(self):
+        paths = count_paths(self.hosts.records("generation"), self.hosts.events("restored"))
+        assert paths.in_place >= max(1, LEAST_IN_PLACE * paths.taken.total()), (
+            f"too few recoveries were in place: {paths}{self.hosts.logs()}"
+        )
+        return paths
 
     def end(self):
         hosts = self.hosts
@@ -199,6 +238,8 @@ class Storm:
             weight_error=final["weight_error"],
             held_at_first=self._at_first,
             held_at_last=at_last,
+            aimed=self._aimed,
+            paths=self._check_paths() if self._in_place else None,
         )
 
 

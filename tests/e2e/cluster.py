@@ -222,7 +222,7 @@ class Cluster:
             assert len(set(epoch)) == len(epoch), "an epoch saw a sample twice"
         errors = {
             key: (final["weights"][key] - expected).abs().max().item()
-            for key, expected in workload.replay(batches).items()
+            for key, expected in workload.replay(batches, "clock" in final["weights"]).items()
         }
         for key, error in errors.items():
             assert error < 1e-9, key

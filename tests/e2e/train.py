@@ -40,6 +40,10 @@ parser.add_argument(
     "--late", type=float, default=0, help="seconds by which a rank misses a boundary"
 )
 parser.add_argument("--late-every", type=int, default=1, help="steps; the ranks take turns")
+parser.add_argument("--clocked", action="store_true", help="a model with a buffer and buckets")
+parser.add_argument(
+    "--dawdle", type=float, default=0, help="seconds added to a first step and to a spoilt one"
+)
 args = parser.parse_args()
 
 # Collecting torch's own objects is most of a warm trainer's exit. The other scripts' exits do it.
@@ -60,9 +64,10 @@ if args.device.type == "cuda":
     torch.cuda.set_device(args.device)
 dist.init_process_group(args.backend)
 time.sleep(args.setup * (rank + 1) / world)  # the last rank keeps the others waiting
-model, group = workload.model().to(args.device), None
+model, group = workload.model(args.clocked).to(args.device), None
 if args.parallel == "ddp":
-    model = torch.nn.parallel.DistributedDataParallel(model)
+    bucket_mb = workload.Clocked.BUCKET_MB if args.clocked else None
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=bucket_mb)
 elif args.parallel == "fsdp":
     fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
 elif args.parallel == "hsdp":
@@ -89,25 +94,30 @@ with supervise(
     rescue=False if args.no_rescue else args.rescue or None,
 ) as run:
     generation, rank, world = int(os.environ["FTD_GENERATION"]), run.rank, run.world_size
-    log("restored", step=run.step, pid=os.getpid(), device=str(next(model.parameters()).device))
+    device, dawdle = str(next(model.parameters()).device), args.dawdle
+    log("restored", step=run.step, pid=os.getpid(), device=device, time=time.time())
     for step in run.steps(args.steps):
         rank, world = run.rank, run.world_size
         if generation != int(os.environ["FTD_GENERATION"]):  # it has begun in place
             generation = int(os.environ["FTD_GENERATION"])
             log("restored", step=step, pid=os.getpid())
         with run.attempt():
-            time.sleep(0.03 + random.Random(f"{step} {rank}").uniform(0, args.uneven))
+            time.sleep(0.03 + dawdle + random.Random(f"{step} {rank}").uniform(0, args.uneven))
             exec(args.inject)
-            for (ids, x, y), weight in run.micro_batches():
+            for number, ((ids, x, y), weight) in enumerate(run.micro_batches()):
                 # Before the collective, so that a step that others finish is in the log in full.
                 is_counted = weight and (group is None or rank % 2 == 0)
                 log("batch", step=step, ids=ids.tolist() if is_counted else [])
                 x, y = x.to(args.device), y.to(args.device)
-                (torch.nn.functional.mse_loss(model(x), y) * weight).backward()
+                output = model(x, begins_step=number == 0) if args.clocked else model(x)
+                (torch.nn.functional.mse_loss(output, y) * weight).backward()
             optimizer.step()
             scheduler.step()
             optimizer.zero_grad()
+        dawdle = 0
         if run.spoilt:
+            log("spoilt", step=step, time=time.time())
+            time.sleep(args.dawdle)
             continue
         log("stepped", step=step, time=time.time())
         if rank == 0 and (args.folder / "finish").exists():

@@ -40,8 +40,28 @@ def stream(index, count):
     return part if index < count - 1 else iter(part)
 
 
-def model():
+class Clocked(nn.Module):
+    """Its buffer counts the steps and scales the output, so a step that is not put back shows."""
+
+    BUCKET_MB = 100 / 2**20  # gives DDP several
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(6, 11), nn.Tanh(), nn.Linear(11, 7), nn.Tanh(), nn.Linear(7, 3)
+        )
+        self.register_buffer("clock", torch.zeros(1))
+
+    def forward(self, x, begins_step=True):
+        if begins_step:  # the number of passes in a step depends on the world size
+            self.clock += 1
+        return self.layers(x) * (1 + 0.1 * self.clock.cos())
+
+
+def model(clocked=False):
     torch.manual_seed(0)
+    if clocked:
+        return Clocked().double()
     return nn.Sequential(nn.Linear(6, 11), nn.Tanh(), nn.Linear(11, 3)).double()
 
 
@@ -50,9 +70,9 @@ def optimizer_and_scheduler(parameters):
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
 
-def replay(batches):
+def replay(batches, clocked=False):
     """A plain single process, with nothing of ftd's, over the given sample ids of each step."""
-    net, (_, x, y) = model(), dataset().tensors
+    net, (_, x, y) = model(clocked), dataset().tensors
     optimizer, scheduler = optimizer_and_scheduler(net.parameters())
     for ids in batches:
         nn.functional.mse_loss(net(x[ids]), y[ids]).backward()
