@@ -15,6 +15,7 @@ from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.loop.accumulation import accumulate
 from trainer_hooks.loop.nccl import nccl_aborts
+from trainer_hooks.loop.owner import LoopOwner
 from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.loop.tracker import LoopTracker
 from trainer_hooks.loop.unsaved_values import UnsavedValues
@@ -25,12 +26,16 @@ if TYPE_CHECKING:
     from trainer_hooks.loop.parking.supervisor import InPlace
 
 
-def prepare_process() -> None:
-    """With `--in-place`, makes the process groups that the script has yet to make replaceable."""
+def prepare_process(obstacle: str = "") -> None:
+    """With `--in-place`, makes the process groups that the script has yet to make replaceable.
+
+    With an `obstacle` they stay torch's own, and each recovery is a restart for that reason.
+    """
     if (contact := find_contact()) and contact.in_place:
         from trainer_hooks.loop.parking.process import prepare
 
-        prepare()
+        world = prepare().world
+        world.obstacle = obstacle or world.obstacle
 
 
 def supervise(
@@ -147,6 +152,12 @@ class Run:
         again on the ranks that remain. Without `--in-place`, or outside a step, it does nothing.
         """
         return self._in_place.attempt() if self._in_place and self._in_step else nullcontext()
+
+    def owned_by(self, owner: LoopOwner) -> Self:
+        """For a framework's trainer, to call before it enters the block."""
+        if self._in_place:
+            self._in_place.owner = owner
+        return self
 
     def __enter__(self) -> Self:
         try:

@@ -165,6 +165,8 @@ class World:
 
     def make_group(self, request: GroupRequest) -> Any:
         """Returns a handle, NON_GROUP_MEMBER, or None for a group that has to be torch's own."""
+        if request.is_default and self.obstacle:
+            return None
         if obstacle := self._objection(request):
             self.obstacle = self.obstacle or obstacle
             return None

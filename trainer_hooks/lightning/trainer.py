@@ -13,7 +13,7 @@ from trainer_hooks.lightning.fitting import Fitting
 from trainer_hooks.lightning.internals import FitLoop, leave_signals_alone, starts_own_processes
 from trainer_hooks.lightning.loggers import allow_saved_config, continue_logs
 from trainer_hooks.links.contact import announce_hooks, find_contact
-from trainer_hooks.run import check_count
+from trainer_hooks.run import check_count, prepare_process
 from trainer_hooks.state import StateError
 
 _STRATEGIES = (
@@ -22,6 +22,10 @@ _STRATEGIES = (
     strategies.ModelParallelStrategy,
 )
 _OWN_STATE = (strategies.DeepSpeedStrategy, XLAStrategy)  # subclasses of DDP's
+_NO_UNDO = (
+    "Lightning runs a step's forward and backward passes inside optimizer.step(), where ftd cannot "
+    "undo them"
+)
 _BEFOREHAND = "runs trial fits of its own; run it beforehand with lightning.Trainer"
 _CALLBACKS = {
     callbacks.BatchSizeFinder: _BEFOREHAND,
@@ -60,6 +64,7 @@ class ElasticTrainer(Trainer):
         **arguments: Any,
     ) -> None:
         announce_hooks()
+        prepare_process(obstacle=_NO_UNDO)
         if global_batch is not None:
             check_count("global_batch", global_batch, least=1)
         self.global_batch = global_batch

@@ -62,6 +62,12 @@ class TrainerInternals:
     def evaluate_at_start(self, trial: Any, ignored_keys: list[str] | None) -> None:
         self._trainer._evaluate(trial, ignored_keys, skip_scheduler=True)
 
+    def forget_evaluation_loaders(self) -> None:
+        """Drops the loaders that are kept for their persistent workers, which then end."""
+        kept = vars(self._trainer).pop("_eval_dataloaders", {}).values()
+        prepared = self._trainer.accelerator._dataloaders
+        prepared[:] = [loader for loader in prepared if loader not in kept]
+
     def log_evaluate_and_save(self, unlogged_loss: float, **arguments: Any) -> None:
         trainer = self._trainer
         trainer._maybe_log_save_evaluate(trainer._tr_loss.fill_(unlogged_loss), **arguments)

@@ -3,6 +3,9 @@
 What follows a step (logging, evaluation, saving, the end of an epoch) runs after the next boundary,
 from flags that are in the state. A fault in an hour's evaluation then costs no step, and the
 evaluation's effects happen once.
+
+Under `--in-place`, the step and a plain log are attempts, which a fault undoes. An evaluation or a
+save is not, as the script's metrics and Accelerate's loaders would keep part of it.
 """
 
 import math
@@ -22,6 +25,7 @@ from trainer_hooks.transformers.callbacks import CallbackStates, adapt_to_restar
 from trainer_hooks.transformers.data import TrainerData
 from trainer_hooks.transformers.internals import TrainerInternals
 from trainer_hooks.transformers.progress import TrainerProgress
+from trainer_hooks.transformers.ranks import OWNER, Ranks
 from trainer_hooks.transformers.step import Stepper, tell
 
 
@@ -43,6 +47,8 @@ class Training:
         self._progress, self._callbacks = TrainerProgress(trainer), CallbackStates(trainer)
         self._counters = self._progress.counters
         self._stepper = Stepper(trainer, self._model, data, self._progress)
+        self._ranks = Ranks(trainer)
+        self._told_epoch: int | None = None  # that the callbacks have seen begin, and not end
 
     def _length(self) -> tuple[int, int]:
         """Returns the job's steps and epochs."""
@@ -74,14 +80,17 @@ class Training:
 
     def run(self, extra_state: dict[str, Any], options: dict[str, Any]) -> TrainOutput:
         trainer = self._trainer
-        with supervise(self._state(extra_state), **options) as run:
+        with supervise(self._state(extra_state), **options).owned_by(OWNER) as run:
             trainer.ftd_run = run
+            self._ranks.follow(run)
             self._begin(run)
-            while run.begin_step(run.step if self._has_run_out else None):
+            while self._begin_step(run):
                 self._follow_step(run)
-                if self._is_done:
-                    break
-                self._step(run)
+                if not run.spoilt:
+                    if self._is_done:
+                        break
+                    with run.attempt():
+                        self._step(run)
                 run.end_step()
             else:
                 self._follow_step(run)
@@ -92,6 +101,20 @@ class Training:
         samples = round(steps * (self._data.global_batch or 0))
         loss, start = self._counters.unlogged_loss, self._stepper.started_at
         return self._stock.finish(loss, self._trial, samples, start)
+
+    def _begin_step(self, run: Run) -> bool:
+        """Passes a boundary, where a recovery in place may change the ranks and the step."""
+        has_begun = run.begin_step(run.step if self._has_run_out and not run.spoilt else None)
+        self._ranks.follow(run)
+        if self._counters.is_in_epoch and self._counters.epoch != self._told_epoch:
+            with run.phase("epoch start"), run.replay("on_epoch_begin"):  # as after a restart
+                self._tell_epoch_begins()
+            self._data.epoch_begins()
+        return has_begun
+
+    def _tell_epoch_begins(self) -> None:
+        self._told_epoch = self._counters.epoch
+        tell(self._trainer, "on_epoch_begin")
 
     @property
     def _has_run_out(self) -> bool:
@@ -126,7 +149,7 @@ class Training:
             self._refit_schedule()
             tell(trainer, "on_train_begin")
             if self._counters.is_in_epoch:
-                tell(trainer, "on_epoch_begin")
+                self._tell_epoch_begins()
         self._callbacks.watch_unsaved(run)
 
     def _refit_schedule(self) -> None:
@@ -180,7 +203,7 @@ class Training:
         if not counters.is_in_epoch:
             counters.is_in_epoch = True
             with run.phase("epoch start"):
-                tell(trainer, "on_epoch_begin")
+                self._tell_epoch_begins()
             self._data.epoch_begins()
         self._stepper.step(run.micro_batches(self._data))
         counters.epoch_steps += 1
@@ -202,9 +225,11 @@ class Training:
                 with run.phase("eval"):
                     self._stock.evaluate_at_start(self._trial, self._ignored_keys)
         self._log_evaluate_and_save(run)
+        if run.spoilt:
+            return
         is_cut_short = trainer.control.should_epoch_stop
         if counters.is_in_epoch and (data.epoch > counters.epoch or is_cut_short or self._is_done):
-            counters.is_in_epoch = False
+            counters.is_in_epoch, self._told_epoch = False, None
             with run.phase("epoch end"):
                 tell(trainer, "on_epoch_end")
             self._log_evaluate_and_save(run)
@@ -212,14 +237,16 @@ class Training:
                 data.skip_to(counters.epoch + 1)
         if data.epoch != counters.epoch:
             counters.epoch, counters.epoch_steps = data.epoch, 0
+            self._told_epoch = data.epoch if counters.is_in_epoch else None  # after --fresh loader
 
     def _log_evaluate_and_save(self, run: Run) -> None:
-        self._callbacks.agree()
+        with run.attempt():
+            self._callbacks.agree()
         counters, control = self._counters, self._trainer.control
         name = "eval" if control.should_evaluate else "save" if control.should_save else ""
-        if not (name or control.should_log):
+        if run.spoilt or not (name or control.should_log):
             return
-        with run.phase(name) if name else nullcontext():
+        with run.phase(name) if name else run.attempt():
             self._stock.log_evaluate_and_save(
                 counters.unlogged_loss,
                 grad_norm=counters.grad_norm,
@@ -230,6 +257,9 @@ class Training:
                 start_time=self._stepper.started_at,
                 learning_rate=counters.learning_rate,
             )
+        if run.spoilt:
+            return
         if not self._stock.unlogged_steps:
             counters.unlogged_loss, counters.grad_norm = 0.0, None
-        self._callbacks.agree()
+        with run.attempt():
+            self._callbacks.agree()

@@ -19,6 +19,7 @@ def common_fitness(parts: Sequence[Fitness]) -> Fitness:
         per_rank=any(part.per_rank for part in parts),
         scripted=any(part.scripted for part in parts),
         fingerprint=parts[-1].fingerprint,  # no joiner sets up as rank 0
+        rank_0_stays=next((part.rank_0_stays for part in parts if part.rank_0_stays), ""),
     )
 
 

@@ -24,6 +24,7 @@ class Fitness(Struct, frozen=True):
     per_rank: bool = False  # the state has PerRank entries
     scripted: bool = False  # it has entries that rank 0 alone may change, such as a best score
     fingerprint: int = 0  # of what the set-up built, which a joiner's must equal
+    rank_0_stays: str = ""  # why no other process may become rank 0, where `run.rank` is no help
 
 
 class Parked(Struct, frozen=True):

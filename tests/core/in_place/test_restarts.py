@@ -29,6 +29,7 @@ SPOILT = {"is_spoilt": lambda trainers: True}
         ({"fitness": {"obstacle": "it never calls run.attempt()"}}, "d", "never calls run.attempt"),
         ({"attempts": lambda trainers: False}, "d", "in a collective outside run.attempt()"),
         ({"fitness": {"follows_rank": False}}, "a", "has never read run.rank"),
+        ({"fitness": {"follows_rank": False, "rank_0_stays": "it logs"}}, "a", "0, and it logs"),
         ({"fitness": {"pinned": 2}}, "b", "needs the ranks of host b"),
         ({"sharded": True}, "d", "made for 4 ranks, and not for 3"),
         ({"sharded": True, "block": 2}, "d", "give --world-multiple 2"),

@@ -69,7 +69,7 @@ def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
             "snapshot_every": 10**6,
         },
     }
-    configure(cluster, settings, "--nnodes", "1:3")
+    configure(cluster, settings, "--in-place", "--nnodes", "1:3")  # which Lightning cannot do
     (cluster.folder / "pace").touch()
     cluster.start("a", "b", "c")
     first = cluster.trains("abc", steps=12)
@@ -99,6 +99,8 @@ def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
     said = cluster.output(host_of(cluster, cluster.events("started")[0]["generation"], 0))
     assert said.count(f"the global batch is {2 * first_world} samples") == 1
     assert "sync_dist=True: train_loss, val_loss" in said
+    assert not any(record["in_place"] for record in cluster.records("generation"))
+    assert "inside optimizer.step(), where ftd cannot undo them" in said
 
 
 def test_crashes_around_an_epochs_end_and_a_longer_run_at_another_size(cluster):

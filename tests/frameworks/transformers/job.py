@@ -154,6 +154,7 @@ def log(event, **fields):
         "generation": json.loads(os.environ["FTD_TRAINER"])["generation"],
         "rank": int(os.environ["RANK"]),
         "world": int(os.environ["WORLD_SIZE"]),
+        "pid": os.getpid(),
     }
     with open(Path(sys.argv[1], "events.jsonl"), "a") as file:
         file.write(json.dumps(line | fields) + "\n")
@@ -168,7 +169,9 @@ class Witness(TrainerCallback):
 
     def die_if_told(self, place, state):
         order = self.folder / f"die-{place}-{state.global_step}"
-        if state.is_world_process_zero and order.exists():
+        if not state.is_world_process_zero:
+            order = order.with_name(f"{order.name}-{os.environ['RANK']}")
+        if order.exists():
             order.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -177,14 +180,26 @@ class Witness(TrainerCallback):
 
     def on_step_begin(self, args, state, *_, **__):
         self.die_if_told("step", state)
+        if (hold := self.folder / f"hold-{os.environ['RANK']}").exists():
+            hold.unlink()
+            log("held")
+            signal.pause()
         pace = self.folder / "pace"
         time.sleep(0.3 * pace.exists())
 
+    def on_optimizer_step(self, args, state, *_, **__):
+        ranks = args.process_index, args.world_size
+        assert ranks == (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
     def on_step_end(self, args, state, control, **_):
+        self.die_if_told("step_end", state)
         self.average["weight"].data.add_(1)
         if state.is_world_process_zero and (self.folder / f"stop-{state.global_step}").exists():
             control.should_training_stop = True
         log("stepped", step=state.global_step - 1)
+
+    def on_prediction_step(self, args, state, *_, **__):
+        self.die_if_told("prediction", state)
 
     def on_evaluate(self, args, state, *_, **__):
         self.die_if_told("evaluate", state)
@@ -217,7 +232,7 @@ class Witnessed(ElasticTrainer):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    log("started", pid=os.getpid())
+    log("started")
     trainer, result = train(folder, json.loads(sys.argv[2]), [Witness(folder)], Witnessed)
     trainer.save_model(folder / "tuned")
     if trainer.is_world_process_zero():

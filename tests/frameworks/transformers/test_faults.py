@@ -45,25 +45,47 @@ def first_host(cluster, generation):
 COMMON = {"per_device_eval_batch_size": 2, "include_num_input_tokens_seen": "no"}
 
 
-def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
-    args = {"num_train_epochs": 24, "eval_strategy": "steps", "eval_steps": 10, **COMMON}
+def processes(cluster, generation):
+    return {event["pid"] for event in cluster.events("stepped", generation=generation)}
+
+
+def first_step(cluster, generation):
+    return cluster.events("stepped", generation=generation)[0]["step"]
+
+
+def test_ddp_in_place_through_a_kill_a_drain_and_a_join_and_restarted_for_rank_0(cluster):
+    args = {"num_train_epochs": 24, "eval_strategy": "steps", "eval_steps": 3, **COMMON}
+    args |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     settings = {"args": args, "snapshot_every": 1000}
-    cluster.configure("--nnodes", "1:3", arguments=[json.dumps(settings)])
+    cluster.configure("--in-place", "--nnodes", "1:3", arguments=[json.dumps(settings)])
     (cluster.folder / "pace").touch()
     cluster.start(*"abc")
-    generation = cluster.trains("abc", steps=7)
-    dead = first_host(cluster, generation)
-    drained, other = sorted(set("abc") - {dead})
+    generation = cluster.trains("abc", steps=5)
+    leader, killed, last = (
+        cluster.events("stepped", generation=generation, rank=rank)[0]["host"] for rank in range(3)
+    )
 
-    cluster.kill(dead)
-    generation = cluster.trains([drained, other], after=generation, steps=3)
-    assert cluster.steps_lost(generation) <= 1
-    cluster.ftd("drain", drained, via=other)
-    generation = cluster.trains([other], after=generation, steps=3)
-    assert cluster.steps_lost(generation) == 0
-    cluster.ftd("undrain", drained, via=other)
-    generation = cluster.trains([drained, other], after=generation, steps=3)
-    assert cluster.steps_lost(generation) == 0
+    def change_to(*hosts, kept, lost=0):
+        nonlocal generation
+        before, generation = generation, cluster.trains(hosts, after=generation, steps=4)
+        same = processes(cluster, before) & processes(cluster, generation)
+        assert len(same) == kept, cluster.logs()
+        reached = cluster.events("stepped", generation=before)[-1]["step"] + 1
+        assert 0 <= reached - first_step(cluster, generation) <= lost, cluster.logs()
+
+    # In a step, and so not in an evaluation.
+    (cluster.folder / "hold-1").touch()
+    cluster.wait(lambda: cluster.events("held"), "rank 1 to be inside a step")
+    cluster.kill(killed)
+    change_to(leader, last, kept=2)
+    cluster.ftd("drain", last, via=leader)
+    change_to(leader, kept=1)
+    cluster.ftd("undrain", last, via=leader)
+    change_to(leader, last, kept=1)
+    (cluster.folder / "hold-0").touch()
+    cluster.wait(lambda: cluster.events("held", rank=0), "rank 0 to be inside a step")
+    cluster.kill(leader)
+    change_to(last, kept=0, lost=1)
 
     final = finish(cluster, settings)
     first = next(g for g in cluster.records("generation") if g["training"])
@@ -71,7 +93,26 @@ def test_ddp_through_a_kill_of_rank_0_a_drain_and_a_join(cluster):
     history = cluster.ftd("history", cluster.job).stdout
     assert history.count(f"the global batch is {final['global_batch']} samples") == 1
     assert history.count("the callback Witness changes its average, which") == 1
-    assert "differ" not in history
+    assert "differ" not in history and "run.rank" not in history
+    assert "Transformers sets its loggers up on rank 0 alone" in " ".join(history.split())
+
+
+def test_in_place_whatever_follows_the_step_at_which_a_trainer_dies(cluster):
+    """A log and an epoch's end are undone with the next step. An evaluation takes a restart."""
+    args = {"max_steps": 30, "eval_strategy": "steps", "eval_steps": 9, **COMMON}
+    settings = {"args": args, "global_batch": 8, "snapshot_every": 1000}
+    # An epoch has 7 steps, and every fourth step is logged.
+    orders = ["step-7", "step_end-12", "step-18", "prediction-27"]
+    for order in orders:
+        (cluster.folder / f"die-{order}-1").touch()
+    options = ["--in-place", "--nnodes", 2, "--max-restarts", 10]
+    cluster.configure(*options, arguments=[json.dumps(settings)])
+    cluster.start("a", "b")
+    finish(cluster, settings)
+    assert not list(cluster.folder.glob("die-*"))
+    assert [e["step"] for e in cluster.events("restored", rank=0)] == [0, 27], cluster.logs()
+    history = " ".join(cluster.ftd("history", cluster.job).stdout.split())
+    assert "the fault met an evaluation" in history and "attempt()" not in history
 
 
 def test_what_follows_a_step_takes_effect_once_wherever_rank_0_dies(cluster):

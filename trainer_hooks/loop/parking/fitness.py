@@ -1,5 +1,6 @@
 """Works out which changes of ranks this process can follow, for the coordinator."""
 
+import sys
 from collections.abc import Sequence
 
 import xxhash
@@ -32,4 +33,14 @@ def assess(
         per_rank=any(entry.per_rank for entry in entries),
         scripted=any(entry.is_scripted for entry in entries),
         fingerprint=xxhash.xxh32_intdigest(repr(built).encode()),
+    )
+
+
+def accelerate_obstacle() -> str:
+    """Returns why a loop of the script's own cannot follow, if it has made an `Accelerator`."""
+    if (state := sys.modules.get("accelerate.state")) is None or not state.is_initialized():
+        return ""
+    return (
+        "the script has an Accelerator, whose gathers and prepared loaders keep the rank and the "
+        "size of the set-up"
     )

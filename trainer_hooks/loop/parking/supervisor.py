@@ -19,8 +19,9 @@ from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
 from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.links.restore_source import LauncherSource
+from trainer_hooks.loop.owner import LoopOwner
 from trainer_hooks.loop.parking.attempts import Attempts
-from trainer_hooks.loop.parking.fitness import assess
+from trainer_hooks.loop.parking.fitness import accelerate_obstacle, assess
 from trainer_hooks.loop.parking.process import prepare
 from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.monitoring.stopwatch import WAITING
@@ -60,6 +61,7 @@ class InPlace(Supervised):
         super().__init__(contact, snapshotter, notices, snapshot_every, persist_every)
         self._loaders, self._process = loaders, prepare()
         self._world = self._process.world
+        self.owner: LoopOwner | None = None  # unless the loop is the script's own
         self._step = self._renewed_at = self._earliest = 0
         self._saved_at: int | None = None  # by a final snapshot of this generation
         self._assessed: Fitness | None = None
@@ -119,7 +121,8 @@ class InPlace(Supervised):
         if self.is_spoilt or self._world.has_junk:
             return self._ask_for_restart(f"the script raised {error!r:.200} in a spoilt step")
         if self._world.failure and self._fitness and not self._fitness.obstacle:
-            self._set_fitness(replace(self._fitness, obstacle=OUTSIDE_ATTEMPT))
+            why = self.owner.outside_attempt if self.owner else OUTSIDE_ATTEMPT
+            self._set_fitness(replace(self._fitness, obstacle=why))
             self._daemon.send_now()
         return super()._report(error, step)
 
@@ -152,7 +155,7 @@ class InPlace(Supervised):
             yield
         if self.is_spoilt:
             self._snapshotter.drop_gradients()
-            self._notices("deferred", SPOILT)
+            self._notices("deferred", self.owner.spoilt if self.owner else SPOILT)
 
     def timed(self, batches: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
         return self._attempts.guarded(super().timed(batches))
@@ -202,14 +205,18 @@ class InPlace(Supervised):
         super().end_step(step)
 
     def _assess(self) -> Fitness:
-        return assess(self._process, self._wrappers, self._snapshotter, self._loaders)
+        fitness = assess(self._process, self._wrappers, self._snapshotter, self._loaders)
+        if self.owner:
+            return replace(fitness, rank_0_stays=self.owner.rank_0_stays)
+        return replace(fitness, obstacle=fitness.obstacle or accelerate_obstacle())
 
     def _report_fitness(self) -> None:
         if (assessed := self._assessed) is None:
             return
         obstacle = assessed.obstacle or self._world.obstacle or self._snapshotter.no_undo
         obstacle = obstacle or NO_ATTEMPT * (not self._has_attempted)
-        fitness = replace(assessed, obstacle=obstacle, follows_rank=self._follows_rank)
+        follows_rank = self._follows_rank and not assessed.rank_0_stays
+        fitness = replace(assessed, obstacle=obstacle, follows_rank=follows_rank)
         if fitness == self._fitness:
             return
         self._set_fitness(fitness)

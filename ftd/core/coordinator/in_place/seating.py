@@ -122,10 +122,10 @@ def _why_not_seating(generation: Generation, fitness: Fitness, seating: Seating)
         if not is_kept or member.nonce in seating.joiners:
             return f"a process group of the script's needs the ranks of host {member.name}"
     if not (seating.keeps_rank_0(generation) or fitness.follows_rank):
-        return (
-            "another process would become rank 0, and the script has never read run.rank; "
-            "use that wherever it asks for its rank in the loop"
+        why = fitness.rank_0_stays or (
+            "the script has never read run.rank; use that wherever it asks for its rank in the loop"
         )
+        return f"another process would become rank 0, and {why}"
     return ""
 
 
