@@ -77,7 +77,7 @@ class Storm:
         self.hosts.start(*NAMES[:-1])
         self._await_everyone()
         self._await_progress(commits=0)
-        self._at_first = leaks.largest(leaks.census(self.hosts, self._in_place))
+        self._at_first = leaks.largest(self._census())
         counted = {whose for whose, _ in self._at_first}
         assert len(counted) == 4 + self._in_place, "the census misses a process"
         if self.hosts.pace.late:  # so that even a short run has a fault at such a boundary
@@ -186,11 +186,12 @@ class Storm:
         self._await(all_train, "every host to train", patience=patience)
         self._undrains += len(undrained)
 
+    def _census(self):
+        return leaks.census(self.hosts, trainers=self._in_place)
+
     def _check_leaks(self):
         deadline = time.monotonic() + LEAK_PATIENCE_S
-        while found := leaks.excess(
-            counts := leaks.census(self.hosts, self._in_place), self._at_first
-        ):
+        while found := leaks.excess(counts := self._census(), self._at_first):
             assert time.monotonic() < deadline, "; ".join(found) + self.hosts.logs()
             self.say(f"waiting, as {found[0]}")
             time.sleep(1)
