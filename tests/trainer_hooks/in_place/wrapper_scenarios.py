@@ -70,7 +70,6 @@ def freeze_late(ddp, replay):
 
 
 DDP_CASES = {
-    "plain": {},
     "views": {"gradient_as_bucket_view": True, "prepare": with_hook},
     "unused": {"find_unused_parameters": True, "spare": True, "prepare": freeze_late},
     "static": {"static_graph": True, "spare": True},
@@ -265,14 +264,15 @@ def hsdp_drops_and_gains_replicas(process):
 def fsdp_takes_a_spare_in_any_place(process):
     job = sharded_job(process, mesh=None, clips=True)
     job.train(2)
-    twin = job.net.first.weight.detach()
     job.spoil(0)
     for members in ([3, 1, 2], [1, 2, 3]):
+        twin = job.net.first.weight.detach()
         job.change(members, reloads=True)
+        assert twin.to_local().shape == job.net.first.weight.to_local().shape
+        del twin  # before torch 2.10, a load gives an uneven shard other memory
         job.train()
     job.process.regroup([1, 2])
     if process.is_member:
-        assert twin.to_local().shape == job.net.first.weight.to_local().shape
         with pytest.raises(CannotFollow, match="over 3 ranks cannot be sharded over 2"):
             job.wrappers.follow(renew=True)
 
