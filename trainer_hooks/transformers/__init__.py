@@ -10,9 +10,23 @@ ranks      what the trainer and Accelerate keep of the ranks, through a recovery
 internals  every private name of Transformers that is used
 """
 
-from trainer_hooks.run import prepare_process
-from trainer_hooks.transformers.trainer import ElasticTrainer
+from typing import TYPE_CHECKING
+
+from trainer_hooks import run as _run
+from trainer_hooks.transformers import trainer as _trainer
 
 __all__ = ["ElasticTrainer"]
 
-prepare_process()  # now, as `TrainingArguments` makes the process group
+if TYPE_CHECKING:
+    from trainer_hooks.transformers.trainer import ElasticTrainer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "ElasticTrainer":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # Before `TrainingArguments` makes the process group, and not as the fork server preloads.
+        _run.prepare_process()
+        return _trainer.ElasticTrainer
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -93,6 +93,7 @@ def test_ddp_in_place_through_a_kill_a_drain_and_a_join_and_restarted_for_rank_0
     history = cluster.ftd("history", cluster.job).stdout
     assert history.count(f"the global batch is {final['global_batch']} samples") == 1
     assert history.count("the callback Witness changes its average, which") == 1
+    assert "not preloading" not in cluster.logs()
     assert "differ" not in history and "run.rank" not in history
     assert "Transformers sets its loggers up on rank 0 alone" in " ".join(history.split())
 
