@@ -46,13 +46,20 @@ def _row(system: str, trials: list[dict], y: float) -> Iterator[str]:
 
 
 def draw(cells: Cells) -> str:
+    return draw_groups(
+        {FAULTS[name].title: {s: trials_of(cells, s, name) for s in SYSTEMS} for name in ORDER}
+    )
+
+
+def draw_groups(groups: dict[str, Cells], setting: str = "") -> str:
+    """`groups` has each system's trials, under the title of their fault."""
     rows, y = [], TOP
-    for name in ORDER:
-        shown = {s: trials for s in SYSTEMS if (trials := trials_of(cells, s, name))}
+    for heading, systems in groups.items():
+        shown = {system: trials for system, trials in systems.items() if trials}
         if not shown:
             continue
         rows.append(_line(16, y - (ROW + GAP) / 2, WIDTH - 16, y - (ROW + GAP) / 2, GRID))
-        rows.append(_text(16, y, FAULTS[name].title, INK, 'font-weight="600"'))
+        rows.append(_text(16, y, heading, INK, 'font-weight="600"'))
         for system, trials in shown.items():
             rows += _row(system, trials, y)
             y += ROW
@@ -61,7 +68,7 @@ def draw(cells: Cells) -> str:
     for tick in TICKS_S:
         grid.append(_line(_x(tick), TOP - (ROW + GAP) / 2, _x(tick), axis_y, GRID))
         grid.append(_text(_x(tick), axis_y + 12, f"{tick:g} s", FAINT, 'text-anchor="middle"'))
-    title = "Time from a fault to the next finished step"
+    title = f"Time from a fault to the next finished step{setting}"
     method = "Median and range, on a log scale. Four local hosts on CPUs; ftd on its defaults, "
     method += "the others tuned. A join or drain: the pause."
     parts = [

@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import psutil
-from recovery_jobs import HOSTS, RENDEZVOUS_HOST, Job
-from recovery_workload import LONG_SETUP_S, STEP_S
+from recovery_jobs import HOSTS, IN_PLACE, RENDEZVOUS_HOST, Job
+from recovery_workload import HURRY, LONG_SETUP_S, STEP_S
 
 from ftd.demo.journal import Step
 from ftd.errors import FtdError
@@ -28,6 +28,14 @@ PHASES = {
     "script": "built",
     "restore": "restored",
 }
+IN_PLACE_PHASES = {
+    "park": "parked",
+    "decide": "decided",
+    "hand over": "resumed",
+    "follow": "followed",
+    "restore": "regrouped",
+}
+STEPS_AFTER = 10  # of a recovery in place, in which a pause may still follow from it
 
 
 class Fault(NamedTuple):
@@ -35,13 +43,13 @@ class Fault(NamedTuple):
     strike: Callable[[Job, Step], object]  # may return the time at which the fault took effect
     systems: tuple[str, ...] = SYSTEMS
     hosts: int = HOSTS
-    victim: int = -1  # by rank, among the hosts but the rendezvous's
+    victim: int | None = -1  # by rank, among the hosts but the rendezvous's; None for rank 0
     is_planned: bool = False
     others_limit_s: float = LIMIT_S
     setup_s: float = 0  # that the script takes at each start
 
 
-def _kill_host(job: Job, victim: Step) -> float:
+def kill_host(job: Job, victim: Step) -> float:
     return job.cut_power(victim.host)
 
 
@@ -71,24 +79,29 @@ FAULTS = {
         ("ftd",),
         is_planned=True,
     ),
-    "host": Fault("Host killed", _kill_host),
+    "host": Fault("Host killed", kill_host),
     "join": Fault("Host joins", lambda job, _: job.add_host(), hosts=HOSTS - 1, is_planned=True),
     "frozen": Fault("Host frozen", lambda job, victim: job.strike(victim.host, signal.SIGSTOP)),
     "coordinator": Fault(
         "Rendezvous host killed", _kill_rendezvous, hosts=HOSTS - 1, others_limit_s=SHORT_LIMIT_S
     ),
-    "setup": Fault(f"Host killed, {LONG_SETUP_S} s set-up", _kill_host, setup_s=LONG_SETUP_S),
+    "setup": Fault(f"Host killed, {LONG_SETUP_S} s set-up", kill_host, setup_s=LONG_SETUP_S),
     "unmodified": Fault("No hooks: rank 0's host killed", _kill_rendezvous, ("unmodified",)),
 }
 
 
-def choose_victim(world: list[Step], place: int = -1) -> Step:
+def choose_victim(world: list[Step], place: int | None = -1) -> Step:
+    if place is None:
+        return world[0]
     return [step for step in world if step.host != RENDEZVOUS_HOST][place]
 
 
 def suffer(job: Job, fault: Fault) -> dict:
-    """`seconds` is None if the job did not recover."""
+    """`seconds` is None if the job did not recover. The set-up counts from the fault on."""
+    (hurry := job.folder / HURRY).touch()
     world = job.resize(fault.hosts)
+    hurry.unlink()
+    generations = len(job.records("generation"))
     victim, pids = choose_victim(world, fault.victim), {step.pid for step in world}
     steps, seen = job.journal.steps, len(job.journal.steps)
     limit_s = LIMIT_S if job.is_ftds else fault.others_limit_s
@@ -100,7 +113,7 @@ def suffer(job: Job, fault: Fault) -> dict:
     def is_of_new_world(step: Step) -> bool:
         if job.system == "torchft":  # its trainers carry on
             return step.world_size != len(world)
-        return step.pid not in pids
+        return step.pid not in pids or step.world_size != len(world)
 
     def first_of_new_world() -> Step | None:
         job.journal.refresh()
@@ -120,15 +133,20 @@ def suffer(job: Job, fault: Fault) -> dict:
     marks = job.last_marks(began, ended)
     redone = max(0, max(step.number for step in before) - first.number + 1)
     result = {"seconds": ended - began, "redone": redone}
-    if job.system != "torchft":
+    if job.system == IN_PLACE:
+        result |= _aftermath(job, world, first, struck_at, generations)
+    elif job.system != "torchft":
         result["started_s"] = marks["started"] - began
     if job.is_ftds:
-        result["phases"] = _phases(marks, began, ended, fault.is_planned)
+        if fault.is_planned:  # nothing to detect: before the order to stop comes the last snapshot
+            marks |= {"ordered": began, "parked": marks.get("arrived", began)}
+        stages = IN_PLACE_PHASES if job.system == IN_PLACE else PHASES
+        result["phases"] = _phases(stages, marks, began, ended)
         causes = job.records("generation")[-1]["body"]["causes"]
         result["causes"] = [f"{cause['kind']} {cause['detail']}".strip() for cause in causes]
     is_out = first.world_size < len(world) and victim.host in job.hosts
-    is_restarted = fault is FAULTS["trainer"] or (
-        fault is FAULTS["hang"] and job.system != "torchft"
+    is_restarted = fault.strike is FAULTS["trainer"].strike or (
+        fault.strike is FAULTS["hang"].strike and job.system not in ("torchft", IN_PLACE)
     )
     if is_out and not is_restarted and fault.strike is not _kill_rendezvous:
         if drain := job.cluster.hosts.get(f"drain-{victim.host}"):
@@ -137,13 +155,33 @@ def suffer(job: Job, fault: Fault) -> dict:
     return result
 
 
-def _phases(marks: dict[str, float], began: float, ended: float, is_planned: bool) -> dict | None:
-    if not marks.keys() >= set(PHASES.values()):
+def _aftermath(job: Job, world: list[Step], first: Step, struck_at: float, known: int) -> dict:
+    """Checks that a recovery was in place, and finds the longest of the steps after its first."""
+
+    def later_steps() -> list[Step]:
+        job.journal.refresh()
+        steps = job.journal.steps
+        return steps[steps.index(first) :] if steps[-1].number > first.number + STEPS_AFTER else []
+
+    later = job.cluster.wait_for("the steps after a recovery", later_steps, LIMIT_S)
+    times = sorted(step.time for step in later)
+    kept = {step.pid for step in world} & {s.pid for s in later if s.number == first.number}
+    records = [record["body"] for record in job.records("generation")[known:]]
+    is_recorded = bool(records) and all(record.get("in_place") for record in records)
+    return {
+        "in_place": is_recorded and len(kept) == min(len(world), first.world_size),
+        "compiled": "compiled" in job.last_marks(struck_at, times[-1]),
+        "next_s": max(after - before for before, after in pairwise(times)),
+    }
+
+
+def _phases(
+    stages: dict[str, str], marks: dict[str, float], began: float, ended: float
+) -> dict | None:
+    if not marks.keys() >= set(stages.values()):
         return None
-    if is_planned:  # nothing to detect: what comes before the order to stop is the last snapshot
-        marks = marks | {"ordered": began}
     phases, reached = {}, began
-    for phase, stage in PHASES.items():
+    for phase, stage in stages.items():
         phases[phase] = max(marks[stage] - reached, 0)
         reached += phases[phase]
     return phases | {"step": ended - reached}

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recovery_workload import SAVE_EVERY
+from recovery_workload import COMPILE_VARIABLE, SAVE_EVERY
 
 from ftd.demo.hosts import LOOPBACK, LocalCluster, local_cluster
 from ftd.demo.journal import Journal, Step
-from ftd.launcher.trainers.attempt import TRACE_VARIABLE
+from ftd.protocol.trace import TRACE_VARIABLE
 
 TRAINER = Path(__file__).with_name("recovery_trainer.py")
 HOSTS, SETTLING_STEPS, SETTLING_S = 4, 20, 90
@@ -38,6 +38,21 @@ LIGHTHOUSE_TUNING = ["--min_replicas", 2, "--join_timeout_ms", 500]
 LIGHTHOUSE_TUNING += ["--heartbeat_timeout_ms", 1000, "--quorum_tick_ms", 20]
 RESTARTING = ["sh", "-c", 'while :; do "$@"; done', "sh"]  # an agent that costs nothing
 
+IN_PLACE = "in-place"
+COMPILING = {
+    COMPILE_VARIABLE: "1",
+    "TORCHINDUCTOR_CACHE_DIR": str(TORCHFT.with_name("inductor")),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+def fill_compilers_cache() -> None:
+    """So that no restart compiles from nothing."""
+    with tempfile.TemporaryDirectory(prefix="ftd-recovery-") as folder:
+        command = [sys.executable, TRAINER, "compile", "", folder, "0", "0"]
+        env = os.environ | COMPILING | {"OMP_NUM_THREADS": "1"}
+        subprocess.run(command, env=env, check=True, timeout=600)
+
 
 def install_torchft() -> None:
     """Into an environment of its own, which borrows this one's torch."""
@@ -54,7 +69,7 @@ def install_torchft() -> None:
 
 
 class Job:
-    """`system` is ftd, torchrun, torchft, or "unmodified": ftd with torchrun's script."""
+    """`system` is ftd, in-place, torchrun, torchft, or "unmodified": ftd with torchrun's script."""
 
     def __init__(
         self,
@@ -72,7 +87,7 @@ class Job:
         self.hosts: list[str] = []  # those that are meant to train
         self._port, self._ballast_mib, self._setup_s = port, ballast_mib, setup_s
         self._trainer = trainer
-        self._style = {"ftd": "hooks", "torchft": "torchft"}.get(system, "plain")
+        self._style = {"ftd": "hooks", IN_PLACE: "hooks", "torchft": "torchft"}.get(system, "plain")
         if system == "torchft":
             bind = ["--bind", f"{LOOPBACK}:{port}"]
             cluster.start(
@@ -81,7 +96,7 @@ class Job:
 
     @property
     def is_ftds(self) -> bool:
-        return self.system in ("ftd", "unmodified")
+        return self.system in ("ftd", IN_PLACE, "unmodified")
 
     def add_host(self) -> None:
         name = f"host-{sum(name.startswith('host-') for name in self.cluster.hosts)}"
@@ -90,6 +105,7 @@ class Job:
         options += ["--rdzv-id", "recovery"]
         script = [self._trainer, self._style, name, self.folder, self._ballast_mib, self._setup_s]
         if self.is_ftds:
+            options += ["--in-place"] * (self.system == IN_PLACE)
             self.cluster.start_ftd(name, *options, "--store", self.folder, *script)
         elif self.system == "torchft":
             self.cluster.start(name, [*RESTARTING, TORCHFT / "bin/python", *script])
@@ -167,11 +183,13 @@ def new_job(
     ballast_mib: int = 0,
     setup_s: float = 0,
     trainer: Path = TRAINER,
+    compiles: bool = False,
 ) -> Iterator[Job]:
     with socket.create_server((LOOPBACK, 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="ftd-recovery-") as folder:
         variables = {"OMP_NUM_THREADS": "1", TRACE_VARIABLE: f"{folder}/trace"}
+        variables |= COMPILING if compiles else {}
         if system == "torchrun":
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         elif system == "torchft":

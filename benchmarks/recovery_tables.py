@@ -34,21 +34,21 @@ def trials_of(cells: Cells, system: str, fault: str) -> list[dict]:
     return cells.get(f"{system}/{fault}", [])
 
 
-def _spread(numbers: list[float], form: str = ".2f") -> str:
+def spread(numbers: list[float], form: str = ".2f") -> str:
     if not numbers:
         return ""
     span = f" ({min(numbers):{form}} to {max(numbers):{form}})" if len(numbers) > 1 else ""
     return f"{median(numbers):{form}}{span}"
 
 
-def _seconds(trials: list[dict]) -> str:
+def seconds_of(trials: list[dict]) -> str:
     recovered = values(trials)
     if len(recovered) == len(trials):
-        return _spread(recovered)
+        return spread(recovered)
     never = f"none in {max(values(trials, 'limit_s')):g} s"
     if not recovered:
         return never
-    return f"{_spread(recovered)}; {never} in {len(trials) - len(recovered)} of {len(trials)}"
+    return f"{spread(recovered)}; {never} in {len(trials) - len(recovered)} of {len(trials)}"
 
 
 def _targets(cells: Cells, name: str) -> str:
@@ -74,7 +74,7 @@ def _recoveries(cells: Cells, names: list[str]) -> str:
         trials = [trials_of(cells, system, name) for system in SYSTEMS]
         ours, torchrun = middle(trials[0]), middle(trials[1])
         sooner = f"{torchrun / ours:.1f}x" if ours and torchrun else ""
-        rows.append((FAULTS[name].title, *map(_seconds, trials), sooner, _targets(cells, name)))
+        rows.append((FAULTS[name].title, *map(seconds_of, trials), sooner, _targets(cells, name)))
     return table(("Fault", *(f"{s}, s" for s in SYSTEMS), "Sooner than torchrun", "Target"), rows)
 
 
@@ -114,7 +114,7 @@ def _studies(cells: Cells) -> str:
         steps = values(trials, "steps")
         is_met = len(steps) == len(trials) and median(steps) <= NOTICE_STEPS
         missing = f"; never in {len(trials) - len(steps)}" * (len(steps) < len(trials))
-        figure, target = _spread(steps, "g") + missing, verdict(f"{NOTICE_STEPS}", is_met)
+        figure, target = spread(steps, "g") + missing, verdict(f"{NOTICE_STEPS}", is_met)
         rows.append(("Steps until a 1.3x slower host is reported", figure, target))
     if trials := cells.get("ftd/goodput"):
         share = sum(values(trials, "steps")) / sum(values(trials, "undisturbed"))
@@ -122,7 +122,7 @@ def _studies(cells: Cells) -> str:
         rows.append((title, f"{share:.1%}", verdict(f"{GOODPUT:.0%}", share >= GOODPUT)))
     small, large = cells.get("ftd/small", []), cells.get("ftd/large", [])
     if len(values(small + large)) < len(small + large):
-        rows.append(("1 GiB of state", _seconds(small + large), verdict("recover", False)))
+        rows.append(("1 GiB of state", seconds_of(small + large), verdict("recover", False)))
     elif small and large:
         added = middle(large) - middle(small)
         copy, fresh = middle(large, "copy_s"), middle(large, "fresh_copy_s")

@@ -16,13 +16,14 @@ def mark(stage: str) -> None:
 mark("started")  # before torch is imported
 
 import json
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch._dynamo  # now, lest a slow lazy import run into a short timeout
 import torch.distributed as dist
-from recovery_workload import BALLAST_TENSORS, SAVE_EVERY, STEP_S
+from recovery_workload import BALLAST_TENSORS, COMPILE_VARIABLE, HURRY, SAVE_EVERY, STEP_S
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset, default_collate
@@ -31,6 +32,8 @@ from ftd.demo.journal import record_step
 
 BATCH, FEATURES, SAMPLES = 48, 64, 4800
 TIMEOUT = timedelta(seconds=5)
+COMPILES = COMPILE_VARIABLE in os.environ
+MICRO_BATCH = 4 if COMPILES else BATCH  # one shape for two, three or four ranks
 
 
 def delay(part: str) -> None:
@@ -52,12 +55,28 @@ class Activation(nn.GELU):
         return super().forward(inputs)
 
 
+def set_up() -> None:
+    """Stands in for loading data and building a large model."""
+    ends = time.monotonic() + float(SETUP_S)
+    while (left := ends - time.monotonic()) > 0 and not Path(FOLDER, HURRY).exists():
+        time.sleep(min(left, 0.1))
+
+
 def build():
-    time.sleep(float(SETUP_S))  # stands in for loading data and building a large model
+    set_up()
     torch.manual_seed(0)
     dataset = TensorDataset(torch.randn(SAMPLES, FEATURES), torch.randn(SAMPLES, 1))
-    network = nn.Sequential(nn.Linear(FEATURES, 128), Activation(), nn.Linear(128, 1))
+    activation = nn.GELU() if COMPILES else Activation()  # whose delays would break the graph
+    network = nn.Sequential(nn.Linear(FEATURES, 128), activation, nn.Linear(128, 1))
     return dataset, network, torch.optim.Adam(network.parameters())
+
+
+def compiled(model: nn.Module) -> nn.Module:
+    return torch.compile(model) if COMPILES else model
+
+
+def frames_compiled() -> int:
+    return torch._dynamo.utils.counters["frames"]["total"]
 
 
 def ballast() -> nn.Module:
@@ -70,15 +89,22 @@ def ballast() -> nn.Module:
 
 def find_gradients(model, micro_batches) -> float:
     time.sleep(STEP_S)  # stands in for an accelerator's work
-    for (inputs, targets), weight in micro_batches:
+    for number, ((inputs, targets), weight) in enumerate(micro_batches):
+        if COMPILES and number == 0:
+            delay("forward")
         loss = nn.functional.mse_loss(model(inputs), targets) * weight
         loss.backward()
     return loss.item()
 
 
-def share(dataset, step: int, rank: int, world_size: int):
+def share(dataset, step: int, rank: int, world_size: int, no_sync=nullcontext):
     first = step * BATCH % SAMPLES
-    return [(dataset[first + rank : first + BATCH : world_size], 1.0)]
+    tensors = dataset[first + rank : first + BATCH : world_size]
+    pieces = list(zip(*(tensor.split(MICRO_BATCH) for tensor in tensors), strict=True))
+    for piece in pieces:
+        with nullcontext() if piece is pieces[-1] else no_sync():
+            # Copied, since compiled code would be compiled again for another stride.
+            yield [tensor.contiguous() for tensor in piece], 1 / len(pieces)
 
 
 def train_with_hooks():
@@ -86,8 +112,9 @@ def train_with_hooks():
 
     dist.init_process_group("gloo")
     dataset, network, optimizer = build()
-    model = DistributedDataParallel(network)
-    loader = ElasticLoader(dataset, global_batch=BATCH, collate_fn=collate)
+    model = compiled(DistributedDataParallel(network))
+    shape = {"micro_batch": MICRO_BATCH, "fixed_shape": True} if COMPILES else {}
+    loader = ElasticLoader(dataset, global_batch=BATCH, collate_fn=collate, **shape)
     state = {"model": model, "optimizer": optimizer, "loader": loader}
     if int(BALLAST_MIB):
         state["ballast"] = ballast()
@@ -97,17 +124,23 @@ def train_with_hooks():
         if run.step == 0 and int(BALLAST_MIB):
             for weights in state["ballast"]:
                 weights.fill_(1)
+        frames = frames_compiled()
         for step in run.steps(10**9):
-            loss = find_gradients(model, run.micro_batches())
-            optimizer.step()
-            optimizer.zero_grad()
-            yield step + 1, loss
+            with run.attempt():
+                loss = find_gradients(model, run.micro_batches())
+                optimizer.step()
+                optimizer.zero_grad()
+            if frames != (frames := frames_compiled()):
+                mark("compiled")
+            assert run.rank == int(os.environ["RANK"])  # which the journal goes by
+            if not run.spoilt:
+                yield step + 1, loss
 
 
 def train_plainly():
     dist.init_process_group("gloo", timeout=TIMEOUT)
     dataset, network, optimizer = build()
-    model = DistributedDataParallel(network)
+    model = compiled(DistributedDataParallel(network))
     step, checkpoint = 0, Path(FOLDER, "checkpoint.pt")
     mark("built")
     if checkpoint.exists():
@@ -117,7 +150,8 @@ def train_plainly():
         step = saved["step"]
     mark("restored")
     while True:
-        loss = find_gradients(model, share(dataset, step, dist.get_rank(), dist.get_world_size()))
+        batches = share(dataset, step, dist.get_rank(), dist.get_world_size(), model.no_sync)
+        loss = find_gradients(model, batches)
         optimizer.step()
         optimizer.zero_grad()
         step += 1
@@ -131,7 +165,10 @@ def train_plainly():
 def train_with_torchft():
     from recovery_torchft import loopback_manager
 
-    dataset, model, optimizer = build()
+    dataset, network, optimizer = build()
+    model = compiled(network)
+    if COMPILES:  # before it joins, or the others would wait and time out
+        find_gradients(model, share(dataset, 0, 0, 1))
     with loopback_manager(HOST, model, optimizer, TIMEOUT) as manager:
         while True:
             manager.start_quorum()
@@ -152,7 +189,14 @@ def train_with_torchft():
                 yield manager.current_step(), loss
 
 
+def fill_compilers_cache():
+    dataset, network, _ = build()
+    find_gradients(compiled(network), share(dataset, 0, 0, 1))
+    return ()
+
+
 if __name__ == "__main__":
     train = {"hooks": train_with_hooks, "plain": train_plainly, "torchft": train_with_torchft}
+    train["compile"] = fill_compilers_cache
     for number, loss in train[STYLE]():
         record_step(Path(FOLDER, "steps.jsonl"), number, HOST, loss)

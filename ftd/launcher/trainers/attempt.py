@@ -6,10 +6,8 @@ is a script without hooks, or one that has yet to reach `supervise` or `heartbea
 In a recovery in place, one attempt leaves its trainers running and the next takes them over.
 """
 
-import os
 import signal
 import socket
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -36,6 +34,7 @@ from ftd.protocol.job.progress import Stage
 from ftd.protocol.open_files import PLANNED_FLUSH_S
 from ftd.protocol.records import Generation
 from ftd.protocol.signals import stop_signals
+from ftd.protocol.trace import trace
 from ftd.protocol.trainer import Quit
 from ftd.tasks import Notifier, alongside
 
@@ -45,7 +44,6 @@ CLEAN_UP_SHARE = 0.1  # of what a restart costs, for either of those if it is lo
 SHUTDOWN_TIMEOUT_S = 30.0  # torchrun's default
 COORDINATOR_S = 2.0  # for the stop that reaches all hosts' trainers together
 DYING_POLL_S = 0.5
-TRACE_VARIABLE = "FTD_TRACE"
 
 
 class Attempt:
@@ -74,7 +72,7 @@ class Attempt:
         generation that begins in place.
         """
         context = self._context
-        _trace("decided")
+        trace("decided")
         context.fork_server.on_exit = self._on_exit
         context.gpu_release.trainers_start()
         async with alongside(self._watch_for_dying) as nursery:
@@ -88,7 +86,7 @@ class Attempt:
             nursery.start_soon(self._watch_own_save)
             nursery.start_soon(self.failures.run)
             orders = await self._wait_for_stop_order()
-            _trace("ordered")
+            trace("ordered")
             is_kept = self._is_kept(orders)
             if not is_kept:
                 await self._stop(orders)
@@ -131,7 +129,7 @@ class Attempt:
         await self._look_for_dying()
         if (orders.generation, orders.trainers) == (number, "rescue"):
             await rescue(context, self.generation, self._links, self._changed)
-        _trace("flushed")
+        trace("flushed")
         await self.failures.wait_for_expected_signal()
         # After a fault there is no signal to pass on, as a collective save could only hang.
         signal_name = context.facts.value.exiting or orders.stop_signal
@@ -326,7 +324,7 @@ class Attempt:
         """Kills what is left of the trainers, and frees the memory that they were using."""
         self._phase, links = "killing", self._links.values()
         await self._context.fork_server.kill()
-        _trace("exited")
+        trace("exited")
         for link in links:
             link.cancel_scope.cancel()
         await self._changed.until(lambda: not any(link.connected for link in links))
@@ -336,10 +334,3 @@ class Attempt:
         await self._context.gpu_release.wait()
         if self._context.facts.value.trainers == "running":
             self._context.update_facts(trainers="stopped")
-
-
-def _trace(event: str) -> None:
-    """Appends the time of one stage of a restart to the file that FTD_TRACE names, if any."""
-    if path := os.environ.get(TRACE_VARIABLE):
-        with suppress(OSError), open(path, "ab", buffering=0) as file:
-            file.write(f"{time.time()} {os.getpid()} {event}\n".encode())

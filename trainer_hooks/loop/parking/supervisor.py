@@ -12,6 +12,7 @@ from ftd.core.checkpoint.boundary import BoundaryAction, SnapshotNeed
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import MAX_SUMMARY
 from ftd.protocol.job.in_place import Fitness, Parked
+from ftd.protocol.trace import trace
 from ftd.protocol.trainer import Contact, Raised, Recorded, RestorePoint, Resume, StandsBy
 from trainer_hooks.data_source import DataSource, regroup
 from trainer_hooks.in_place.recording import CannotJoin
@@ -295,6 +296,7 @@ class InPlace(Supervised):
             )
             if action is BoundaryAction.FLUSH:
                 is_there = True
+                trace("arrived")
             elif action is not None:
                 if parked:
                     self._tell_parked(None)
@@ -305,6 +307,7 @@ class InPlace(Supervised):
         if self._saved_at != self._step:
             self._snapshot(self._step, need, final=True)
             self._saved_at = self._step
+            trace("saved")
 
     def _parked(self, is_intact: bool = True) -> Parked:
         epochs, loop, visit = self._snapshotter.inventory.position
@@ -334,6 +337,7 @@ class InPlace(Supervised):
         self._abort()
         self._is_parked = True
         self._tell_parked(parked := self._parked(is_intact))
+        trace("parked")
         daemon, launcher = self._daemon, self._launcher
         daemon.wait_for(lambda: launcher.resume or (daemon.park and daemon.park.save))
         if not launcher.resume:
@@ -370,6 +374,7 @@ class InPlace(Supervised):
 
     def _take_rank(self, resume: Resume, listener: int | None) -> None:
         """Makes the process one of the new generation's. Its communicators follow meanwhile."""
+        trace("resumed")
         os.environ.update(resume.environment)
         contact = find_contact()
         assert contact is not None
@@ -388,6 +393,7 @@ class InPlace(Supervised):
         self._snapshotter.drop_gradients()
         self._wrappers.follow(renews)
         self._snapshotter.move(place_of(self._contact))
+        trace("followed")
         self._stopwatch.move(self._contact.rank)
         if self._is_joining:
             super()._load(point)
@@ -396,3 +402,4 @@ class InPlace(Supervised):
         for loader in self._loaders:
             regroup(loader)
         self._resume = None
+        trace("regrouped")
