@@ -95,7 +95,8 @@ class Run:
             rescue=rescue if contact else False,
             allow_nonfinite=allow_nonfinite,
             notify=self.notify,
-            no_rescue="NCCL aborts on errors" if contact and nccl_aborts(contact) else "",
+            no_rescue="NCCL aborts on errors"
+            * bool(contact and nccl_aborts(contact.in_place_nccl)),
             in_place=bool(contact and contact.in_place),
         )
         self._state = dict(state)

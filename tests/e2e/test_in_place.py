@@ -1,5 +1,7 @@
 """Jobs with `--in-place`, whose surviving trainers keep their processes."""
 
+from tests.cli.support import status_at
+
 
 def pids(cluster, generation):
     return {e["host"]: e["pid"] for e in cluster.events("restored", generation=generation)}
@@ -86,3 +88,73 @@ def test_fsdp2_takes_a_spare_for_any_rank_and_restarts_at_another_size(cluster):
     job.to("bd", kept="", lost=None)
     assert "restarted" in [cause["kind"] for cause in job.record["causes"]]
     cluster.finish()
+
+
+DOUBTFUL = """
+import os, signal, sys, time
+from pathlib import Path
+import torch, torch.distributed as dist
+from trainer_hooks import supervise
+
+host, folder = os.environ["FTD_NODE_NAME"], Path(sys.argv[1])
+
+def die_if_told(where):
+    if (order := folder / f"{where}-{host}").exists():
+        order.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False).double())
+torch.nn.init.zeros_(model.module.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+with supervise({"model": model, "optimizer": optimizer}) as run:
+    for step in run.steps(10**6):
+        assert model.module.weight.item() == step, "a step was lost or applied twice"
+        with run.attempt():
+            time.sleep(0.03)
+            dist.barrier()  # so that the survivor is in the block too
+            die_if_told("inside")
+            (-model(torch.ones(1).double())).backward()
+            model.module.weight.grad.round_()
+            optimizer.step()
+            optimizer.zero_grad()
+        if run.spoilt and (folder / "break").exists():
+            break
+        die_if_told("outside")
+        ranks = torch.ones(1)
+        dist.all_reduce(ranks)
+        assert ranks.isnan() if run.spoilt else ranks == dist.get_world_size()
+        if dist.get_world_size() == 2:
+            (folder / f"trained-{os.environ['FTD_GENERATION']}").touch()
+"""
+
+
+def test_in_doubt_it_restarts_and_says_why(cluster):
+    cluster.configure("--in-place", "--nnodes", "1:2", source=DOUBTFUL)
+
+    def trains_on_both(after):
+        def newest():
+            numbers = (int(path.name.split("-")[1]) for path in cluster.folder.glob("trained-*"))
+            return max((number for number in numbers if number > after), default=None)
+
+        return cluster.wait(newest, "both hosts to train")
+
+    def why_restarted(where, rank):
+        before = trains_on_both(0)
+        cluster.wait(lambda: status_at(cluster.socket("a")).jobs[0].in_place, "the fitness")
+        victim = cluster.records("generation")[before]["members"][rank]["name"]
+        (cluster.folder / f"{where}-{victim}").touch()
+        trains_on_both(before)
+        record = cluster.records("generation")[before + 1]
+        reasons = [cause["detail"] for cause in record["causes"] if cause["kind"] == "restarted"]
+        assert bool(reasons) != bool(record["in_place"])
+        return "".join(reasons)
+
+    cluster.start("a", "b")
+    assert why_restarted("inside", rank=1) == ""
+    assert "no ElasticLoader" in cluster.logs()
+    assert "never read run.rank" in why_restarted("inside", rank=0)
+    assert "outside a step's `with run.attempt():`" in why_restarted("outside", rank=1)
+    (cluster.folder / "break").touch()
+    assert "left its loop in a spoilt step" in why_restarted("inside", rank=0)
+    assert "AssertionError" not in cluster.logs()

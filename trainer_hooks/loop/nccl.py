@@ -5,7 +5,6 @@ import warnings
 
 import torch.distributed as dist
 
-from ftd.protocol.trainer import Contact
 from trainer_hooks.internals import process_groups
 
 # torch also reads each under its older name, without "TORCH_".
@@ -15,13 +14,13 @@ _ABORTING = {
 }
 
 
-def nccl_aborts(contact: Contact) -> bool:
+def nccl_aborts(in_place: bool = False) -> bool:
     """Whether NCCL is set to abort a failed collective, which makes a rescue unsafe. Warns."""
     groups = process_groups() if dist.is_available() and dist.is_initialized() else []
     # `get_backend` says "undefined" if the script has left the choice to torch.
     if not any("nccl" in dist.get_backend_config(group) for group, _ in groups):
         return False
-    if contact.in_place_nccl:  # it is ftd that aborts, and it knows what that has spoilt
+    if in_place:  # it is ftd that aborts, and it knows what that has spoilt
         return True
     for name, values in _ABORTING.items():
         name = name if name in os.environ else name.removeprefix("TORCH_")
