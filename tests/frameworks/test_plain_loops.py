@@ -13,7 +13,8 @@ from tests.frameworks import plain_loop
 
 @pytest.mark.parametrize("framework", ["accelerate", "fabric"])
 def test_a_kill_and_two_resizes_change_no_rate_and_no_weight(cluster, monkeypatch, framework):
-    cluster.configure("--nnodes", "1:2", arguments=[framework])
+    in_place = ["--in-place"] * (framework == "accelerate")  # which it has to decline
+    cluster.configure(*in_place, "--nnodes", "1:2", arguments=[framework])
     cluster.script = Path(plain_loop.__file__)
     cluster.env |= FROM_SOURCE
     cluster.start("a", "b")
@@ -41,4 +42,6 @@ def test_a_kill_and_two_resizes_change_no_rate_and_no_weight(cluster, monkeypatc
     last = max(Path(cluster.job, "checkpoints").iterdir())
     assert "model.0.weight" in load_file(last / "shared-00000.safetensors")
     assert not any("weight" in key for key in load_file(last / "rank-00001.safetensors"))
-    assert "WARNING" not in cluster.output(survivor) + cluster.output("c")
+    assert ("the script has an Accelerator" in cluster.logs()) == bool(in_place)
+    said = cluster.output(survivor) + cluster.output("c")
+    assert all("has an Accelerator" in line for line in said.splitlines() if "WARNING" in line)
