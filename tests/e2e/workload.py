@@ -6,6 +6,7 @@ from torch import nn
 SAMPLES = 101
 GLOBAL_BATCH = 13
 MICRO_BATCH = 3
+MAX_NORM = 0.5
 STREAM_EDGES = [0, 50, 53, 53, 80, SAMPLES]
 STREAMS = len(STREAM_EDGES) - 1
 
@@ -63,6 +64,15 @@ def model(clocked=False):
     if clocked:
         return Clocked().double()
     return nn.Sequential(nn.Linear(6, 11), nn.Tanh(), nn.Linear(11, 3)).double()
+
+
+def tokens(ids):
+    return ids % 3 + 1
+
+
+def token_loss(output, y, ids):
+    """A mean over tokens, of which each sample has one to three."""
+    return ((output - y).square().mean(1) * tokens(ids)).sum() / tokens(ids).sum()
 
 
 def optimizer_and_scheduler(parameters):
