@@ -37,10 +37,6 @@ def finish(cluster, settings):
     return final
 
 
-def first_host(cluster, generation):
-    return cluster.events("started", generation=generation, rank=0)[0]["host"]
-
-
 # With no attention mask, a micro-batch's padding would count as input.
 COMMON = {"per_device_eval_batch_size": 2, "include_num_input_tokens_seen": "no"}
 
@@ -54,7 +50,7 @@ def first_step(cluster, generation):
 
 
 def test_ddp_in_place_through_a_kill_a_drain_and_a_join_and_restarted_for_rank_0(cluster):
-    args = {"num_train_epochs": 24, "eval_strategy": "steps", "eval_steps": 3, **COMMON}
+    args = {"num_train_epochs": 40, "eval_strategy": "steps", "eval_steps": 4, **COMMON}
     args |= {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     settings = {"args": args, "snapshot_every": 1000}
     cluster.configure("--in-place", "--nnodes", "1:3", arguments=[json.dumps(settings)])
@@ -133,15 +129,20 @@ def test_what_follows_a_step_takes_effect_once_wherever_rank_0_dies(cluster):
     assert "a callback ended training at step 28" in cluster.output("a")
 
 
-def test_fsdp2_through_a_kill_and_a_resize_and_its_model_opens(cluster):
+def test_fsdp2_through_a_kill_in_place_and_a_resize_and_its_model_opens(cluster):
     args = {"num_train_epochs": 8, "eval_strategy": "steps", "eval_steps": 5, **COMMON}
     settings = {"args": args, "global_batch": 10}
-    sharded = settings | {"args": args | {"fsdp": True}, "snapshot_every": 2}
-    cluster.configure("--nnodes", "2:3", arguments=[json.dumps(sharded)])
+    sharded = settings | {"args": args | {"fsdp": True}, "snapshot_every": 4}
+    # An epoch has 5 steps, so the others go back into the epoch before, within their processes.
+    (cluster.folder / "die-step-6-2").touch()
+    cluster.configure("--in-place", "--nnodes", "2:3", arguments=[json.dumps(sharded)])
     (cluster.folder / "pace").touch()
     cluster.start(*"abc")
-    generation = cluster.trains("abc", steps=8)
-    dead = first_host(cluster, generation)
+    cluster.wait(lambda: not list(cluster.folder.glob("die-*")), "rank 2 to die")
+    before = cluster.events("stepped", rank=2, step=5)[0]["generation"]
+    generation = cluster.trains("abc", after=before, steps=4)
+    assert cluster.records("generation")[generation]["in_place"]["reloads"], cluster.logs()
+    dead = cluster.events("stepped", generation=generation, rank=0)[0]["host"]
     cluster.kill(dead)
     generation = cluster.trains(set("abc") - {dead}, after=generation, steps=3)
     assert cluster.events("restored", generation=generation)[0]["step"] > 0
