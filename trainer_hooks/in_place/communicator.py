@@ -71,6 +71,9 @@ class Communicator:
     def confirm(self) -> None:
         """At the end of a step's work: makes sure that what waiters were given is real."""
 
+    def trim(self) -> None:
+        """Once a step: frees the memory that it has not used since the last call."""
+
     @property
     def is_unconfirmed(self) -> bool:
         """Whether a waiter has gone on with a result that may not be real."""

@@ -76,7 +76,7 @@ class Gloo(Communicator):
                 lambda: not self._pending, self.link.request.timeout.total_seconds()
             )
 
-    def confirm(self) -> None:
+    def trim(self) -> None:
         self._buffers.trim()
 
     def _enter(self, work: Work, staged: Staged) -> bool:

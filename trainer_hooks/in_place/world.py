@@ -226,6 +226,8 @@ class World:
             self._server.join(_EXIT_S)
 
     def _commit(self, token: int) -> bool:
+        for communicator in self._open():
+            communicator.trim()
         if not self.confirm():
             self.abort("a step was spoilt")
         if self.failure or self._barrier is None:

@@ -356,6 +356,16 @@ def the_barrier_waits_for_every_rank(rig):
     assert not world.commit(0) and world.failure and world.has_junk == (rig.me == 3)
 
 
+@scenario(2, generations=1)
+def private_copies_last_while_each_step_uses_them(rig):
+    world = rig.start()
+    free = dist.group.WORLD.communicators["gloo"]._buffers._free
+    dist.all_reduce(torch.ones(1 << 16))
+    assert world.confirm() and world.confirm() and world.commit(0) and world.confirm()
+    assert any(free.values())
+    assert world.commit(1) and not free
+
+
 @scenario(6, generations=3)
 def a_spare_takes_any_rank_of_a_mesh(rig):
     is_spare, played = rig.me >= 4, []

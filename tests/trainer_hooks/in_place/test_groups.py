@@ -14,6 +14,7 @@ SCENARIOS = [
     "fifty_recoveries_leave_nothing_behind",
     "a_stuck_connect_is_cut_short",
     "the_barrier_waits_for_every_rank",
+    "private_copies_last_while_each_step_uses_them",
     "a_spare_takes_any_rank_of_a_mesh",
     "split_groups_are_axes",
     "compiled_code_goes_on",
