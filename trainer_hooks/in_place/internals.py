@@ -607,6 +607,23 @@ def loaded_class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, None)
 
 
+def note_instances(kind: Any, note: Callable[[Any], None]) -> None:
+    """Shows `note` each new instance of a class, also a copy, unless a base class does that."""
+    if getattr(kind.__new__, "notes_instances", False):
+        return
+    own = kind.__new__ if "__new__" in vars(kind) else None
+
+    @wraps(own or kind.__init__, updated=())  # for whoever reads the class's signature
+    @never_compiled
+    def new(cls: Any, /, *arguments: Any, **options: Any) -> Any:
+        make = own or super(kind, cls).__new__
+        note(made := make(cls) if make is object.__new__ else make(cls, *arguments, **options))
+        return made
+
+    new.notes_instances = True  # type: ignore[attr-defined]
+    kind.__new__ = staticmethod(new)
+
+
 def unfinished_sampler(batches: Any) -> object:
     """Returns the sampler of a DataLoader's iterator that is within its pass, or None."""
     source: Any = getattr(batches, "_index_sampler", None)

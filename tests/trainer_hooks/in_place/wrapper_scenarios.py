@@ -1,11 +1,15 @@
 """Run as `FOLDER [SCENARIO...]`. Each leaves its tracebacks, or nothing, in its `report`."""
 
+import copy
 import gc
+import inspect
 import os
+import pickle
 import sys
 import weakref
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,6 +32,7 @@ from tests.trainer_hooks.in_place.wrapper_rig import Block, Job, Net, batch, run
 from tests.versions import torch_is_before
 from trainer_hooks.in_place import internals
 from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
+from trainer_hooks.in_place.wrappers_heap import Heap
 from trainer_hooks.state.entries.inventory import Inventory
 
 SCENARIOS = {}
@@ -359,6 +364,29 @@ def samplers_follow(process):
         if process.is_member:
             wrappers.follow(renew=False)
             assert list(shared) == expected[dist.get_rank()] and sorted(unshared) == data
+
+
+@scenario(1)
+def without_a_mesh_the_heap_is_searched_only_for_a_new_class(process):
+    kept = [DistributedSampler([1])]
+    signature = inspect.signature(DistributedSampler)
+    Heap()
+    with patch.object(gc, "get_objects", side_effect=AssertionError):
+        kept += [DistributedSampler([2]), copy.deepcopy(kept[0]), DistributedSampler([3])]
+        kept.pop()
+        kept.append(pickle.loads(pickle.dumps(kept[0])))
+        assert set(Heap().of(DistributedSampler)) == set(kept)
+    assert inspect.signature(DistributedSampler).parameters == signature.parameters
+
+    class Own(DistributedSampler):
+        def __new__(cls, data):
+            return object.__new__(cls)
+
+    for _ in range(2):
+        kept.append(Own([1]))
+        assert set(Heap().of(DistributedSampler)) == set(kept)
+    tensor = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
+    assert any(found is tensor for found in Heap().of(torch.Tensor))
 
 
 def small_ddp(**options):
