@@ -47,10 +47,16 @@ class Channel:
             rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])))
         try:
             with trio.fail_after(SEND_TIMEOUT_S):
-                async with self._sending:
+                try:
+                    self._sending.acquire_nowait()  # which saves a round of the event loop
+                except trio.WouldBlock:
+                    await self._sending.acquire()
+                try:
                     while data:
                         data = data[await self.socket.sendmsg([data], rights) :]
                         rights = []
+                finally:
+                    self._sending.release()
         except (OSError, trio.ClosedResourceError, trio.TooSlowError) as error:
             self.socket.close()
             raise Disconnected(str(error) or "the other end stopped reading") from None
@@ -141,7 +147,11 @@ class Outbox:
             self._overflowed = True
 
     async def pump(self, send: Callable[[object], Awaitable[None]]) -> None:
-        async for message in self._get:
+        while True:
+            try:
+                message = self._get.receive_nowait()  # `send` lets other tasks run
+            except trio.WouldBlock:
+                message = await self._get.receive()
             # Both ends replay their state on a new connection, which makes up for the loss.
             if self._overflowed:
                 raise Disconnected("the other end fell too far behind")

@@ -35,13 +35,14 @@ def frame_size(head: bytes | bytearray, limit: int) -> int:
 
 
 @cache
-def _decoder(expected: Any) -> msgspec.msgpack.Decoder[Any]:
+def decoder_for(expected: Any) -> msgspec.msgpack.Decoder[Any]:
+    """The first call for a type takes milliseconds."""
     return msgspec.msgpack.Decoder(expected)
 
 
 def decode(payload: bytes | bytearray, expected: Any) -> Any:
     try:
-        return _decoder(expected).decode(payload)
+        return decoder_for(expected).decode(payload)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Disconnected(f"cannot decode a message ({error}); do the versions differ?") from None
 

@@ -6,6 +6,7 @@ lie in files apart, which stay the same from one snapshot to the next.
 """
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -106,3 +107,8 @@ class FileInfo(Struct, frozen=True):
 class StoredFile(Struct, frozen=True):
     info: FileInfo
     nonfinite: tuple[str, ...] = ()  # the first few tensors with a NaN or infinity not allowed
+
+
+def base_rank(rank: int, saved: Sequence[int]) -> int:
+    """Returns whose files a rank restores from, given the sorted ranks that have some."""
+    return rank if rank in saved else saved[rank % len(saved)]

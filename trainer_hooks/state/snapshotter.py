@@ -67,6 +67,7 @@ class Snapshotter:
         self._under_way = WeakSet[Completion]()
         self.copier = Copier() if self.device is None else CudaCopier(self.device, notify)
         self._unchanged = UnchangedTensors()
+        self._code: dict[str, str] | None = None  # from `survey_early`
         self.begin()
         self.updates = UpdateWatch(
             self.inventory,
@@ -209,6 +210,11 @@ class Snapshotter:
         if self._unsaved.unchecked:
             self._unsaved.check()
 
+    def survey_early(self, started_at: float) -> None:
+        """Does the slow part of the survey now, for a process that has time before its restore."""
+        self._planner.replicas.find(may_grow=self._in_place)
+        self._code = own_code(started_at)
+
     def _survey(self) -> None:
         """Finds the DDP wrappers and hashes the script's code, which is slow and done once.
 
@@ -216,11 +222,12 @@ class Snapshotter:
         cadence.
         """
         self._is_surveyed = True
-        self._planner.replicas.find(may_grow=self._in_place)
+        if self._code is None:
+            self.survey_early(self._origin.started_at)
         for optimizer in self.inventory.optimizers:
             optimizer.check_rates(self._notify)
         check_prepared(self.inventory, self._notify)
-        self._origin.code = own_code(self._origin.started_at)
+        self._origin.code, self._code = self._code or {}, None
 
     def await_device(self) -> None:
         """Waits until the device has reached this boundary, which a dead peer may prevent."""

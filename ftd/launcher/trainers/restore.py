@@ -16,12 +16,12 @@ import trio
 from ftd.launcher.context import LauncherContext
 from ftd.launcher.snapshots.buffers import HeldFile
 from ftd.launcher.snapshots.shared_memory import OutOfMemory, Region
-from ftd.launcher.snapshots.transfer import Fetch, NotHeld, fetch_blocks, fetch_info
+from ftd.launcher.snapshots.transfer import Fetch, NotHeld, PeerChannel, fetch_blocks, fetch_info
 from ftd.protocol.framing import Disconnected
 from ftd.protocol.job.facts import FailureKind
 from ftd.protocol.records import Generation, Holder, Restore
 from ftd.protocol.secure import Absent, OtherVersion
-from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, rank_file, rank_of, shared_file
+from ftd.protocol.snapshots import BLOCK_BYTES, FileInfo, base_rank, rank_file, rank_of, shared_file
 from ftd.protocol.trainer import RestorePoint
 from ftd.store.base import Corrupt, Store, StoreError
 from ftd.store.checkpoints import read_blocks, read_manifest
@@ -130,9 +130,14 @@ class Restorer:
             names = layout.shared_files()
             if layout.world_size == self._world_size:
                 names += layout.rank_files(*(rank for rank in ranks if rank in point.ranks))
-            for name in names:
+            reads: list[tuple[str, tuple[()] | None]] = [(name, None) for name in names]
+            if layout.world_size != self._world_size and point.ranks:
+                # Of these they read a part, so a file is only opened, which gets a small one whole.
+                bases = (base_rank(rank, point.ranks) for rank in ranks)
+                reads += [(rank_file(base), ()) for base in dict.fromkeys(bases)]
+            for name, ranges in reads:
                 if not self._released:
-                    await self.read(name, None)
+                    await self.read(name, ranges)
 
     async def read(self, name: str, ranges: Iterable[tuple[int, int]] | None) -> HeldFile:
         """Returns the file with these (offset, length) ranges verified, or all of it for None."""
@@ -211,16 +216,23 @@ class Restorer:
         return _Copy(file, verify)
 
     async def _from_peer(self, restore: Restore, holder: Holder, name: str) -> _Copy:
-        with await self._context.peers.connect(holder.address, holder.nonce) as channel:
-            info = await fetch_info(channel, Fetch(restore.snapshot, name, ()))
-        file = HeldFile(info, Region(info.size), 0)
+        connect = partial(self._context.peers.connect, holder.address, holder.nonce)
+
+        async def fetch(channel: PeerChannel, blocks: Sequence[int]) -> None:
+            await _reserve(file, blocks)
+            request = Fetch(restore.snapshot, name, tuple(blocks))
+            await fetch_blocks(channel, request, file.info, file.view)
 
         async def load(blocks: Sequence[int]) -> None:
-            await _reserve(file, blocks)
-            with await self._context.peers.connect(holder.address, holder.nonce) as channel:
-                fetch = Fetch(restore.snapshot, name, tuple(blocks))
-                await fetch_blocks(channel, fetch, info, file.view)
+            with await connect() as channel:
+                await fetch(channel, blocks)
 
+        with await connect() as channel:
+            info = await fetch_info(channel, Fetch(restore.snapshot, name, ()))
+            file = HeldFile(info, Region(info.size), 0)
+            if 0 < info.size <= BLOCK_BYTES:  # any read needs its one block
+                await fetch(channel, [0])
+                return _Copy(file, load, verified={0})
         return _Copy(file, load)
 
     async def _from_store(self, restore: Restore, name: str) -> _Copy:

@@ -11,9 +11,20 @@ from msgspec.structs import replace
 from ftd.core.checkpoint.boundary import BoundaryAction, SnapshotNeed
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import MAX_SUMMARY
+from ftd.protocol.framing import decoder_for
 from ftd.protocol.job.in_place import Fitness, Parked
+from ftd.protocol.job.progress import TrainerOrders
 from ftd.protocol.trace import trace
-from ftd.protocol.trainer import Contact, Raised, Recorded, RestorePoint, Resume, StandsBy
+from ftd.protocol.trainer import (
+    Contact,
+    Leased,
+    Raised,
+    Readable,
+    Recorded,
+    RestorePoint,
+    Resume,
+    StandsBy,
+)
 from trainer_hooks.data_source import DataSource, regroup
 from trainer_hooks.in_place.recording import CannotJoin
 from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
@@ -27,6 +38,8 @@ from trainer_hooks.loop.parking.process import prepare
 from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.monitoring.stopwatch import WAITING
 from trainer_hooks.state import Snapshotter, StateError
+from trainer_hooks.state.entries.origin import Origin
+from trainer_hooks.state.interface import EpochPreamble
 
 # DDP reorders its buckets, with a collective, in the step after a reducer's first.
 SETTLING_STEPS = 2
@@ -95,6 +108,7 @@ class InPlace(Supervised):
         try:
             self._process.set_up.ends(self._snapshotter.inventory)
             fitness = self._assessed = self._assess()
+            self._prepare_to_join()
         except CannotJoin as reason:
             fitness = Fitness(str(reason))
         fitness = replace(fitness, no_joins=fitness.obstacle or fitness.no_joins)
@@ -104,6 +118,12 @@ class InPlace(Supervised):
             self._take_rank(resume, channel.descriptor() if resume.serves_store else None)
         # The others are at a boundary, and past whatever the script does on its way there.
         self._world.is_alone = self._has_attempted = True
+
+    def _prepare_to_join(self) -> None:
+        """Does now what is slow the first time, as the whole job will wait for this process."""
+        self._snapshotter.survey_early(self._contact.started_at)
+        for kind in (RestorePoint, Readable, Leased, TrainerOrders, Origin, EpochPreamble):
+            decoder_for(kind)
 
     def leave(self, step: int, error: BaseException | None) -> None:
         try:

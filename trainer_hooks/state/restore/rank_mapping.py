@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from ftd.protocol.consistency import Difference
+from ftd.protocol.snapshots import base_rank
 from trainer_hooks.state.encoding.rng import (
     GENERATORS,
     generator_digests,
@@ -28,7 +29,7 @@ class RankMapping:
         self.has_own = rank in ranks
         self.is_new = rank >= saved.layout.world_size
         # The rank whose files serve for all that the ranks have alike.
-        self.base_rank = rank if self.has_own else ranks[rank % len(ranks)] if ranks else None
+        self.base_rank = base_rank(rank, ranks) if ranks else None
         self._differing = {d.section.entry for d in saved.comparison.differences}
         # Of the script's own entries, which are what --fresh and a notice can name.
         self.differences = [
