@@ -62,7 +62,7 @@ lint: .venv/.ready
 bench: .venv/.ready
 	scripts/install-seaweedfs
 	$(BIN)/python benchmarks/checkpoints.py; first=$$?; \
-	for name in replicas streams frameworks recovery_transformers; do \
+	for name in replicas streams frameworks recovery_transformers in_place; do \
 	    $(BIN)/python benchmarks/$$name.py || first=1; \
 	done; \
 	$(BIN)/python benchmarks/recovery.py && exit $$first

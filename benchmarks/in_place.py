@@ -129,7 +129,7 @@ def main() -> int:
         print(f"\nShort of trials, which --resume adds: {', '.join(short)}")
     if args.publish:
         if not (measured := costs(results.cells)):
-            sys.exit("nothing is published, as the set-up's kill, freeze or join has no result")
+            sys.exit("nothing is published, as the run lacks a figure that the goodput model needs")
         CHART.write_text(chart(results.cells))
         COSTS.write_text(json.dumps({"machine": results.machine, **measured}, indent=2) + "\n")
     return int(has_missed or bool(short))

@@ -8,7 +8,8 @@ from recovery_studies import LARGE_MIB, LARGE_SETTLING_STEPS, Results
 
 from ftd.errors import FtdError
 
-TURN_STEPS, WAKING_STEPS = 50, 10
+TURN_STEPS, WAKING_STEPS = 40, 8
+BARRIER_HOSTS = {"barrier-pair": 2, "barrier": HOSTS}
 
 
 def large_state(trials: int) -> Results:
@@ -28,11 +29,13 @@ def large_state(trials: int) -> Results:
 def barrier(trials: int) -> Results:
     """The mean step with and without the flag. The jobs take turns; the other is stopped."""
     with new_job("ftd") as plain, new_job(IN_PLACE) as in_place:
-        for job in (plain, in_place):
-            job.resize(HOSTS)
-            _signal(job, signal.SIGSTOP)
-        for _ in range(trials):
-            yield "barrier", {"plain_s": _take_turn(plain), "in_place_s": _take_turn(in_place)}
+        for cell, hosts in BARRIER_HOSTS.items():
+            for job in (plain, in_place):
+                _signal(job, signal.SIGCONT)
+                job.resize(hosts)
+                _signal(job, signal.SIGSTOP)
+            for _ in range(trials):
+                yield cell, {"plain_s": _take_turn(plain), "in_place_s": _take_turn(in_place)}
 
 
 def _signal(job: Job, number: signal.Signals) -> None:

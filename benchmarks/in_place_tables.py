@@ -1,14 +1,14 @@
 """The results of the benchmark of recovery in place: tables with targets, a chart, and costs."""
 
-import math
 from statistics import median
 
+from in_place_studies import BARRIER_HOSTS
 from in_place_workloads import FAULTS, SYSTEMS, WORKLOADS
 from recovery_chart import draw_groups
 from recovery_faults import IN_PLACE_PHASES, STEPS_AFTER
 from recovery_jobs import IN_PLACE
 from recovery_tables import Cells, middle, seconds_of, spread, values
-from recovery_workload import STEP_S
+from recovery_workload import LONG_SETUP_S, STEP_S
 from report import MISSED, table, verdict
 
 ORDER = ("trainer", "host", "first", "frozen", "hang", "slow", "join", "drain")
@@ -73,8 +73,8 @@ def _phases(cells: Cells) -> str:
     return table(("ms", *map(str.capitalize, phases), f"Longest of the next {STEPS_AFTER}"), rows)
 
 
-def _barrier_costs(cells: Cells) -> list[float]:
-    return [trial["in_place_s"] - trial["plain_s"] for trial in cells.get("barrier", [])]
+def _barrier_costs(cells: Cells, cell: str = "barrier") -> list[float]:
+    return [trial["in_place_s"] - trial["plain_s"] for trial in cells.get(cell, [])]
 
 
 def _studies(cells: Cells) -> str:
@@ -86,11 +86,12 @@ def _studies(cells: Cells) -> str:
     elif small and large:
         added = middle(large) - middle(small)
         rows.append((title, f"{1000 * added:.0f} ms", verdict("one step", added <= STEP_S)))
-    if added := _barrier_costs(cells):
-        plain_ms, share = 1000 * middle(cells["barrier"], "plain_s"), median(added) / STEP_S
-        title = f"Added by `--in-place` to a mean step of {plain_ms:.1f} ms"
-        figure = f"{spread([1000 * each for each in added])} ms: {share:.1%} of 50 ms"
-        rows.append((title, figure, verdict(f"{BARRIER_SHARE:.0%}", share <= BARRIER_SHARE)))
+    for cell, hosts in BARRIER_HOSTS.items():
+        if added := _barrier_costs(cells, cell):
+            plain_ms, share = 1000 * middle(cells[cell], "plain_s"), median(added) / STEP_S
+            title = f"Added by `--in-place` to a mean step of {plain_ms:.1f} ms, on {hosts} hosts"
+            figure = f"{spread([1000 * each for each in added])} ms: {share:.1%} of 50 ms"
+            rows.append((title, figure, verdict(f"{BARRIER_SHARE:.0%}", share <= BARRIER_SHARE)))
     return table(("Measure", "Result", "Target"), rows)
 
 
@@ -114,17 +115,17 @@ def chart(cells: Cells) -> str:
 
 def costs(cells: Cells) -> dict[str, float]:
     """Returns what the goodput model takes from a run, or nothing if the run lacks some of it."""
-    found = {
-        name: middle(cells.get(f"setup/{IN_PLACE}/{name}", [])) or math.nan
-        for name in ("host", "frozen", "join")
-    }
-    seconds = {
-        "shrink_s": found["host"] - STEP_S,
-        "notice_s": found["frozen"] - found["host"],
-        "admit_s": found["join"] - STEP_S,
-    }
-    if any(map(math.isnan, seconds.values())):
+    host, frozen, join = (
+        middle(cells.get(f"setup/{IN_PLACE}/{name}", [])) for name in ("host", "frozen", "join")
+    )
+    restart, added = middle(cells.get("setup/torchrun/host", [])), _barrier_costs(cells)
+    if not (host and frozen and join and restart and added):
         return {}
-    if added := _barrier_costs(cells):
-        seconds["barrier_s"] = max(median(added), 0)
+    seconds = {
+        "import_s": restart - LONG_SETUP_S - STEP_S,
+        "notice_s": frozen - host,
+        "shrink_s": host - STEP_S,
+        "admit_s": join - STEP_S,
+        "barrier_s": max(median(added), 0),
+    }
     return {name: round(value, 4) for name, value in seconds.items()}

@@ -76,7 +76,8 @@ def compiled(model: nn.Module) -> nn.Module:
 
 
 def frames_compiled() -> int:
-    return torch._dynamo.utils.counters["frames"]["total"]
+    """Of all that Dynamo has traced, whether or not a graph came of it."""
+    return sum(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
 
 
 def ballast() -> nn.Module:

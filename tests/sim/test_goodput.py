@@ -4,7 +4,18 @@ import json
 
 import pytest
 
-from benchmarks.goodput import DAY, Change, Event, Fallback, Policy, goodput, main, replay
+from benchmarks.goodput import (
+    DAY,
+    Case,
+    Change,
+    Event,
+    Fallback,
+    Policy,
+    after_set_up,
+    goodput,
+    main,
+    replay,
+)
 
 TRACE = [
     ("x", 1, "fault_start"),
@@ -38,6 +49,14 @@ def test_each_interruption_costs_its_unsaved_work_and_its_downtime():
     assert goodput(policy, changes, 400) == pytest.approx(0.9 * kept / 400)
 
 
+def test_in_place_a_new_host_is_missing_for_its_set_up_unless_it_stood_by():
+    replaced, shrunk, regrown = Change(10, 1, 1), Change(20, 2, 0.5), Change(90, 0, 1)
+    case = Case("", [replaced, shrunk, regrown], span_s=200, hosts=4, has_spares=False)
+    assert after_set_up(case, 30) == [(10, 1, 0.75), (20, 2, 0.25), (40, 0, 0.5), (120, 0, 1)]
+    assert after_set_up(case._replace(has_spares=True), 30) == [replaced, shrunk, (120, 0, 1)]
+    assert after_set_up(case._replace(span_s=100), 30)[-1] == (40, 0, 0.5)
+
+
 def test_the_result_says_that_it_is_a_model_and_follows_its_assumptions(tmp_path, capsys):
     trace = tmp_path / "trace.json"
     trace.write_text(
@@ -48,13 +67,16 @@ def test_the_result_says_that_it_is_a_model_and_follows_its_assumptions(tmp_path
         assert main([str(trace), "--hosts", "4", "--spares", "0", *options]) == 0
         output = capsys.readouterr().out
         assert "This is a model" in output and "NCCL" in output
-        [row] = [line for line in output.splitlines() if line.startswith("| Trace")]
-        return [float(cell.strip(" %")) for cell in row.split("|")[4:-1]]
+        assert "measured" in output and "assumed" in output
+        rows = [line for line in output.splitlines() if line.startswith("| Trace")]
+        return [[float(cell.strip(" %")) for cell in row.split("|")[5:-1]] for row in rows]
 
-    up, ftd, tuned, plain = shares()
+    (up, in_place, ftd, tuned, plain), (_, in_place_later, ftd_later, *_) = shares()
     assert up == pytest.approx(100 * (1 + 3 * 0.75 + 2 + 2 * 0.5) / 8, abs=0.06)
-    assert up > max(ftd, tuned) and min(ftd, tuned) > plain
-    assert shares("--nccl-s", "6000")[1] < ftd - 1
+    assert up > max(in_place, ftd, tuned) and min(in_place, ftd, tuned) > plain
+    assert in_place - in_place_later < ftd - ftd_later
+    [[_, slow_in_place, slow_ftd, *_]] = shares("--nccl-s", "6000", "--build-s", "30")
+    assert slow_in_place < in_place - 1 and slow_ftd < ftd - 1
 
 
 @pytest.mark.parametrize(
