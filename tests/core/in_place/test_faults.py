@@ -296,3 +296,17 @@ def test_a_side_that_is_too_small_keeps_its_trainers_until_the_store_gives_it_th
     step = cluster.step
     cluster.run_until(lambda: cluster.step > step + 3, within=SET_UP_S + 10)
     assert set(paths(cluster)) == {"carried_on"}, why_restarted(cluster)
+
+
+def test_a_benched_host_stays_if_it_is_the_only_survivor():
+    cluster = training("ab", nnodes=(2, 2))
+    for _ in range(3):
+        cluster["b"].crash_trainer()
+        next_attempt(cluster, within=SET_UP_S + 10)
+        cluster.run(3)
+    assert [s.host for s in cluster.generation.restart_counts.suspects if s.benched] == ["b"]
+    stand_by(cluster, "c", "d")
+    cluster["a"].kill()
+    next_attempt(cluster, within=5)
+    assert "restarted" not in paths(cluster), why_restarted(cluster)
+    assert "b" in cluster.members

@@ -65,7 +65,9 @@ def choose_seating(
     if why := _why_not_size(generation, fitness, sum(member.nproc for member in wanted)):
         return why
     out = set(benched(suspects)) - {member.name for member in wanted}
-    kept = [r.member for r in survivors.awaited if not r.leave and r.member.name not in out]
+    staying = [report.member for report in survivors.awaited if not report.leave]
+    # A benched host whose trainers have not failed this time is not worth a restart.
+    kept = [member for member in staying if member.name not in out] or staying
     if not kept:
         return "no host is left whose trainers could all go on"
     # A dropped member is a spare like any other once its trainers have gone.
