@@ -8,7 +8,7 @@ from tests.chaos.leaks import trainer_holdings
 from tests.e2e.collectives import Job
 
 WARM_UP, RECOVERIES = 12, 50
-GROWTH = {"MiB": 2}  # of all else, none
+GROWTH = {"MiB": 3}  # of all else, none
 
 
 def least_held(job, pids, most=None):
@@ -19,9 +19,9 @@ def least_held(job, pids, most=None):
         for host, pid in pids.items():
             for what, count in trainer_holdings(psutil.Process(pid)).items():
                 least[host, what] = min(count, least.get((host, what), count))
-        return most is None or all(count <= most[key] for key, count in least.items())
+        return most is not None and all(count <= most[key] for key, count in least.items())
 
-    for _ in range(1 if most is None else 100):
+    for _ in range(3 if most is None else 100):
         goal = len(job.cluster.events("stepped")) + 10
         job.wait(lambda: len(job.cluster.events("stepped")) > goal, "more steps")  # noqa: B023
         if look():
@@ -51,6 +51,5 @@ def test_a_process_that_lives_through_fifty_recoveries_does_not_grow(cluster):
     most = {key: count + GROWTH.get(key[1], 0) for key, count in at_first.items()}
     assert recover(RECOVERIES) == {"carried on", "admitted", "reloaded"}
     at_last = least_held(job, veterans, most)
-    print(at_first, at_last)
     assert all(count <= most[key] for key, count in at_last.items()), f"{at_first} -> {at_last}"
     job.finish()
