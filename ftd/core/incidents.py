@@ -75,7 +75,7 @@ _FRAMES_SHOWN = 8
 PATH_WORDS: dict[str, str] = {
     "carried_on": "carried on in place",
     "admitted": "admitted hosts in place",
-    "reloaded": "went back to a snapshot in place",
+    "reloaded": "loaded a snapshot in place",
     "restarted": "restarted",
 }
 

@@ -93,3 +93,9 @@ class KnownDifferences(Struct, frozen=True):
 
     differing: tuple[Section, ...] = ()  # at any time; each rank is to save its own
     compared: bool = False  # a snapshot of this generation, with every rank
+
+    @property
+    def own_weights(self) -> str:
+        """Why no recovery can be in place, if the ranks differ in weights."""
+        entry = next((s.entry for s in self.differing if s.kind == "weights"), "")
+        return entry and f"each rank has its own {entry}, as a pipeline's stages do"

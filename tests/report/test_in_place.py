@@ -26,7 +26,7 @@ def test_the_page_counts_each_path_and_a_restarts_reason_is_no_incident_of_its_o
     page = Page(render(timeline, "store/lm"))
     assert page.texts("paths")[0].endswith(
         "Carried on in place200.0 sAdmitted hosts in place100.0 s"
-        "Went back to a snapshot in place122.0 sRestarted155.0 s"
+        "Loaded a snapshot in place122.0 sRestarted155.0 s"
     )
     assert f"The job restarted, as it could not go on in place: {WHY}." in page.text
     assert "from scratch" not in page.text and "Alert" not in page.text
@@ -49,7 +49,7 @@ def test_the_history_gives_each_path_and_where_the_state_came_from():
         f"training with 8 ranks on a from step 40, {own}",
         "host d joined; 0 steps lost, 0.0 s lost; admitted host d in place; "
         f"training with 16 ranks on a, d from step 60, {own}",
-        "host d was drained; 2 steps lost, 2.0 s lost; went back to a snapshot in place, and "
+        "host d was drained; 2 steps lost, 2.0 s lost; loaded a snapshot in place, and "
         "admitted host e; training with 16 ranks on a, e from step 78, restored from memory",
         "host a was drained; 5 steps lost, 5.0 s lost; restarted, as it could not go on in place: "
         f"{WHY}; training with 8 ranks on e from step 95, restored from memory",

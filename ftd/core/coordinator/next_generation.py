@@ -26,6 +26,7 @@ class InPlacePlan(NamedTuple):
     members: tuple[Member, ...]
     restore: Restore | None
     in_place: InPlace
+    why_back: str = ""  # to a snapshot, from sharded ranks that are at one boundary
 
 
 def next_generation(
@@ -69,6 +70,7 @@ def next_generation(
 
     start = plan.in_place.step if plan else restore.snapshot.step if restore else 0
     causes += _why_not_rescued(roll, start)
+    causes += [Cause("unrescued", detail=plan.why_back)] if plan and plan.why_back else []
     chosen = members or _standby_members(roll)
     causes += [
         replace(report.leave, ranks=tuple(ranks[report.member.nonce]))

@@ -148,5 +148,7 @@ class PlannedChanges:
         awaits = (
             changing and starting and self._starting.elapsed(now) < start_up_patience(roll, leaving)
         )
-        self.note = "the change of hosts waits for the script's start-up to end" * awaits
+        self.note = "the change of hosts waits for the script's start-up to end" * (
+            awaits and roll.generation.in_place is None
+        )
         return awaits

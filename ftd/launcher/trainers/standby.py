@@ -39,7 +39,7 @@ class StandbyTrainers:
     async def run(self) -> None:
         """Returns after `release`, or once the trainers have failed for good."""
         context, since = self._context, self.order.since
-        context.say("setting up alone, while the job trains")
+        context.say("doing the script's set-up alone, to join in place")
         try:
             with self._scope:
                 for _ in range(STARTS):
@@ -47,6 +47,7 @@ class StandbyTrainers:
                     await self._stand_by()
                     if not self._was_killed:
                         break
+                    context.say(self._problem)
                 context.say(f"this host cannot join in place: {self._problem}")
                 context.update_facts(standby=Standby(since, problem=self._problem))
         finally:

@@ -34,7 +34,7 @@ SPOILT = {"is_spoilt": lambda trainers: True}
         ({"sharded": True}, "d", "made for 4 ranks, and not for 3"),
         ({"sharded": True, "block": 2}, "d", "give --world-multiple 2"),
         (STAGES, "d", "each rank has its own model"),
-        (SPOILT | {"earliest": lambda trainers: 3}, "d", "go back to step 1, which is in a loop"),
+        (SPOILT | {"earliest": lambda trainers: 3}, "d", "step 1, but its snapshot is from before"),
         ({"nnodes": (4, 4)}, "d", "fewer hosts are left than the job needs, which is 4"),
     ],
 )
@@ -172,3 +172,19 @@ def test_the_ledger_refuses_a_generation_in_place_that_cannot_be(change, problem
     bad = replace(good, in_place=replace(good.in_place, **change))
     with pytest.raises(IllegalRecord, match=problem):
         extend(cluster.ledger[-2], bad, cluster["a"].me.nonce, "nonce", 0)
+
+
+def test_no_set_up_is_waited_for_if_a_restart_must_follow():
+    cluster = training("abc", (3, 3), sharded=True, earliest=lambda trainers: 10**6)
+    cluster["b"].crash_trainer()
+    next_attempt(cluster, within=SET_UP_S / 2)
+    assert "its snapshot is from before" in why_restarted(cluster)
+
+
+def test_replicas_that_go_back_with_rank_0_say_why():
+    fitness, settings = {"scripted": True, "block": 2}, {"world_multiple": 2}
+    cluster = training("abcd", settings=settings, fitness=fitness, sharded=True, block=2)
+    cluster["a"].kill()
+    generation = next_attempt(cluster, within=2)
+    (why,) = [cause.detail for cause in generation.causes if cause.kind == "unrescued"]
+    assert generation.path == "reloaded" and "rank 0 alone may have changed" in why

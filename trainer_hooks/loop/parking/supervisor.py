@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ftd.core.checkpoint.boundary import BoundaryAction, SnapshotNeed
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.failures import MAX_SUMMARY
-from ftd.protocol.framing import decoder_for
+from ftd.protocol.framing import Disconnected, decoder_for
 from ftd.protocol.job.in_place import Fitness, Parked
 from ftd.protocol.job.progress import TrainerOrders
 from ftd.protocol.trace import trace
@@ -114,7 +114,10 @@ class InPlace(Supervised):
         fitness = replace(fitness, no_joins=fitness.obstacle or fitness.no_joins)
         with closing(BlockingChannel.connect(f"\0{contact.launcher_socket}")) as channel:
             channel.send(StandsBy(contact.generation, contact.local_rank, fitness))
-            resume = channel.receive(Resume)
+            try:
+                resume = channel.receive(Resume)
+            except Disconnected:  # the job is over, or this host has left it
+                os._exit(0)
             self._take_rank(resume, channel.descriptor() if resume.serves_store else None)
         # The others are at a boundary, and past whatever the script does on its way there.
         self._world.is_alone = self._has_attempted = True
@@ -236,6 +239,8 @@ class InPlace(Supervised):
             return
         obstacle = assessed.obstacle or self._world.obstacle or self._snapshotter.no_undo
         obstacle = obstacle or NO_ATTEMPT * (not self._has_attempted)
+        known = self._daemon.orders.known_differences
+        obstacle = obstacle or (known.own_weights if known else "")
         follows_rank = self._follows_rank and not assessed.rank_0_stays
         fitness = replace(assessed, obstacle=obstacle, follows_rank=follows_rank)
         if fitness == self._fitness:
@@ -384,7 +389,7 @@ class InPlace(Supervised):
                 self._give_up(f"the snapshot of step {resume.step} is from an earlier loop")
         elif parked.step != resume.step:
             self._give_up(f"a rank had left the boundary of step {resume.step}")
-        if not (self._loaders or self._follows_rank):
+        if not self._loaders:
             self._notices("inexact", OWN_DATA)
         self._step = resume.step
         self._gradients.close()

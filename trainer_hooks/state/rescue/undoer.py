@@ -44,7 +44,7 @@ class Undoer:
         """Ends the time in which the step can be undone, and learns what changed in that time."""
         was_first, self._has_optimized = not self._has_optimized, True
         if was_first and self._point is not None:
-            changed = self._spares.changed(awaits_device=self._point.is_thorough)
+            changed = self._spares.changed_before_optimizer(awaits_device=self._point.is_thorough)
             if changed and (reason := self._spares.learn(changed)):
                 self.give_up(reason)
 
@@ -68,7 +68,7 @@ class Undoer:
     def _obstacle(self, point: RescuePoint) -> str:
         if self._has_optimized:
             return "its optimizer had begun"
-        if names := self._spares.changed(awaits_device=True):
+        if names := self._spares.changed():
             self._spares.learn(names)
             return f"it had changed {listed(names)}, of which there was no copy"
         copied = set(map(id, self._spares.copied))

@@ -210,10 +210,14 @@ class InPlaceRecovery:
             if not parked.saved and not has_all_ranks(survivors, roll.inventory.get(final)):
                 why = f"the snapshot of step {parked.step} was not taken in time"
                 return self.give_up(Transition.NOT_PARKED, why)
-        if isinstance(seating, Wait):
-            self.note = f"the trainers wait while {seating.whom} does the script's set-up"
-            return None
         saved = None if final in self._stale else final
+        if isinstance(seating, Wait):
+            # A set-up is not worth waiting for if all will have to restart in the end.
+            trial = plan_resumption(survivors, parked, Seating((), ()), False, saved)
+            if not isinstance(trial, str):
+                self.note = f"the trainers wait while {seating.whom} does the script's set-up"
+                return None
+            seating = trial
         if isinstance(seating, Seating):
             plan = plan_resumption(survivors, parked, seating, keeps, saved)
             if isinstance(plan, InPlacePlan):

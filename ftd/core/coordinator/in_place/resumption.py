@@ -36,20 +36,26 @@ def keeps_state(survivors: Survivors, fitness: Fitness, seating: Seating, alike:
 
     `alike` is whether their small values are equal.
     """
+    return not _why_not_kept(survivors, fitness, seating, alike)
+
+
+def _why_not_kept(survivors: Survivors, fitness: Fitness, seating: Seating, alike: bool) -> str:
     generation = survivors.roll.generation
     if seating == (generation.members, ()):
-        return True
+        return ""
     keeps_rank_0 = seating.keeps_rank_0(generation)
     harmless = ("random", "buffers") if keeps_rank_0 else ("random",)
-    return (
-        alike
-        and _were_compared(survivors)
-        and all(section.kind in harmless for section in survivors.known.differing)
-        and not fitness.per_rank
-        and (keeps_rank_0 or not fitness.scripted)
-        # A joiner loads the generators of its rank, which a process that has moved would share.
-        and (not seating.joiners or seating.keeps_ranks(generation))
-    )
+    if not _were_compared(survivors):
+        return "the ranks had yet to be compared"
+    if differing := [s.entry for s in survivors.known.differing if s.kind not in harmless]:
+        return f"the ranks differ in {differing[0]}"
+    if fitness.per_rank or not alike:
+        return "the ranks hold values of their own"
+    if fitness.scripted and not keeps_rank_0:
+        return "rank 0 alone may have changed an entry of the script's, such as a dict"
+    # A joiner loads the generators of its rank, which a process that has moved would share.
+    is_moved = seating.joiners and not seating.keeps_ranks(generation)
+    return "the ranks have moved" if is_moved else ""
 
 
 def has_all_ranks(survivors: Survivors, copies: SnapshotCopies | None) -> bool:
@@ -87,8 +93,8 @@ def plan_resumption(
             return "the ranks have to go back, and there is no snapshot yet"
         if (step := restore.snapshot.step) < parked.earliest:
             return (
-                f"the ranks have to go back to step {step}, which is in a loop that the script "
-                "has left; a lower snapshot_every makes that rarer"
+                f"the ranks have to go back to step {step}, but its snapshot is from before the "
+                "script's present epoch or loop"
             )
     in_place = InPlace(
         since=generation.set_up_in,
@@ -98,4 +104,8 @@ def plan_resumption(
         reloads=reloads,
         compared=_were_compared(survivors),
     )
-    return InPlacePlan(seating.members, restore, in_place)
+    why_back, fitness = "", survivors.fitness
+    if seating.members and fitness and fitness.block > 1 and step < (parked.step or 0):
+        why_back = _why_not_kept(survivors, fitness, seating, parked.alike)
+        why_back = why_back or "a host that joins needs shards that only a snapshot has"
+    return InPlacePlan(seating.members, restore, in_place, why_back)

@@ -102,8 +102,8 @@ class Survivors:
             return self.cannot_park
         if any(r.progress and r.progress.stop_at is not None for r in self.roll.present):
             return "the script has called run.stop()"
-        if staged := [s.entry for s in self.known.differing if s.kind == "weights"]:
-            return f"each rank has its own {staged[0]}, as a pipeline's stages do"
+        if self.known.own_weights:
+            return self.known.own_weights
         if self.roll.is_complete and all(report.leave for report in self.awaited):
             return "no host is left whose trainers could all go on"
         return ""

@@ -206,3 +206,23 @@ def test_the_small_digest_covers_what_ranks_should_share():
             change()
             digests.append(snapshotter.small_digest())
     assert len(set(digests)) == len(digests)
+
+
+@pytest.mark.parametrize(
+    ("written_in", "undone"), [(range(20), [True] * 2), ((13, 14), [False, True])]
+)
+def test_a_small_write_through_data_is_never_left_in_place(written_in, undone):
+    state = linear_state()
+    queue, average = state["model"].queue, torch.zeros(LARGE)
+    state["average"] = {"weights": average}
+    with in_place(state) as snapshotter:
+        for step in range(15):
+            if step >= 13:
+                before = queue.clone()
+                queue.data[1000] += 1
+                assert snapshotter.undo() == undone[step - 13]
+                assert queue.equal(before) or "model.queue" in snapshotter.why_not_undone
+            queue.data[1000] += step in written_in
+            state["optimizer"].step()
+            average.data[1000] += 1  # after the optimizer, so no spoilt step has done it
+            snapshotter.boundary(step + 1)
