@@ -36,7 +36,8 @@ from trainer_hooks import internals
 
 def test_no_other_module_uses_a_private_name():
     package = Path(internals.__file__).parent
-    assert private_uses(package, *package.rglob("internals.py")) == []
+    allowed = [*package.rglob("internals.py"), *package.rglob("internals/*.py")]
+    assert private_uses(package, *allowed) == []
 
 
 @pytest.fixture

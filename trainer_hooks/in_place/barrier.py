@@ -113,6 +113,6 @@ def _family(host: str) -> socket.AddressFamily:
 def _own_host() -> str:
     """Returns the address that gloo would listen at, by asking a group of one."""
     timeout = timedelta(minutes=1)
-    store = ScriptRendezvous(internals.HashStore(), "", timeout)
+    store = ScriptRendezvous(internals.transports.HashStore(), "", timeout)
     dist.ProcessGroupGloo(store, 0, 1, timeout)
-    return internals.gloo_listener(next(iter(store.written.values())))[0]
+    return internals.transports.gloo_listener(next(iter(store.written.values())))[0]

@@ -17,7 +17,7 @@ _PICKLED_NONE = pickle.dumps(None)
 class Collective(NamedTuple):
     """What an observer or a player is shown."""
 
-    name: str  # a key of `internals.COLLECTIVE_METHODS`
+    name: str  # a key of `internals.groups.COLLECTIVE_METHODS`
     group: Any  # its Handle
     inputs: list[Tensor]
     outputs: list[Tensor]  # the same list as `inputs`, if it works in place
@@ -72,8 +72,8 @@ def write_stand_ins(collective: Collective) -> None:
     What works in place keeps its values, since those may be a module's buffers or weights.
     """
     name, group, inputs, outputs = collective
-    with internals.untracked():
-        if internals.receives_objects():
+    with internals.groups.untracked():
+        if internals.callers.receives_objects():
             for output in outputs:  # their sizes, and then their bytes
                 is_size = output.dtype != torch.uint8
                 values = [len(_PICKLED_NONE)] if is_size else list(_PICKLED_NONE)
@@ -99,7 +99,7 @@ def _fill(output: Tensor, source: Tensor | None, rank: int) -> None:
 
 def write_nans(collective: Collective) -> None:
     """Makes the floating outputs show that they are no results."""
-    with internals.untracked():
+    with internals.groups.untracked():
         for output in collective.outputs:
             if output.is_floating_point() or output.is_complex():
                 (output.coalesce().values() if output.is_sparse else output).fill_(torch.nan)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trainer_hooks.in_place.collectives import Call
-from trainer_hooks.in_place.internals import GroupRequest
+from trainer_hooks.in_place.internals.groups import GroupRequest
 from trainer_hooks.in_place.layout import Ranks
 from trainer_hooks.in_place.stores import Rendezvous
 from trainer_hooks.in_place.works import Work

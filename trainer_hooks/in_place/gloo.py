@@ -92,7 +92,7 @@ class Gloo(Communicator):
         def wait() -> None:
             native.wait()
             if work.collective.name != "send":
-                work.sender = internals.sender_of(native)
+                work.sender = internals.groups.sender_of(native)
 
         if self._enter(work, staged):
             self._waiters.run(partial(self._await, work, wait))
@@ -142,7 +142,7 @@ class Gloo(Communicator):
         request, ranks, rank, store, _ = self.link
         try:
             self.backend = dist.ProcessGroupGloo(store, rank, len(ranks), request.timeout)
-            self._group = internals.group_around(self.backend, store, "cpu")
+            self._group = internals.groups.group_around(self.backend, store, "cpu")
         except Exception as error:
             self._note_problem(error)
         self._ready.set()
@@ -154,8 +154,8 @@ class Gloo(Communicator):
     def _listeners(self) -> tuple[set[Address], set[Address]]:
         """Returns this rank's, of which there is one for each interface, and its peers'."""
         store = self.link.store
-        own = set(map(internals.gloo_listener, list(store.written.values())))
-        return own, set(map(internals.gloo_listener, list(store.read.values()))) - own
+        own = set(map(internals.transports.gloo_listener, list(store.written.values())))
+        return own, set(map(internals.transports.gloo_listener, list(store.read.values()))) - own
 
     def _cut(self, connections: sockets.Connections) -> None:
         found = sockets.reopen(connections)

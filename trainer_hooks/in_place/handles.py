@@ -18,7 +18,8 @@ from trainer_hooks.in_place.collectives import (
     write_stand_ins,
 )
 from trainer_hooks.in_place.communicator import Communicator
-from trainer_hooks.in_place.internals import GroupRequest, never_compiled
+from trainer_hooks.in_place.internals.dynamo import never_compiled
+from trainer_hooks.in_place.internals.groups import GroupRequest
 from trainer_hooks.in_place.layout import Made, Ranks
 from trainer_hooks.in_place.nccl import Nccl
 from trainer_hooks.in_place.works import Policy, Work
@@ -36,7 +37,7 @@ class Owner(Policy, Protocol):
     def destroy(self, handle: "Handle", waits: bool) -> None: ...
 
 
-class Handle(internals.GroupBase):
+class Handle(internals.groups.GroupBase):
     """What the script gets for a process group."""
 
     def __init__(self, world: Owner, request: GroupRequest, made: Made) -> None:
@@ -55,12 +56,12 @@ class Handle(internals.GroupBase):
 
     @never_compiled
     def getRank(self) -> int:
-        self.is_rank_compiled |= internals.is_being_compiled()
+        self.is_rank_compiled |= internals.dynamo.is_being_compiled()
         return self.index
 
     @never_compiled
     def getSize(self) -> int:
-        self.is_size_compiled |= internals.is_being_compiled()
+        self.is_size_compiled |= internals.dynamo.is_being_compiled()
         return len(self.ranks)
 
     @never_compiled
@@ -96,7 +97,7 @@ class Handle(internals.GroupBase):
         for communicator in self.communicators.values():
             communicator.link = communicator.link._replace(request=self.request)
             if communicator.await_peers():
-                internals.set_timeout(communicator.backend, timeout)
+                internals.transports.set_timeout(communicator.backend, timeout)
 
     def monitored_barrier(self, *arguments: Any, **options: Any) -> None:
         self.run("barrier", "monitored_barrier", arguments, options).wait()
@@ -195,7 +196,7 @@ def _collective(name: str, method: str) -> Callable[..., Any]:
     return collective
 
 
-for _name, _methods in internals.COLLECTIVE_METHODS.items():
+for _name, _methods in internals.groups.COLLECTIVE_METHODS.items():
     _present = [method for method in _methods if hasattr(dist.ProcessGroup, method)]
     for _method in _present:
         setattr(Handle, _method, _collective(_name, _present[0]))

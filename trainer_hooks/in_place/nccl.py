@@ -41,11 +41,11 @@ class Nccl(Communicator):
 
     def begin_batch(self, device: torch.device, work: Work) -> None:
         self._is_batching, self._device = True, device
-        self._issue(lambda group: internals.start_coalescing(group, device), work)
+        self._issue(lambda group: internals.transports.start_coalescing(group, device), work)
 
     def end_batch(self, device: torch.device, work: Work) -> None:
         self._is_batching = False
-        self._issue(lambda group: internals.end_coalescing(group, device), work)
+        self._issue(lambda group: internals.transports.end_coalescing(group, device), work)
 
     def order_stream(self, native: Any) -> str:
         self._guarded(native.wait)
@@ -153,8 +153,8 @@ class Nccl(Communicator):
         try:
             if request.device is not None:
                 torch.cuda.set_device(request.device)
-            self.backend = internals.nccl_backend(store, rank, ranks, request)
-            self._group = internals.group_around(self.backend, store, "cuda", request.device)
+            self.backend = internals.transports.nccl_backend(store, rank, ranks, request)
+            self._group = internals.groups.group_around(self.backend, store, "cuda", request.device)
             if request.device is not None:
                 self.backend.eager_connect_single_device(request.device)
         except Exception as error:

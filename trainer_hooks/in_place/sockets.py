@@ -61,7 +61,7 @@ def stand_in_for_peers(listener: Address, size: int) -> None:
     """Connects to this process's own listener as each rank, to end gloo's wait for them."""
     for rank in range(size):
         with suppress(OSError), socket.create_connection(listener, _DRAIN_S) as connection:
-            connection.sendall(internals.gloo_greeting(rank))
+            connection.sendall(internals.transports.gloo_greeting(rank))
 
 
 def _duplicates(descriptors: Iterable[int]) -> Iterator[tuple[int, socket.socket]]:

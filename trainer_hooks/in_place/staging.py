@@ -45,7 +45,7 @@ class Staged:
         self._copies: dict[int, Tensor] = {}
         # A message may be shorter than the tensor that receives it.
         is_read = collective.name in POINT_TO_POINT
-        with torch.inference_mode(False), internals.untracked():
+        with torch.inference_mode(False), internals.groups.untracked():
             for tensor in (*collective.inputs, *(self._outputs if is_read else ())):
                 self._add(tensor).copy_(tensor)
             for tensor in self._outputs:
@@ -56,7 +56,7 @@ class Staged:
 
     def deliver(self) -> None:
         """Copies the results out. Call it only once gloo has finished well."""
-        with internals.untracked():
+        with internals.groups.untracked():
             for output in self._outputs:
                 output.copy_(self.copy_of(output))
         for device in {output.device for output in self._outputs if not output.is_cpu}:

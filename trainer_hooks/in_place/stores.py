@@ -12,7 +12,7 @@ from typing import Any
 
 from ftd.protocol.records import Address
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.internals import Store, TCPStore
+from trainer_hooks.in_place.internals.transports import Store, TCPStore
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0005, 0.05
 _DIAL_S = 1.0
@@ -111,13 +111,13 @@ class TcpRendezvous(Rendezvous):
             connection.close()
 
     def _put(self, key: str, value: bytes) -> None:
-        self._send(bytes([internals.STORE_SET]) + _key(key) + _sized(value))
+        self._send(bytes([internals.transports.STORE_SET]) + _key(key) + _sized(value))
         self._fetch(key)  # a set has no reply, and could be lost if this end closed first
 
     def _fetch(self, key: str) -> bytes:
-        self._send(struct.pack("=BQ", internals.STORE_WAIT, 1) + _key(key))
+        self._send(struct.pack("=BQ", internals.transports.STORE_WAIT, 1) + _key(key))
         self._receive(1)
-        self._send(bytes([internals.STORE_GET]) + _key(key))
+        self._send(bytes([internals.transports.STORE_GET]) + _key(key))
         return self._receive(struct.unpack("=Q", self._receive(8))[0])
 
     def _dial(self) -> bool:
@@ -127,7 +127,7 @@ class TcpRendezvous(Rendezvous):
             return False
         connection.settimeout(self._timeout_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(internals.STORE_GREETING)
+        connection.sendall(internals.transports.STORE_GREETING)
         return not self._is_cut.is_set()
 
     def _send(self, data: bytes) -> None:
@@ -155,7 +155,7 @@ def _sized(data: bytes) -> bytes:
 
 
 def _key(key: str) -> bytes:
-    return _sized((internals.STORE_KEY_PREFIX + key).encode())
+    return _sized((internals.transports.STORE_KEY_PREFIX + key).encode())
 
 
 class LazyStore(Store):

@@ -11,8 +11,8 @@ from trainer_hooks.in_place.handles import Handle
 
 
 def extend_to_handles() -> None:
-    internals.replace_function("batch_isend_irecv", _batch_isend_irecv)
-    internals.replace_function("split_group", _split_group)
+    internals.groups.replace_function("batch_isend_irecv", _batch_isend_irecv)
+    internals.groups.replace_function("split_group", _split_group)
 
 
 def _batch_isend_irecv(stock: Callable[..., Any], p2p_op_list: Any) -> Any:

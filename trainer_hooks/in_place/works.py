@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer_hooks.in_place import internals
 from trainer_hooks.in_place.collectives import Collective, write_nans, write_stand_ins
-from trainer_hooks.in_place.internals import never_compiled
+from trainer_hooks.in_place.internals.dynamo import never_compiled
 
 
 class Interrupted(BaseException):
@@ -51,10 +51,10 @@ _callbacks = _Callbacks()
 
 
 def _in_pass() -> bool:
-    return _callbacks.in_pass or internals.in_pass()
+    return _callbacks.in_pass or internals.callers.in_pass()
 
 
-class Work(internals.WorkBase):
+class Work(internals.groups.WorkBase):
     """One collective, which its communicator ends by calling `end` once."""
 
     def __init__(self, collective: Collective, policy: Policy) -> None:
@@ -131,7 +131,7 @@ class Work(internals.WorkBase):
 
     def _resolve(self, future: Any, in_pass: bool) -> None:
         if error := self.error or (self.failure and self._give_up(in_pass)):
-            internals.raise_on_reading(future, error)
+            internals.groups.raise_on_reading(future, error)
         before, _callbacks.in_pass = _callbacks.in_pass, in_pass
         try:
             future.set_result(self.collective.outputs)

@@ -21,7 +21,8 @@ from trainer_hooks.in_place.collectives import Collective
 from trainer_hooks.in_place.communicator import Communicator, Link
 from trainer_hooks.in_place.gloo import Gloo
 from trainer_hooks.in_place.handles import Handle
-from trainer_hooks.in_place.internals import GroupRequest, PrefixStore, Store
+from trainer_hooks.in_place.internals.groups import GroupRequest
+from trainer_hooks.in_place.internals.transports import PrefixStore, Store
 from trainer_hooks.in_place.layout import Geometry, Layout, group_key, group_keys
 from trainer_hooks.in_place.nccl import ABORT_S, Nccl
 from trainer_hooks.in_place.stores import (
@@ -57,9 +58,9 @@ def install(contact: Contact) -> "World":
         if dist.is_initialized():
             world.obstacle = "the script made its process group before ftd could take part"
         else:
-            world.obstacle = internals.intercept_groups(world.make_group)
+            world.obstacle = internals.groups.intercept_groups(world.make_group)
         if not world.obstacle:
-            internals.watch_ddp()
+            internals.ddp.watch_ddp()
             extend_to_handles()
         atexit.register(world.exit, os.getpid())
     return _world
@@ -133,7 +134,7 @@ class World:
                 handle.label = handle.request.name if handle.request.is_default else key
                 prefixed = PrefixStore(f"{key}/", self._store)
                 handle.request = handle.request._replace(store=prefixed)
-                internals.move_group(handle, ranks, prefixed)
+                internals.groups.move_group(handle, ranks, prefixed)
                 self._link(handle, key)
         if is_stale:
             # Compiled code has the old number as a constant, and no guard on it.
@@ -220,7 +221,7 @@ class World:
         deadline = time.monotonic() + _EXIT_S
         for communicator in self._communicators:
             if not communicator.released.wait(max(0.0, deadline - time.monotonic())):
-                internals.never_free(communicator)
+                internals.groups.never_free(communicator)
         if self._server:
             self._server.stop.set()
             self._server.join(_EXIT_S)
@@ -241,7 +242,7 @@ class World:
         backends = set(request.backends.values())
         if others := backends - {"gloo", "nccl"}:
             return f"the script uses the {min(others)} backend"
-        if setting := next(iter(request.unknown), "") or internals.unusual_transport():
+        if setting := next(iter(request.unknown), "") or internals.transports.unusual_transport():
             return f"the script's process groups use {setting}"
         if "nccl" not in backends:
             return ""

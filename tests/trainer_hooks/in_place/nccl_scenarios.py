@@ -64,8 +64,8 @@ class StandIn:
 @scenario(1)
 def nccl_results_count_only_once_the_device_has_them(rig):
     made, ones = [], torch.ones(1)
-    internals.nccl_backend = lambda *_: made.append(StandIn()) or made[-1]
-    internals.group_around = lambda backend, *_: backend
+    internals.transports.nccl_backend = lambda *_: made.append(StandIn()) or made[-1]
+    internals.groups.group_around = lambda backend, *_: backend
     torch.cuda.current_stream = torch.cuda.Stream = lambda device: made[-1]
     torch.cuda.stream, dist.is_nccl_available = nullcontext, lambda: True
     os.environ.update(in_place_variables())

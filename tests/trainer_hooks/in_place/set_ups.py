@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from ftd.protocol.trainer import Contact
 from trainer_hooks.in_place import world as worlds
-from trainer_hooks.in_place.recording import CannotJoin, SetUp
-from trainer_hooks.in_place.wrappers import Wrappers
+from trainer_hooks.in_place.set_up.set_up import CannotJoin, SetUp
+from trainer_hooks.in_place.wrappers.wrappers import Wrappers
 from trainer_hooks.state.entries.inventory import Inventory
 
 _FORK = multiprocessing.get_context("fork")

@@ -13,10 +13,10 @@ import torch
 
 from tests.trainer_hooks.in_place.recording_scenarios import PLAYED, REFUSED
 from tests.trainer_hooks.in_place.set_ups import all_outcomes
-from trainer_hooks.in_place.internals import WEIGHT_MOVERS
-from trainer_hooks.in_place.recording import CannotJoin, SetUp
-from trainer_hooks.in_place.recording_format import MIB, bytes_of, digest_of, fill
-from trainer_hooks.in_place.warm_up_arguments import Indescribable, describe, make
+from trainer_hooks.in_place.internals.callers import WEIGHT_MOVERS
+from trainer_hooks.in_place.set_up.arguments import Indescribable, describe, make
+from trainer_hooks.in_place.set_up.recording import MIB, bytes_of, digest_of, fill
+from trainer_hooks.in_place.set_up.set_up import CannotJoin, SetUp
 from trainer_hooks.in_place.world import Collective
 from trainer_hooks.state.entries.inventory import Inventory
 

@@ -25,7 +25,7 @@ def test_scenario(reports, name):
 
 
 def test_torch_has_each_class_that_is_looked_for():
-    wanted = [row[:2] for row in internals.RANK_KEEPERS if row[0].startswith("torch")]
-    for module, name in (*wanted, internals.FSDP_STATE, internals.LOADER_ITERATOR):
+    wanted = [row[:2] for row in internals.classes.RANK_KEEPERS if row[0].startswith("torch")]
+    for module, name in (*wanted, internals.fsdp.FSDP_STATE, internals.classes.LOADER_ITERATOR):
         __import__(module)
-        assert isinstance(internals.loaded_class(module, name), type), name
+        assert isinstance(internals.classes.loaded_class(module, name), type), name

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ftd.protocol.trainer import Contact
 from tests.trainer_hooks.state.support import restore, save
 from trainer_hooks.in_place import world as worlds
-from trainer_hooks.in_place.wrappers import Wrappers
+from trainer_hooks.in_place.wrappers.wrappers import Wrappers
 from trainer_hooks.state import Place
 from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.tensors.shards import local_box

@@ -31,8 +31,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from tests.trainer_hooks.in_place.wrapper_rig import Block, Job, Net, batch, run, whole
 from tests.versions import torch_is_before
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
-from trainer_hooks.in_place.wrappers_heap import Heap
+from trainer_hooks.in_place.wrappers.heap import Heap
+from trainer_hooks.in_place.wrappers.wrappers import CannotFollow, Wrappers
 from trainer_hooks.state.entries.inventory import Inventory
 
 SCENARIOS = {}
@@ -85,7 +85,7 @@ DDP_CASES = {
 def ddp_shrinks_and_grows(process, case):
     job = ddp_job(process, **case)
     job.train(4)
-    assert len(internals.bucket_layout(job.model)) > 2 or not process.is_member
+    assert len(internals.ddp.bucket_layout(job.model)) > 2 or not process.is_member
     reducer = weakref.ref(job.model.reducer)
     job.spoil(0)
     job.change([1, 2])

@@ -7,7 +7,7 @@ import xxhash
 
 from ftd.protocol.job.in_place import Fitness
 from trainer_hooks.data_source import DataSource
-from trainer_hooks.in_place.wrappers import Wrappers
+from trainer_hooks.in_place.wrappers.wrappers import Wrappers
 from trainer_hooks.loop.parking.process import Prepared
 from trainer_hooks.state import Snapshotter
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ftd.protocol.blocking import BlockingChannel
 from ftd.protocol.trainer import Contact, Recorded, WantsRecording
-from trainer_hooks.in_place.recording import SetUp
+from trainer_hooks.in_place.set_up.set_up import SetUp
 from trainer_hooks.in_place.world import World, install
 from trainer_hooks.links.contact import find_contact
 

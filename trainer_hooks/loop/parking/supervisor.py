@@ -26,8 +26,8 @@ from ftd.protocol.trainer import (
     StandsBy,
 )
 from trainer_hooks.data_source import DataSource, regroup
-from trainer_hooks.in_place.recording import CannotJoin
-from trainer_hooks.in_place.wrappers import CannotFollow, Wrappers
+from trainer_hooks.in_place.set_up.set_up import CannotJoin
+from trainer_hooks.in_place.wrappers.wrappers import CannotFollow, Wrappers
 from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.links.restore_source import LauncherSource

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.wrappers_heap import CannotFollow, Heap
+from trainer_hooks.in_place.wrappers.heap import CannotFollow, Heap
 from trainer_hooks.internals import is_dtensor, local_shard
 from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.interface import StateError
@@ -26,17 +26,19 @@ class Shards:
     def __init__(self, heap: Heap, inventory: Inventory) -> None:
         self._inventory = inventory
         self._meshes = heap.of(DeviceMesh)
-        self._tensors = heap.of(internals.loaded_class(*_DTENSOR))
-        self._states = heap.of(internals.loaded_class(*internals.FSDP_STATE))
-        self._groups = [group for state in self._states for group in internals.fsdp_groups(state)]
+        self._tensors = heap.of(internals.classes.loaded_class(*_DTENSOR))
+        self._states = heap.of(internals.classes.loaded_class(*internals.fsdp.FSDP_STATE))
+        self._groups = [
+            group for state in self._states for group in internals.fsdp.fsdp_groups(state)
+        ]
         self._parameters = [parameter for group in self._groups for parameter in group.fsdp_params]
 
     @property
     def flags(self) -> list[tuple[object, str]]:
-        return [flag for state in self._states for flag in internals.fsdp_flags(state)]
+        return [flag for state in self._states for flag in internals.fsdp.fsdp_flags(state)]
 
     def fsdp_obstacle(self) -> str:
-        oddity = min(filter(None, map(internals.fsdp_oddity, self._groups)), default="")
+        oddity = min(filter(None, map(internals.fsdp.fsdp_oddity, self._groups)), default="")
         return oddity and f"fully_shard has {oddity}"
 
     def mesh_obstacle(self) -> str:
@@ -55,19 +57,21 @@ class Shards:
     def groups(self) -> list[dist.ProcessGroup]:
         """Returns those that parameters, or any tensors of the state, are sharded over."""
         lasting: list[Any] = [
-            t for t in self._tensors if isinstance(t, nn.Parameter) and internals.has_data(t)
+            t for t in self._tensors if isinstance(t, nn.Parameter) and internals.meshes.has_data(t)
         ]
         cuts = {
             (id(t.device_mesh), dim): t.device_mesh
             for t in (*lasting, *self._saved)
             for dim in _cut_dims(t)
         }
-        groups = (internals.mesh_groups(mesh)[dim] for (_, dim), mesh in cuts.items())
+        groups = (internals.meshes.mesh_groups(mesh)[dim] for (_, dim), mesh in cuts.items())
         return list({id(group): group for group in groups}.values())
 
     def originals(self) -> dict[int, Tensor]:
         """Returns the sharded parameter for the id of each copy that FSDP2 may put in its place."""
-        return {id(c): p.sharded_param for p in self._parameters for c in internals.fsdp_copies(p)}
+        return {
+            id(c): p.sharded_param for p in self._parameters for c in internals.fsdp.fsdp_copies(p)
+        }
 
     def descriptions(self) -> Iterator[str]:
         for group in self._groups:
@@ -79,7 +83,7 @@ class Shards:
         for device in {group.device for group in self._groups if group.device.type != "cpu"}:
             torch.accelerator.synchronize(device)  # FSDP2's side streams may still use its memory
         for state in self._states:
-            internals.reset_fsdp(state)
+            internals.fsdp.reset_fsdp(state)
         changes = [(mesh, _fields(mesh)) for mesh in self._meshes]
         moved = [tensor for tensor in self._moved if self._is_saved(tensor)]
         for tensor in moved:
@@ -91,12 +95,13 @@ class Shards:
             hash(mesh)  # it keeps its first hash, so that any dict still finds it
             vars(mesh).update(fields)
         for device_type in stale:
-            internals.forget_sharding_decisions(device_type)
+            internals.meshes.forget_sharding_decisions(device_type)
         self._reshape(moved)
         for group in self._groups:
-            internals.refresh_fsdp(group)
+            internals.fsdp.refresh_fsdp(group)
         if self._any_tensor_parallel(moved):
-            internals.forget_compiled_graphs()  # they have the old coordinate in them, unguarded
+            # They have the old coordinate in them, unguarded.
+            internals.meshes.forget_compiled_graphs()
 
     def move_obstacle(self) -> str:
         """Looks for a shard that is now another rank's, and that no restore will replace."""
@@ -119,7 +124,7 @@ class Shards:
         return [
             tensor
             for tensor in self._tensors
-            if internals.has_data(tensor)
+            if internals.meshes.has_data(tensor)
             and not moves.get(id(tensor.device_mesh), set()).isdisjoint(_cut_dims(tensor))
         ]
 
@@ -134,21 +139,21 @@ class Shards:
 
     @cached_property
     def _saved_memory(self) -> set[int]:
-        return {internals.storage_id(local_shard(tensor)) for tensor in self._saved}
+        return {internals.meshes.storage_id(local_shard(tensor)) for tensor in self._saved}
 
     def _is_saved(self, tensor: Any) -> bool:
-        return internals.storage_id(local_shard(tensor)) in self._saved_memory
+        return internals.meshes.storage_id(local_shard(tensor)) in self._saved_memory
 
     def _reshape(self, tensors: list[Any]) -> None:
         """Gives each tensor a local shard of the shape for its new place, with no values yet."""
         if not tensors:
             return
         padded = {
-            internals.storage_id(memory): memory
-            for memory in map(internals.padded_shard, self._parameters)
+            internals.meshes.storage_id(memory): memory
+            for memory in map(internals.fsdp.padded_shard, self._parameters)
         }
         for parameter in self._parameters:
-            if gathered := internals.gathered_dtensor(parameter):
+            if gathered := internals.fsdp.gathered_dtensor(parameter):
                 spec, before = gathered
                 if _local_shape(spec.shape, spec.mesh, spec.placements) != before:
                     raise CannotFollow("fully_shard has an uneven tensor-parallel weight")
@@ -162,7 +167,7 @@ class Shards:
                 continue
             if type(local) not in (Tensor, nn.Parameter):
                 raise CannotFollow(f"ftd cannot resize a shard that is a {type(local).__name__}")
-            storage = internals.storage_id(local)
+            storage = internals.meshes.storage_id(local)
             if (key := (storage, local.storage_offset(), shape)) not in made:
                 if (memory := padded.get(storage)) is None:
                     made[key] = local.new_zeros(shape)
@@ -185,7 +190,9 @@ def _cut_dims(tensor: Any) -> list[int]:
 
 def _moved_dims(mesh: DeviceMesh) -> set[int]:
     """Returns the dimensions whose size, or this rank's coordinate in which, is out of date."""
-    known = zip(mesh.get_coordinate() or (), mesh.shape, internals.mesh_groups(mesh), strict=False)
+    known = zip(
+        mesh.get_coordinate() or (), mesh.shape, internals.meshes.mesh_groups(mesh), strict=False
+    )
     return {
         dim
         for dim, (coordinate, size, group) in enumerate(known)
@@ -194,7 +201,7 @@ def _moved_dims(mesh: DeviceMesh) -> set[int]:
 
 
 def _require_same_size(tensor: Any) -> None:
-    groups = internals.mesh_groups(tensor.device_mesh)
+    groups = internals.meshes.mesh_groups(tensor.device_mesh)
     for dim in _cut_dims(tensor):
         if (before := tensor.device_mesh.size(dim)) != groups[dim].size():
             raise CannotFollow(
@@ -205,7 +212,7 @@ def _require_same_size(tensor: Any) -> None:
 
 def _ranks(mesh: DeviceMesh) -> Tensor:
     """Returns the mesh's ranks, from the groups that cross at this one."""
-    groups, rank = internals.mesh_groups(mesh), dist.get_rank()
+    groups, rank = internals.meshes.mesh_groups(mesh), dist.get_rank()
     ranks = torch.tensor(rank, dtype=torch.int, device="cpu")
     for group in groups:
         ranks = ranks[..., None] + ranks.new_tensor(dist.get_process_group_ranks(group)) - rank
@@ -216,7 +223,9 @@ def _ranks(mesh: DeviceMesh) -> Tensor:
 
 
 def _fields(mesh: DeviceMesh) -> dict[str, Any]:
-    return internals.mesh_fields(mesh, _ranks(mesh), _ranks(internals.root_mesh(mesh)))
+    return internals.meshes.mesh_fields(
+        mesh, _ranks(mesh), _ranks(internals.meshes.root_mesh(mesh))
+    )
 
 
 def _local_shape(shape: torch.Size, mesh: DeviceMesh, placements: Sequence[Any]) -> torch.Size:

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from trainer_hooks.in_place.recording_collectives import Player, Recorder
-from trainer_hooks.in_place.recording_format import CannotJoin, Recording
-from trainer_hooks.in_place.warm_up import Watcher, warm_up
+from trainer_hooks.in_place.set_up.playback import Player, Recorder
+from trainer_hooks.in_place.set_up.recording import CannotJoin, Recording
+from trainer_hooks.in_place.set_up.warm_up import Watcher, warm_up
 from trainer_hooks.in_place.world import World
 from trainer_hooks.state.entries.inventory import Inventory
 

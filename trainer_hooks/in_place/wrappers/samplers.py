@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.wrappers_heap import Heap
+from trainer_hooks.in_place.wrappers.heap import Heap
 
 
 class Samplers:
@@ -18,8 +18,8 @@ class Samplers:
         self._whole = weakref.WeakSet[Any]()  # each rank reads all of these, whatever its place
 
     def obstacle(self, heap: Heap) -> str:
-        iterators = heap.of(internals.loaded_class(*internals.LOADER_ITERATOR))
-        under_way = {id(internals.unfinished_sampler(batches)) for batches in iterators}
+        iterators = heap.of(internals.classes.loaded_class(*internals.classes.LOADER_ITERATOR))
+        under_way = {id(internals.classes.unfinished_sampler(batches)) for batches in iterators}
         for sampler in self._sharing(heap):
             name = type(sampler).__name__
             is_stock = type(sampler) is DistributedSampler

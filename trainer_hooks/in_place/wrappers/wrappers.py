@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.wrappers_ddp import FollowedDdp, ddp_obstacle
-from trainer_hooks.in_place.wrappers_heap import CannotFollow, Heap
-from trainer_hooks.in_place.wrappers_samplers import Samplers
-from trainer_hooks.in_place.wrappers_shards import Shards
+from trainer_hooks.in_place.wrappers.ddp import FollowedDdp, ddp_obstacle
+from trainer_hooks.in_place.wrappers.heap import CannotFollow, Heap
+from trainer_hooks.in_place.wrappers.samplers import Samplers
+from trainer_hooks.in_place.wrappers.shards import Shards
 from trainer_hooks.state.entries.inventory import Inventory
 
 __all__ = ["CannotFollow", "Survey", "Wrappers"]
@@ -101,8 +101,8 @@ class Wrappers:
         return search()
 
     def _obstacle(self, heap: Heap, shards: Shards) -> str:
-        for module, name, why in internals.RANK_KEEPERS:
-            for found in heap.of(internals.loaded_class(module, name)):
+        for module, name, why in internals.classes.RANK_KEEPERS:
+            for found in heap.of(internals.classes.loaded_class(module, name)):
                 return f"the script has a {type(found).__name__}, which {why}"
         obstacles = [
             *map(ddp_obstacle, heap.of(DistributedDataParallel)),

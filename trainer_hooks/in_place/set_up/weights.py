@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer_hooks.in_place.recording_format import MIB, Recording, digest_of, size_of
+from trainer_hooks.in_place.set_up.recording import MIB, Recording, digest_of, size_of
 from trainer_hooks.internals import buffer_table, is_dtensor, local_data, parameter_table
 from trainer_hooks.state.entries.inventory import Inventory
 from trainer_hooks.state.snapshot.replicas import instances

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.recording_format import MIB, size_of
-from trainer_hooks.in_place.recording_weights import Restored, storage_of
+from trainer_hooks.in_place.set_up.recording import MIB, size_of
+from trainer_hooks.in_place.set_up.weights import Restored, storage_of
 from trainer_hooks.internals import buffer_table, child_table, compiled_child, local_data
 from trainer_hooks.state.encoding.rng import RandomState
 from trainer_hooks.state.entries.inventory import Inventory
@@ -32,12 +32,12 @@ class CompiledModules:
 
     def _visit(self, name: str, module: nn.Module, is_below_fsdp: bool) -> bool:
         if id(module) not in self._seen:
-            is_wanted = internals.is_compiled(module)
+            is_wanted = internals.dynamo.is_compiled(module)
             if not is_wanted or compiled_child(module):
                 self.eager[name] = module
             for key, child in () if is_wanted else child_table(module).items():
                 if child is not None:
-                    is_below = is_below_fsdp or internals.is_fully_sharded(module)
+                    is_below = is_below_fsdp or internals.dynamo.is_fully_sharded(module)
                     is_wanted |= self._visit(f"{name}.{key}", child, is_below)
             self._seen[id(module)] = is_wanted
             if is_wanted:
@@ -48,7 +48,7 @@ class CompiledModules:
     def script_hooks(self) -> Iterator[tuple[str, dict[int, Any], int]]:
         """Yields a name, the table and the key of each hook of the script's on `eager` modules."""
         for name, module in self.eager.items():
-            for kind, table in enumerate(internals.module_hooks(module)):
+            for kind, table in enumerate(internals.dynamo.module_hooks(module)):
                 for number, key in enumerate(_scripts(table)):
                     yield f"{name}/{kind}/{number}", table, key
 
@@ -56,14 +56,16 @@ class CompiledModules:
         """Whether a hook of the script's is traced, so that it cannot be left out."""
         eager = set(map(id, self.eager.values()))
         parts = (p for m in self.callable.values() for p in m.modules() if id(p) not in eager)
-        return any(_scripts(table) for part in parts for table in internals.module_hooks(part))
+        return any(
+            _scripts(table) for part in parts for table in internals.dynamo.module_hooks(part)
+        )
 
 
 def _with_wrappers(roots: dict[str, nn.Module]) -> list[tuple[str, nn.Module]]:
     """Adds wrappers that the state leaves out, as `{"model": model}` may. Outer ones come first."""
-    if not internals.was_compile_called():
+    if not internals.dynamo.was_compile_called():
         return list(roots.items())
-    kinds: tuple[type, ...] = (DistributedDataParallel, *internals.compile_wrapper_types())
+    kinds: tuple[type, ...] = (DistributedDataParallel, *internals.dynamo.compile_wrapper_types())
     wrappers = [m for m in instances(nn.Module) if isinstance(m, kinds) and hasattr(m, "training")]
     inside = {id(part) for root in roots.values() for part in root.modules()}
     found = list(roots.items())
@@ -108,7 +110,7 @@ def left_unchanged(
             stack.callback(setattr, parameter, "grad", parameter.grad)
             stack.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
             parameter.grad = None
-            for table in internals.gradient_hooks(parameter):
+            for table in internals.dynamo.gradient_hooks(parameter):
                 for key in _scripts(table):
                     replace_hook(stack, table, key, _mute)
         for name, table, key in compiled.script_hooks():

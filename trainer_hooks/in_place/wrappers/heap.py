@@ -13,8 +13,8 @@ from torch.utils.data import DistributedSampler
 from trainer_hooks.in_place import internals
 
 _WANTED = (
-    *((module, name) for module, name, _ in internals.RANK_KEEPERS),
-    *(internals.FSDP_STATE, internals.LOADER_ITERATOR),
+    *((module, name) for module, name, _ in internals.classes.RANK_KEEPERS),
+    *(internals.fsdp.FSDP_STATE, internals.classes.LOADER_ITERATOR),
 )
 _DTENSOR = "torch.distributed.tensor", "DTensor"
 
@@ -27,13 +27,15 @@ class Heap:
     """The live objects of the classes that matter to a change of ranks."""
 
     def __init__(self) -> None:
-        loaded = (internals.loaded_class(*name) for name in _WANTED)
+        loaded = (internals.classes.loaded_class(*name) for name in _WANTED)
         kinds = _with_subclasses(DistributedDataParallel, DeviceMesh, DistributedSampler, *loaded)
         self._found = _census.alive()
         # DTensors are made too often to be counted, but there is none without a mesh.
         if kinds <= _census.kinds and not self.of(DeviceMesh):
             return
-        self._found = _search_all(kinds | _with_subclasses(internals.loaded_class(*_DTENSOR)))
+        self._found = _search_all(
+            kinds | _with_subclasses(internals.classes.loaded_class(*_DTENSOR))
+        )
         if not self.of(DeviceMesh):
             _census.count(kinds)
 
@@ -53,7 +55,7 @@ class _Census:
 
     def count(self, kinds: frozenset[type]) -> None:
         for kind in sorted(kinds - self.kinds, key=lambda kind: len(kind.__mro__)):
-            internals.note_instances(kind, self.add)
+            internals.classes.note_instances(kind, self.add)
         # Only now, or one that another thread makes meanwhile would be missed.
         for found in _search_all(kinds):
             self.add(found)

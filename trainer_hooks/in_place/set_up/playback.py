@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from trainer_hooks.in_place.internals import collective_caller
-from trainer_hooks.in_place.recording_format import (
+from trainer_hooks.in_place.internals.callers import collective_caller
+from trainer_hooks.in_place.set_up.recording import (
     KIB,
     MIB,
     CannotJoin,
@@ -26,7 +26,7 @@ from trainer_hooks.in_place.recording_format import (
     fill,
     size_of,
 )
-from trainer_hooks.in_place.recording_weights import (
+from trainer_hooks.in_place.set_up.weights import (
     MAX_HASHED,
     MovedWeights,
     Restored,

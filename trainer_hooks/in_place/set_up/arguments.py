@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from trainer_hooks.in_place.internals import dynamic_marks, mark_dimensions
-from trainer_hooks.in_place.recording_format import fill
+from trainer_hooks.in_place.internals.dynamo import dynamic_marks, mark_dimensions
+from trainer_hooks.in_place.set_up.recording import fill
 from trainer_hooks.internals import PLAIN_TENSORS
 
 

@@ -15,10 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks.in_place import internals
-from trainer_hooks.in_place.internals import graphs_compiled
-from trainer_hooks.in_place.recording_format import KIB, MIB, Call, Recording, bytes_of, size_of
-from trainer_hooks.in_place.recording_weights import Restored
-from trainer_hooks.in_place.warm_up_arguments import (
+from trainer_hooks.in_place.internals.dynamo import graphs_compiled
+from trainer_hooks.in_place.set_up.arguments import (
     Indescribable,
     describe,
     dtype_named,
@@ -26,7 +24,13 @@ from trainer_hooks.in_place.warm_up_arguments import (
     name_of,
     tensors_in,
 )
-from trainer_hooks.in_place.warm_up_modules import CompiledModules, left_unchanged, replace_hook
+from trainer_hooks.in_place.set_up.compiled_modules import (
+    CompiledModules,
+    left_unchanged,
+    replace_hook,
+)
+from trainer_hooks.in_place.set_up.recording import KIB, MIB, Call, Recording, bytes_of, size_of
+from trainer_hooks.in_place.set_up.weights import Restored
 from trainer_hooks.internals import in_backward
 from trainer_hooks.state.entries.inventory import Inventory
 
@@ -55,7 +59,9 @@ class Watcher:
         self._uncovered = ""
         self._undo = ExitStack()
         for name, module in self._compiled.callable.items():
-            self._undo.callback(internals.intercept_calls(module, partial(self._watch, name)))
+            self._undo.callback(
+                internals.dynamo.intercept_calls(module, partial(self._watch, name))
+            )
         for name, table, key in self._compiled.script_hooks() if self._compiled.callable else ():
             replace_hook(self._undo, table, key, partial(self._watch_hook, name, table[key]))
 
@@ -139,7 +145,7 @@ def _describe_call(name: str, module: nn.Module, arguments: Any) -> Call:
 
 def _note_gradient(call: Call, number: int, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
-        call.retains_graph |= internals.backward_retains_graph()
+        call.retains_graph |= internals.dynamo.backward_retains_graph()
         if number not in call.backward:
             call.backward.append(number)
 
@@ -150,7 +156,7 @@ def warm_up(inventory: Inventory, recording: Recording) -> str:
         return ""
     compiled, caveat = CompiledModules(inventory), ""
     parts = {id(p): p for module in compiled.callable.values() for p in module.modules()}
-    sharded = list(filter(internals.is_fully_sharded, parts.values()))
+    sharded = list(filter(internals.dynamo.is_fully_sharded, parts.values()))
     with left_unchanged(compiled, recording.steering_hooks, Restored(inventory)):
         try:
             for number in range(MAX_PASSES):
@@ -158,14 +164,14 @@ def warm_up(inventory: Inventory, recording: Recording) -> str:
                 for call in recording.calls:
                     _repeat(call, compiled.callable[call.module])
                 for module in sharded:
-                    internals.end_fsdp_iteration(module, has_failed=False)
+                    internals.dynamo.end_fsdp_iteration(module, has_failed=False)
                 if number and graphs_compiled() == before:
                     break
         except Exception as error:
             summary = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             caveat = f"the warm-up of {call.module} failed ({summary}), {_WAITS} it"
             for module in sharded:
-                internals.end_fsdp_iteration(module, has_failed=True)
+                internals.dynamo.end_fsdp_iteration(module, has_failed=True)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     if not caveat and compiled.has_compiled_hooks():

@@ -1,0 +1,1 @@
+"""A standby's set-up: a member's collectives played back, and compiled modules warmed up."""
