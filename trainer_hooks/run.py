@@ -132,7 +132,7 @@ class Run:
     def rank(self) -> int:
         """This process's rank now. With `--in-place` it can change from one step to the next."""
         if self._in_place:
-            self._in_place.note_rank_read()
+            self._in_place.fitness.has_read_rank = True
         return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
     @property
@@ -157,7 +157,7 @@ class Run:
     def owned_by(self, owner: LoopOwner) -> Self:
         """For a framework's trainer, to call before it enters the block."""
         if self._in_place:
-            self._in_place.owner = owner
+            self._in_place.fitness.owner = owner
         return self
 
     def __enter__(self) -> Self:

@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.trainer_hooks.in_place.set_ups import member_alone, member_and_standby
 from trainer_hooks import PerRank
-from trainer_hooks.in_place import recording_collectives, recording_weights
+from trainer_hooks.in_place.set_up import playback
+from trainer_hooks.in_place.set_up import weights as recorded_weights
 
 WIDE = 128  # A layer this wide is too large to record, with the room that `outcomes` leaves.
 
@@ -233,15 +234,15 @@ REFUSED = {
 def costs(t):
     """Counts the bytes that are copied or hashed, for weights in the state."""
     read = []
-    for module in (recording_collectives, recording_weights):
+    for module in (playback, recorded_weights):
         module.digest_of = module.bytes_of = lambda tensors, *_: read.extend(tensors) or b""
     yield {"model": DDP(nn.Linear(WIDE, WIDE))}
     yield sum(tensor.nbytes for tensor in read)
 
 
 def outcomes():
-    recording_collectives.SMALL = 1024
-    recording_collectives.ROOM.update(large=20_000, weights=20_000)
+    playback.SMALL = 1024
+    playback.ROOM.update(large=20_000, weights=20_000)
     found = {name: member_and_standby(script, **how) for name, (script, how) in PLAYED.items()}
     for script, (how, *_) in REFUSED.items():
         found[f"refused {script.__name__}"] = member_and_standby(script, **how)

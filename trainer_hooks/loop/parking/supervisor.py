@@ -31,9 +31,8 @@ from trainer_hooks.in_place.wrappers.wrappers import CannotFollow, Wrappers
 from trainer_hooks.links.contact import find_contact, place_of
 from trainer_hooks.links.notices import NoticeSender
 from trainer_hooks.links.restore_source import LauncherSource
-from trainer_hooks.loop.owner import LoopOwner
 from trainer_hooks.loop.parking.attempts import Attempts
-from trainer_hooks.loop.parking.fitness import accelerate_obstacle, assess
+from trainer_hooks.loop.parking.fitness import FitnessWatch
 from trainer_hooks.loop.parking.process import prepare
 from trainer_hooks.loop.supervised import Regrouped, Supervised
 from trainer_hooks.monitoring.stopwatch import WAITING
@@ -44,7 +43,6 @@ from trainer_hooks.state.interface import EpochPreamble
 # DDP reorders its buckets, with a collective, in the step after a reducer's first.
 SETTLING_STEPS = 2
 ORDERED = "the job's hosts are changing"
-NO_ATTEMPT = "the script has no `with run.attempt():` around the work of its steps"
 OUTSIDE_ATTEMPT = "a collective failed outside a step's `with run.attempt():`"
 OWN_DATA = (
     "the ranks have changed in place, and the state has no ElasticLoader; if the script picks its "
@@ -75,12 +73,12 @@ class InPlace(Supervised):
         super().__init__(contact, snapshotter, notices, snapshot_every, persist_every)
         self._loaders, self._process = loaders, prepare()
         self._world = self._process.world
-        self.owner: LoopOwner | None = None  # unless the loop is the script's own
+        self._wrappers = Wrappers(snapshotter.inventory)
+        self.fitness = FitnessWatch(self._process, self._wrappers, snapshotter, loaders)
         self._step = self._renewed_at = self._earliest = 0
         self._saved_at: int | None = None  # by a final snapshot of this generation
-        self._assessed: Fitness | None = None
-        self._fitness: Fitness | None = None  # as reported
-        self._has_attempted = self._follows_rank = self._has_stepped = self._is_parked = False
+        self._reported: Fitness | None = None
+        self._has_stepped = self._is_parked = False
         self._is_joining = contact.stands_by
         self._resume: Resume | None = None  # while it is being carried out
 
@@ -92,7 +90,6 @@ class InPlace(Supervised):
 
     def enter(self) -> int:
         self._attempts = Attempts(self._world, self._pass_barrier)
-        self._wrappers = Wrappers(self._snapshotter.inventory)
         self._snapshotter.updates.on_begin.append(self._attempts.commit)
         if self._is_joining:
             self._stand_by()
@@ -107,7 +104,7 @@ class InPlace(Supervised):
         contact = self._contact
         try:
             self._process.set_up.ends(self._snapshotter.inventory)
-            fitness = self._assessed = self._assess()
+            fitness = self.fitness.survey()
             self._prepare_to_join()
         except CannotJoin as reason:
             fitness = Fitness(str(reason))
@@ -120,7 +117,7 @@ class InPlace(Supervised):
                 os._exit(0)
             self._take_rank(resume, channel.descriptor() if resume.serves_store else None)
         # The others are at a boundary, and past whatever the script does on its way there.
-        self._world.is_alone = self._has_attempted = True
+        self._world.is_alone = self.fitness.has_attempted = True
 
     def _prepare_to_join(self) -> None:
         """Does now what is slow the first time, as the whole job will wait for this process."""
@@ -144,9 +141,9 @@ class InPlace(Supervised):
             return self._ask_for_restart(str(error))
         if self.is_spoilt or self._world.has_junk:
             return self._ask_for_restart(f"the script raised {error!r:.200} in a spoilt step")
-        if self._world.failure and self._fitness and not self._fitness.obstacle:
-            why = self.owner.outside_attempt if self.owner else OUTSIDE_ATTEMPT
-            self._set_fitness(replace(self._fitness, obstacle=why))
+        if self._world.failure and self._reported and not self._reported.obstacle:
+            why = owner.outside_attempt if (owner := self.fitness.owner) else OUTSIDE_ATTEMPT
+            self._set_fitness(replace(self._reported, obstacle=why))
             self._daemon.send_now()
         return super()._report(error, step)
 
@@ -171,7 +168,7 @@ class InPlace(Supervised):
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        self._has_attempted = True
+        self.fitness.has_attempted = True
         if self._world.obstacle:
             yield
             return
@@ -179,7 +176,7 @@ class InPlace(Supervised):
             yield
         if self.is_spoilt:
             self._snapshotter.drop_gradients()
-            self._notices("deferred", self.owner.spoilt if self.owner else SPOILT)
+            self._notices("deferred", owner.spoilt if (owner := self.fitness.owner) else SPOILT)
 
     def timed(self, batches: Iterable[tuple[Any, float]]) -> Iterator[tuple[Any, float]]:
         return self._attempts.guarded(super().timed(batches))
@@ -210,49 +207,33 @@ class InPlace(Supervised):
         if not self.is_spoilt:  # the step's next run will ask again, if it has reason to
             super().stop()
 
-    def note_rank_read(self) -> None:
-        self._follows_rank = True
-
     def end_step(self, step: int) -> None:
         self._wrappers.step_ends()
         if not self._has_stepped:
             self._has_stepped, set_up = True, self._process.set_up
             set_up.first_step_ends()
-            self._assessed = self._assess()
-            if not (self._assessed.obstacle or self._assessed.no_joins):
+            surveyed = self.fitness.survey()
+            if not (surveyed.obstacle or surveyed.no_joins):
                 self._channel.try_send(Recorded(set_up.encode()))
                 if set_up.caveat:
                     self._notices("deferred", set_up.caveat)
         self._report_fitness()
-        if step == self._earliest and self._assessed and self._assessed.block > 1:
+        if step == self._earliest and self._reported and self._reported.block > 1:
             self._schedule.owe(SnapshotNeed.IF_FREE)  # shards have no other way back in this loop
         super().end_step(step)
 
-    def _assess(self) -> Fitness:
-        fitness = assess(self._process, self._wrappers, self._snapshotter, self._loaders)
-        if self.owner:
-            return replace(fitness, rank_0_stays=self.owner.rank_0_stays)
-        return replace(fitness, obstacle=fitness.obstacle or accelerate_obstacle())
-
     def _report_fitness(self) -> None:
-        if (assessed := self._assessed) is None:
-            return
-        obstacle = assessed.obstacle or self._world.obstacle or self._snapshotter.no_undo
-        obstacle = obstacle or NO_ATTEMPT * (not self._has_attempted)
-        known = self._daemon.orders.known_differences
-        obstacle = obstacle or (known.own_weights if known else "")
-        follows_rank = self._follows_rank and not assessed.rank_0_stays
-        fitness = replace(assessed, obstacle=obstacle, follows_rank=follows_rank)
-        if fitness == self._fitness:
+        fitness = self.fitness.current(self._daemon.orders.known_differences)
+        if fitness is None or fitness == self._reported:
             return
         self._set_fitness(fitness)
-        if obstacle:
-            self._notices("restarted", obstacle)
+        if fitness.obstacle:
+            self._notices("restarted", fitness.obstacle)
         elif fitness.no_joins:
             self._notices("deferred", f"a host that joins restarts the job, as {fitness.no_joins}")
 
     def _set_fitness(self, fitness: Fitness) -> None:
-        self._fitness = fitness
+        self._reported = fitness
         self._daemon.report(urgent=True, fitness=fitness)
 
     # At a boundary
@@ -382,7 +363,7 @@ class InPlace(Supervised):
         self._attempts.forget()
         self._take_rank(resume, listener)
         self._attach()
-        self._is_parked, self._saved_at, self._savable, self._fitness = False, None, True, None
+        self._is_parked, self._saved_at, self._savable, self._reported = False, None, True, None
         if resume.loads:
             is_same_loop = resume.step >= self._earliest and inventory.position[:2] == position[:2]
             if not (is_same_loop or inventory.position == position):
