@@ -1,15 +1,11 @@
 """Measures of `--in-place` alone. Each yields `trials` results, under the names of its cells."""
 
-import os
-import select
 import signal
-import time
 
-from recovery_faults import FAULTS, LIMIT_S, suffer
+from recovery_faults import FAULTS, suffer
 from recovery_jobs import HOSTS, IN_PLACE, Job, new_job
 from recovery_studies import LARGE_MIB, LARGE_SETTLING_STEPS, Results
 
-from ftd.demo.journal import Step
 from ftd.errors import FtdError
 
 TURN_STEPS, WAKING_STEPS = 40, 8
@@ -18,26 +14,14 @@ BARRIER_HOSTS = {"barrier-pair": 2, "barrier": HOSTS}
 
 def large_state(trials: int) -> Results:
     """One of two hosts is killed, with and without frozen weights."""
-    dying_s = []
-
-    def kill(job: Job, victim: Step) -> float:
-        """Also times the victim's end: Linux frees its memory before it closes its sockets."""
-        ends = [*map(os.pidfd_open, (victim.pid, job.cluster.hosts[victim.host].process.pid))]
-        struck_at = job.cut_power(victim.host)
-        for end in ends:
-            select.select([end], [], [], LIMIT_S)
-            os.close(end)
-        dying_s.append(time.time() - struck_at)
-        return struck_at
-
-    fault = FAULTS["host"]._replace(hosts=2, strike=kill)
+    fault = FAULTS["host"]._replace(hosts=2)
     for cell, mib in (("small", 0), ("large", LARGE_MIB)):
         with new_job(IN_PLACE, size=2, ballast_mib=mib) as job:
             for _ in range(trials):
                 job.resize(2)
                 if mib:
                     job.settle(LARGE_SETTLING_STEPS)  # until its buffers exist
-                yield cell, (result := suffer(job, fault) | {"dying_s": dying_s.pop()})
+                yield cell, (result := suffer(job, fault))
                 if result["seconds"] is None:
                     break
 

@@ -85,9 +85,7 @@ def _studies(cells: Cells) -> str:
         rows.append((title, seconds_of(small + large), "; ".join(flaws)))
     elif small and large:
         added = middle(large) - middle(small)
-        dying = middle(large, "dying_s") - middle(small, "dying_s")
-        figure = f"{1000 * added:.0f} ms, while the victim takes {1000 * dying:.0f} ms more to end"
-        rows.append((title, figure, verdict("one step beyond that", added - dying <= STEP_S)))
+        rows.append((title, f"{1000 * added:.0f} ms", verdict("one step", added <= STEP_S)))
     for cell, hosts in BARRIER_HOSTS.items():
         if added := _barrier_costs(cells, cell):
             plain_ms, share = 1000 * middle(cells[cell], "plain_s"), median(added) / STEP_S
