@@ -8,11 +8,17 @@ import pytest
 from tests.cli.support import status_at
 from tests.e2e.cluster import is_running
 
+NOT_IN_PLACE = "assert 'trainer_hooks.in_place' not in __import__('sys').modules"
+
 
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_job_survives_each_fault_in_turn(cluster, nproc):
     cluster.configure(
-        "--nnodes", "2:4", "--nproc-per-node", nproc, arguments=["--snapshot-every", 1000]
+        "--nnodes",
+        "2:4",
+        "--nproc-per-node",
+        nproc,
+        arguments=["--snapshot-every", 1000, "--inject", NOT_IN_PLACE],
     )
     cluster.start(*"abcd")
     generation = cluster.trains("abcd", steps=12)

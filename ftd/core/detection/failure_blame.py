@@ -83,6 +83,9 @@ def _fault_of_joining(roll: RollCall, failures: Sequence[tuple[Member, Failure]]
     """Blames joiners for broken collectives. A bad NIC makes its peers raise, or abort."""
     aborted = {member.name for member, failure in failures if failure.kind == "abort"}
     joiners = newcomers_to_bench(roll)
+    fitnesses = (report.progress.fitness for report in roll.present if report.progress)
+    if roll.generation.in_place and any(fitness and fitness.obstacle for fitness in fitnesses):
+        return None  # a trainer could not follow the change in place, which is not its host's fault
     if not joiners or (aborted and aborted <= set(newcomers(roll))):
         return None
     generation = roll.generation

@@ -188,3 +188,15 @@ def test_replicas_that_go_back_with_rank_0_say_why():
     generation = next_attempt(cluster, within=2)
     (why,) = [cause.detail for cause in generation.causes if cause.kind == "unrescued"]
     assert generation.path == "reloaded" and "rank 0 alone may have changed" in why
+
+
+def test_a_joiner_that_cannot_follow_is_restarted_with_the_rest_and_not_benched():
+    cluster = training("ab")
+    cluster.add("d")
+    cluster.script.fitness = lambda t: Fitness("it cannot follow" * bool(t.generation.in_place))
+    cluster.script.attempts = lambda trainers: False
+    cluster.run_until(lambda: "d" in cluster.members, within=SET_UP_S + 2)
+    cluster.run_until(lambda: cluster["d"].facts.attached, within=1)
+    cluster["d"].trainers.fail("follow_on", "it cannot follow")
+    next_attempt(cluster, within=2)
+    assert (paths(cluster), len(cluster.members)) == (["admitted", "restarted"], 3)

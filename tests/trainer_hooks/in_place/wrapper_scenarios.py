@@ -353,6 +353,19 @@ def a_shard_outside_the_state_cannot_move(process):
     assert teacher
 
 
+@scenario(2)
+def a_leftover_shard_stops_no_move_but_cannot_be_used_after_it(process):
+    job = sharded_job(process, None)
+    loaded = next(job.model.parameters()).detach().clone()
+    job.train()
+    for members in ([1, 0], [0, 1]):
+        job.change(members, reloads=True)
+        job.train()
+    for use in (lambda: loaded + 1, loaded.full_tensor, loaded.to_local):
+        with pytest.raises(CannotFollow, match="that the script uses is not in the state"):
+            use()
+
+
 @scenario(3)
 def samplers_follow(process):
     data = list(range(7))

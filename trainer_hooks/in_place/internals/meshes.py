@@ -1,8 +1,8 @@
 """DeviceMesh. It has no way to change, and DTensors and the script refer to the object itself."""
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -100,6 +100,17 @@ def has_data(tensor: Any) -> bool:
     """Whether a DTensor is whole and real, unlike those that the compiler traces with."""
     local = getattr(tensor, "_local_tensor", None)
     return local is not None and not local.is_meta and not is_fake(local)
+
+
+def disable(tensor: Any, refuse: Callable[..., NoReturn]) -> None:
+    """Makes every use of a DTensor call `refuse`."""
+    members = {"__slots__": (), "_local_tensor": property(refuse), "is_disabled": True}
+    members |= dict.fromkeys(("__torch_function__", "__torch_dispatch__"), classmethod(refuse))
+    tensor.__class__ = type(type(tensor).__name__, (type(tensor),), members)
+
+
+def is_disabled(tensor: Any) -> bool:
+    return hasattr(type(tensor), "is_disabled")
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,8 @@ class Shards:
     def __init__(self, heap: Heap, inventory: Inventory) -> None:
         self._inventory = inventory
         self._meshes = heap.of(DeviceMesh)
-        self._tensors = heap.of(internals.classes.loaded_class(*_DTENSOR))
+        tensors = heap.of(internals.classes.loaded_class(*_DTENSOR))
+        self._tensors = [tensor for tensor in tensors if not internals.meshes.is_disabled(tensor)]
         self._states = heap.of(internals.classes.loaded_class(*internals.fsdp.FSDP_STATE))
         self._groups = [
             group for state in self._states for group in internals.fsdp.fsdp_groups(state)
@@ -86,6 +87,8 @@ class Shards:
             internals.fsdp.reset_fsdp(state)
         changes = [(mesh, _fields(mesh)) for mesh in self._meshes]
         moved = [tensor for tensor in self._moved if self._is_saved(tensor)]
+        for tensor in self._unsaved():  # such as the state_dict that the set-up has loaded
+            internals.meshes.disable(tensor, _refuse)
         for tensor in moved:
             _require_same_size(tensor)
             if tensor.is_leaf:
@@ -104,18 +107,14 @@ class Shards:
             internals.meshes.forget_compiled_graphs()
 
     def move_obstacle(self) -> str:
-        """Looks for a shard that is now another rank's, and that no restore will replace."""
+        """Looks for a parameter that is now another rank's, and that no restore will replace."""
+        parameters = (tensor for tensor in self._unsaved() if isinstance(tensor, nn.Parameter))
+        return next((_not_in_state(f"of shape {list(p.shape)}") for p in parameters), "")
+
+    def _unsaved(self) -> list[Any]:
         leaves = [tensor for tensor in self._moved if tensor.is_leaf]  # the rest are activations
-        if not leaves:
-            return ""
-        spent = {*self.originals(), *(id(tensor.grad) for tensor in leaves)}
-        for tensor in leaves:
-            if id(tensor) not in spent and not self._is_saved(tensor):
-                return (
-                    f"a DTensor of shape {list(tensor.shape)} is not in the state, so this process "
-                    "cannot get the shard of its new rank; add it, or its module, to the state"
-                )
-        return ""
+        spent = {*self.originals(), *(id(tensor.grad) for tensor in leaves)} if leaves else ()
+        return [t for t in leaves if id(t) not in spent and not self._is_saved(t)]
 
     @cached_property
     def _moved(self) -> list[Any]:
@@ -181,6 +180,17 @@ class Shards:
         """Whether any is a parameter that stays a DTensor in the forward pass."""
         plain = {id(p.sharded_param) for p in self._parameters if not p.is_dtensor}
         return any(isinstance(t, nn.Parameter) and id(t) not in plain for t in tensors)
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise CannotFollow(_not_in_state("that the script uses"))
+
+
+def _not_in_state(which: str) -> str:
+    return (
+        f"a DTensor {which} is not in the state, so this process cannot get the shard of its new "
+        "rank; add it, or its module, to the state"
+    )
 
 
 def _cut_dims(tensor: Any) -> list[int]:
