@@ -88,6 +88,7 @@ class Run:
         allow_nonfinite: Sequence[str],
     ) -> None:
         contact = find_contact()
+        aborts = contact is not None and nccl_aborts(contact.in_place_nccl)
         self.notify = NoticeSender()  # says a thing once, on the console and in the history
         self._snapshotter = Snapshotter(
             state,
@@ -95,8 +96,7 @@ class Run:
             rescue=rescue if contact else False,
             allow_nonfinite=allow_nonfinite,
             notify=self.notify,
-            no_rescue="NCCL aborts on errors"
-            * bool(contact and nccl_aborts(contact.in_place_nccl)),
+            no_rescue="NCCL aborts on errors" if aborts else "",
             in_place=bool(contact and contact.in_place),
         )
         self._state = dict(state)

@@ -142,10 +142,13 @@ class InPlace(Supervised):
         if self.is_spoilt or self._world.has_junk:
             return self._ask_for_restart(f"the script raised {error!r:.200} in a spoilt step")
         if self._world.failure and self._reported and not self._reported.obstacle:
-            why = owner.outside_attempt if (owner := self.fitness.owner) else OUTSIDE_ATTEMPT
-            self._set_fitness(replace(self._reported, obstacle=why))
+            self._set_fitness(replace(self._reported, obstacle=self._outside_attempt))
             self._daemon.send_now()
         return super()._report(error, step)
+
+    @property
+    def _outside_attempt(self) -> str:
+        return owner.outside_attempt if (owner := self.fitness.owner) else OUTSIDE_ATTEMPT
 
     def _ask_for_restart(self, reason: str) -> bool:
         self._set_fitness(Fitness(reason))
@@ -274,7 +277,7 @@ class InPlace(Supervised):
     def _require_real_results(self) -> None:
         """On NCCL, an aborted collective outside `attempt()` has raised nothing."""
         if not self._world.confirm():
-            self._give_up(OUTSIDE_ATTEMPT)
+            self._give_up(self._outside_attempt)
 
     def _snapshot(self, step: int, need: SnapshotNeed, final: bool = False) -> None:
         if not self._is_parked:
